@@ -1,0 +1,43 @@
+"""Corral: reinforcement learning through one pipeline. Only the names exported here are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from corral.algorithms.ppo.algorithm import PPO as PPO
+    from corral.algorithms.ppo.config import PPOConfig as PPOConfig
+    from corral.core.errors import CorralError as CorralError
+    from corral.core.errors import InputError as InputError
+    from corral.core.recipes import load_config as load_config
+    from corral.pipeline import resume as resume
+    from corral.pipeline import train as train
+    from corral.runtime.callbacks import Callback as Callback
+    from corral.runtime.policies import load_policy as load_policy
+    from corral.runtime.run import Run as Run
+    from corral.scoring import evaluate as evaluate
+
+# Names load on first use, so that configs and `--help` never wait for torch.
+_MODULES = {
+    "PPO": "algorithms.ppo.algorithm",
+    "PPOConfig": "algorithms.ppo.config",
+    "Callback": "runtime.callbacks",
+    "CorralError": "core.errors",
+    "InputError": "core.errors",
+    "Run": "runtime.run",
+    "evaluate": "scoring",
+    "load_config": "core.recipes",
+    "load_policy": "runtime.policies",
+    "resume": "pipeline",
+    "train": "pipeline",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'corral' has no attribute {name!r}")
+    return getattr(import_module(f"corral.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""A folder an algorithm: its config, the algorithm itself and, if it has one, its fused kernel."""

@@ -1,0 +1,280 @@
+"""Proximal Policy Optimization (Schulman et al. 2017)."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy import ndarray
+from torch import Tensor
+
+from corral.algorithms.ppo import kernel
+from corral.algorithms.ppo.config import PPOConfig
+from corral.control.engines import (
+    Engine,
+    FusedEngine,
+    TorchEngine,
+    control_device,
+    gradients_agree,
+    thread_limit,
+    why_not_fused,
+)
+from corral.control.envs import make_envs
+from corral.control.evaluation import evaluate_policy
+from corral.control.normalizers import RewardScaler
+from corral.control.optimizer import FlatAdam
+from corral.control.policy import ActorCriticPolicy
+from corral.control.sampler import Rollout, Sampler
+from corral.core.errors import CorralError
+from corral.core.log import log
+from corral.core.protocols import Metrics, Outcomes, State
+from corral.functional.losses import approximate_kl, clipped_surrogate_loss, value_loss
+from corral.runtime.algorithm import Algorithm
+from corral.runtime.seeds import derive_seed
+
+ADAM_EPSILON = 1e-5
+
+Array = TypeVar("Array", ndarray, Tensor)
+
+
+class Batch(NamedTuple, Generic[Array]):
+    """A row for each transition. `log_probs` and `values` are those of the policy that acted."""
+
+    observations: Array
+    masks: Array
+    actions: Array
+    log_probs: Array
+    values: Array
+    advantages: Array
+    returns: Array
+
+
+class Prediction(NamedTuple):
+    """What the network, as it is now, makes of each row."""
+
+    log_probs: Tensor
+    entropies: Tensor
+    values: Tensor
+
+
+class PPO(Algorithm):
+    config_class = PPOConfig
+    config: PPOConfig
+    policy: ActorCriticPolicy
+
+    def __init__(self, config: PPOConfig) -> None:
+        super().__init__(config)
+        device = control_device(config)
+        envs = make_envs(config.env, config.env.num_envs, derive_seed(config.seed, "envs"))
+        if envs.count != config.env.num_envs:
+            log.warning(f"The vector env has {envs.count} envs of its own, so env.num_envs does not apply.")
+        if envs.mask_source:
+            log.info(f"Obeying the action masks from the env's {envs.mask_source}")
+        self.policy = ActorCriticPolicy(
+            envs.observation_codec.space,
+            envs.action_codec.space,
+            config.model,
+            normalize_observations=config.normalize_observations,
+            mask_source=envs.mask_source,
+            log_std=config.model.log_std,
+        )
+        self._optimizer = FlatAdam(self.policy.network.to(device), ADAM_EPSILON, config.max_grad_norm)
+        self._sampler = Sampler(envs, self.policy, self.rng)
+        self._reward_scaler = RewardScaler(envs.count, config.gamma)
+        self._follow_schedules()
+        self._torch = TorchEngine(self.policy.network, self._optimizer)
+        self._engine = self._choose_engine()
+        self._is_kernel_checked = False
+
+    def loss(self, batch: Batch[Tensor], prediction: Prediction) -> Mapping[str, Tensor] | Tensor:
+        """Named terms, whose means are summed and logged. Override this to change what PPO optimises."""
+        config = self.config
+        log_ratios = prediction.log_probs - batch.log_probs
+        value_errors = value_loss(prediction.values, batch.values, batch.returns, config.value_clip)
+        return {
+            "policy": clipped_surrogate_loss(log_ratios, batch.advantages, self.clip, self.clip),
+            "value": config.value_coef * value_errors,
+            "entropy": -self.entropy_coef * prediction.entropies,
+        }
+
+    _kernel_loss = loss
+    """The one loss that kernel.py stands for."""
+
+    def step(self) -> Metrics:
+        """Collect a batch and learn from it."""
+        self._follow_schedules()
+        with thread_limit(self.config, self.policy.network, self.config.minibatch_size):
+            started = time.perf_counter()
+            rollout = self._sampler.collect(self._engine, self.config.rollout_steps)
+            collected = time.perf_counter()
+            batch = self._to_batch(rollout)
+            learning = self._update(batch)
+        if self.policy.normalizer:
+            self.policy.normalizer.update(rollout.raw_observations[rollout.valid])
+        self.steps += len(batch.returns)
+        return {
+            "steps": self.steps,
+            "updates": self.updates,
+            **self._sampler.episodes.metrics(),
+            **learning,
+            "lr": self.lr,
+            "clip": self.clip,
+            "entropy_coef": self.entropy_coef,
+            "engine": self._engine.name,
+            "rollout_seconds": collected - started,
+            "update_seconds": time.perf_counter() - collected,
+        }
+
+    def _follow_schedules(self) -> None:
+        self.lr = self.config.scheduled(self.config.lr, self.steps)
+        self.clip = self.config.scheduled(self.config.clip, self.steps)
+        self.entropy_coef = self.config.scheduled(self.config.entropy_coef, self.steps)
+
+    def _to_batch(self, rollout: Rollout) -> Batch[ndarray]:
+        config, rewards, valid = self.config, rollout.rewards, rollout.valid
+        if config.normalize_rewards:
+            rewards = self._reward_scaler.update_and_scale(rewards, rollout.ended, valid)
+        advantages = self._engine.advantages(
+            rewards.astype(np.float32),
+            rollout.values,
+            rollout.next_values,
+            rollout.terminated,
+            rollout.ended,
+            gamma=config.gamma,
+            gae_lambda=config.gae_lambda,
+        )[valid]
+        returns = advantages + rollout.values[valid]
+        if config.normalize_advantages and len(advantages) > 1:
+            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        acted = rollout.observations, rollout.masks, rollout.actions, rollout.log_probs, rollout.values
+        observations, masks, actions, log_probs, values = (array[valid] for array in acted)
+        return Batch(observations, masks, actions, log_probs, values, advantages, returns)
+
+    def _update(self, batch: Batch[ndarray]) -> Metrics:
+        if isinstance(self._engine, FusedEngine) and not self._is_kernel_checked:
+            self._check_kernel(batch)
+        is_fused = isinstance(self._engine, FusedEngine)
+        gradient = self._fused_gradient if is_fused else self._torch_gradient
+        target_kl = self.config.target_kl or math.inf
+        seen, norms = [], []
+        for rows in self._minibatches(len(batch.returns)):
+            metrics = gradient(batch, rows)
+            seen.append(metrics)
+            if not math.isfinite(metrics["loss"]):
+                raise self._diverged("loss", metrics)
+            if metrics["kl"] > target_kl:
+                break
+            norm = self._engine.step(self.lr)
+            if not math.isfinite(norm):
+                raise self._diverged("loss's gradient", metrics)
+            norms.append(norm)
+            self.updates += 1
+
+        spread = batch.returns.var(dtype=np.float64)
+        unexplained = (batch.returns - batch.values).var(dtype=np.float64)
+        return {
+            **{name: sum(metrics.get(name, 0.0) for metrics in seen) / len(seen) for name in seen[0]},
+            "last_kl": seen[-1]["kl"],
+            "early_stop": len(norms) < len(seen),
+            "batch_updates": len(norms),
+            "grad_norm": sum(norms) / len(norms) if norms else None,
+            "explained_variance": float(1 - unexplained / spread) if spread > 0 else None,
+        }
+
+    def _minibatches(self, size: int) -> Iterator[ndarray]:
+        """The rows of each minibatch of every epoch. Even sizes leave no tiny, noisy last one."""
+        count = math.ceil(size / self.config.minibatch_size)
+        for _ in range(self.config.epochs):
+            order = self.rng.permutation(size)
+            for index in range(count):
+                yield order[index * size // count : (index + 1) * size // count]
+
+    def _torch_gradient(self, batch: Batch[ndarray], rows: ndarray) -> dict[str, float]:
+        minibatch = Batch(*(self._torch.tensor(array[rows]) for array in batch))
+        network = self.policy.network
+        distribution = network.distribution(minibatch.observations, minibatch.masks)
+        log_probs = distribution.log_prob(minibatch.actions)
+        prediction = Prediction(log_probs, distribution.entropy(), network.values(minibatch.observations))
+        terms = self.loss(minibatch, prediction)
+        means = (
+            {f"{name}_loss": term.mean() for name, term in terms.items()}
+            if isinstance(terms, Mapping)
+            else {}
+        )
+        loss = sum(means.values()) if isinstance(terms, Mapping) else terms.mean()
+        assert isinstance(loss, Tensor)
+        self._optimizer.gradients.zero_()
+        loss.backward()
+
+        log_ratios = log_probs.detach() - minibatch.log_probs
+        means |= {
+            "loss": loss,
+            "kl": approximate_kl(log_ratios).mean(),
+            "clip_fraction": (log_ratios.expm1().abs() > self.clip).float().mean(),
+            "entropy": prediction.entropies.detach().mean(),
+        }
+        return {name: mean.item() for name, mean in means.items()}
+
+    def _fused_gradient(self, batch: Batch[ndarray], rows: ndarray) -> dict[str, float]:
+        assert isinstance(self._engine, FusedEngine)
+        settings = self.clip, self.config.value_clip or math.inf, self.config.value_coef, self.entropy_coef
+        values = kernel.gradient(self._engine.network, tuple(batch), rows, *settings)
+        return dict(zip(kernel.METRICS, values, strict=True))
+
+    def _choose_engine(self) -> Engine:
+        reason = why_not_fused(self.config, self._torch.device)
+        if reason is None and type(self).loss is not PPO._kernel_loss:
+            reason = f"{type(self).__name__} overrides the loss"
+        if reason is not None:
+            log.info(f"Engine: torch on {self._torch.device} ({reason})")
+            return self._torch
+        log.info("Engine: fused")
+        engine = FusedEngine(self.policy.network, self._optimizer)
+        kernel.compile_for(engine.network)
+        return engine
+
+    def _check_kernel(self, batch: Batch[ndarray]) -> None:
+        """Compute one minibatch's gradient in both engines, so that an edit to the loss is never ignored."""
+        self._is_kernel_checked = True
+        rows = np.arange(min(len(batch.returns), self.config.minibatch_size))
+        # At first every ratio is 1 and no value has moved. Jitter brings the clipped branches into play.
+        jitter = np.random.default_rng(0).standard_normal((2, len(batch.returns)), np.float32) / 2
+        probe = batch._replace(log_probs=batch.log_probs + jitter[0], values=batch.values + jitter[1])
+        self._torch_gradient(probe, rows)
+        reference = self._optimizer.gradients.clone()
+        self._fused_gradient(probe, rows)
+        if "loss" in vars(self) or not gradients_agree(
+            self.policy.network, reference, self._optimizer.gradients
+        ):
+            log.warning("Engine: torch from here on (the fused kernel's gradient is not that of the loss)")
+            self._engine = self._torch
+
+    def _diverged(self, source: str, metrics: Mapping[str, float]) -> CorralError:
+        terms = ", ".join(f"{name}={value:.3g}" for name, value in metrics.items() if name.endswith("_loss"))
+        return CorralError(
+            f"The {source} is NaN or infinite at update {self.updates + 1:,} ({terms or metrics['loss']}). "
+            "Try a lower lr, or check the loss and the scale of rewards."
+        )
+
+    def evaluate(self, episodes: int, seed: int) -> Outcomes:
+        with thread_limit(self.config, self.policy.network, episodes):
+            return evaluate_policy(self.policy, self.config, episodes, seed)
+
+    def state_dict(self) -> State:
+        return {
+            **super().state_dict(),
+            "optimizer": self._optimizer.state_dict(),
+            "reward_scaler": self._reward_scaler.state_dict(),
+            "episodes": self._sampler.episodes.state_dict(),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._sampler.envs.reset(derive_seed(self.config.seed, "envs", state["steps"]))
+        super().load_state_dict(state)
+        self._optimizer.load_state_dict(state["optimizer"])
+        self._reward_scaler.load_state_dict(state["reward_scaler"])
+        self._sampler.episodes.load_state_dict(state["episodes"])
+
+    def close(self) -> None:
+        self._sampler.envs.close()

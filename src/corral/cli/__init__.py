@@ -1,0 +1,45 @@
+"""The `corral` command. Exit status: 0 done, 1 failed, 2 bad input, 128 + N after signal N."""
+
+import signal
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Parameter
+
+from corral.cli import catalog, runs
+from corral.core.errors import CorralError, InputError, Interrupted
+
+app = App(
+    name="corral",
+    help="Train, resume and evaluate reinforcement-learning policies.",
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+)
+app.command(runs.train, sort_key=1)
+app.command(runs.resume, sort_key=2)
+app.command(runs.evaluate, name="eval", sort_key=3)
+app.command(catalog.recipes, sort_key=4)
+app.command(catalog.config, sort_key=5)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        app(arguments, exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        return _fail(f"{error}\nSee `corral --help`, or `corral COMMAND --help`.", 2)
+    except CorralError as error:
+        return _fail(
+            "\n".join([str(error), *getattr(error, "__notes__", ())]),
+            2 if isinstance(error, InputError) else 1,
+        )
+    except MemoryError as error:
+        return _fail(f"Out of memory. Use fewer envs, a smaller batch or a smaller model. {error}", 1)
+    except KeyboardInterrupt as interrupt:
+        return 128 + (interrupt.signal_number if isinstance(interrupt, Interrupted) else signal.SIGINT)
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return status

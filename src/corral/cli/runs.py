@@ -1,0 +1,127 @@
+"""The verbs that make and use runs. Each imports its work late, so that `--help` is quick."""
+
+import dataclasses
+import json as json_format
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+
+from corral.core.errors import InputError
+
+
+def train(
+    recipe: str, /, *overrides: str, out: Path | None = None, seeds: str | None = None, dry_run: bool = False
+) -> None:
+    """Train a policy, and print its run folder.
+
+    Args:
+        recipe: A built-in recipe, a YAML file, or an algorithm's name for its defaults.
+        overrides: Config keys, as in env.id=Acrobot-v1 stop.steps=1e6. Values are YAML.
+        out: The new run's folder. By default runs/NAME.
+        seeds: Train once for each, as in 0,1,2, into OUT/seed-N.
+        dry_run: Check the config and the env, print the resolved config, and write nothing.
+    """
+    from corral import pipeline
+    from corral.core.recipes import load_config, parse_overrides
+    from corral.runtime.run import RunFolder, unused_path
+    from corral.runtime.trackers import trackers
+
+    changes = parse_overrides(overrides)
+    config = load_config(recipe, **changes)
+    plans = [(config, out)]
+    if seeds is not None:
+        if "seed" in changes:
+            raise InputError("Give either seed= or --seeds, not both.")
+        parent = RunFolder(out or unused_path(config.label()))
+        parent.refuse_if_run()
+        plans = [(config.replace(seed=seed), parent.path / f"seed-{seed}") for seed in _parse_seeds(seeds)]
+    for _, folder in plans:
+        if folder is not None:
+            RunFolder(folder).refuse_if_occupied()
+    if dry_run:
+        with _stdout_to_stderr():
+            trackers(config.log)
+            config.check()
+        print("---\n".join(planned.replace(name=planned.label()).to_yaml() for planned, _ in plans), end="")
+        return
+    for planned, folder in plans:
+        with _stdout_to_stderr():
+            run = pipeline.train(planned, folder)
+        print(run.path, flush=True)
+
+
+def resume(run: Path, /, *overrides: str) -> None:
+    """Go on from a run's latest checkpoint.
+
+    Args:
+        run: The run's folder.
+        overrides: Config keys to change. stop.steps=N extends a finished run.
+    """
+    from corral import pipeline
+
+    pipeline.resume(run, **_keys(overrides, reserved=["callbacks"]))
+
+
+def evaluate(
+    run: Path, /, *overrides: str, episodes: int | None = None, checkpoint: str = "best", json: bool = False
+) -> None:
+    """Score a run's policy on fresh episodes.
+
+    Args:
+        run: The run's folder.
+        overrides: Config keys to change for this evaluation, as in env.kwargs.g=5.
+        episodes: How many to play. By default 100.
+        checkpoint: best, latest, or a checkpoint's folder.
+        json: Print one JSON object.
+    """
+    from corral import scoring
+    from corral.runtime.progress import figure
+
+    changes = _keys(overrides, reserved=["episodes", "checkpoint"])
+    with _stdout_to_stderr():
+        score = scoring.evaluate(run, episodes=episodes, checkpoint=checkpoint, **changes)
+    if json:
+        print(json_format.dumps(dataclasses.asdict(score)))
+    elif score.low is None:
+        print(f"{score.metric} {figure(score.mean)} in one episode")
+    else:
+        interval = f"95% interval {figure(score.low)} to {figure(score.high)}"
+        print(f"{score.metric} {figure(score.mean)} ({interval}) over {score.episodes} episodes")
+
+
+def _keys(overrides: tuple[str, ...], reserved: list[str]) -> dict[str, object]:
+    """Overrides that cannot be mistaken for the Python call's own arguments."""
+    from corral.core.recipes import parse_overrides
+
+    changes = parse_overrides(overrides)
+    for name in reserved:
+        if name in changes:
+            hint = "is for Python only" if name == "callbacks" else f"is written --{name} {changes[name]}"
+            raise InputError(f"{name} is not a config key: it {hint}.")
+    return changes
+
+
+def _parse_seeds(text: str) -> list[int]:
+    words = text.strip("[] ").replace(",", " ").split()
+    if not words or not all(word.isdecimal() and len(word) <= 10 for word in words):
+        raise InputError(f"--seeds takes whole numbers with commas between them, as in 0,1,2 (got '{text}').")
+    seeds = list(map(int, words))
+    if len(set(seeds)) < len(seeds):
+        raise InputError(f"--seeds names a seed twice (got '{text}').")
+    return seeds
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keep stdout for the result alone, whatever an env prints from Python or from C."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)

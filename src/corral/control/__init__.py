@@ -1,0 +1,1 @@
+"""What control algorithms share: envs, spaces, networks, policies, samplers and engines."""

@@ -1,0 +1,98 @@
+"""Between the rows of floats that a policy samples and the actions that an env takes."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from numpy import ndarray
+
+from corral.core.errors import InputError
+
+# Envs write "no bound" as infinity or as a huge number. Scaling to either would make exploration absurd.
+_UNBOUNDED = 1e8
+
+
+class DiscreteActions:
+    """Discrete, MultiDiscrete and MultiBinary alike: a row holds the index taken in each choice."""
+
+    def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary) -> None:
+        self.space = space
+        self.shape = space.shape or ()
+        if isinstance(space, spaces.MultiBinary):
+            sizes, starts = np.full(self.shape, 2), np.zeros(self.shape)
+        else:
+            sizes = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+            starts = np.asarray(space.start)
+        self.sizes: tuple[int, ...] = tuple(sizes.ravel().tolist())
+        self.width = len(self.sizes)
+        self.outputs = sum(self.sizes)
+        self._starts = starts.ravel().astype(np.int64)
+        self._first_options = np.cumsum((0, *self.sizes[:-1]))
+
+    def noise(self, rng: np.random.Generator, rows: int) -> ndarray:
+        return rng.gumbel(size=(rows, self.outputs)).astype(np.float32)
+
+    def to_env(self, rows: ndarray) -> ndarray:
+        return (rows.astype(np.int64) + self._starts).astype(self.space.dtype).reshape(-1, *self.shape)
+
+    def from_env(self, actions: ndarray) -> ndarray:
+        return np.reshape(actions, (-1, self.width)) - self._starts
+
+    def flatten_mask(self, mask: Any) -> ndarray:
+        """One mask, flat or with an array for each choice, as [outputs]."""
+        flat = np.concatenate(list(map(np.ravel, mask))) if isinstance(mask, tuple | list) else np.ravel(mask)
+        if flat.size != self.outputs:
+            raise InputError(
+                f"An action mask for {self.space} needs {self.outputs} entries, one for each option of each "
+                f"choice, but has {flat.size}. To train without masks, set env.action_masks=false."
+            )
+        return flat.astype(bool)
+
+    def flatten_masks(self, masks: Any) -> ndarray:
+        """A batch of masks as [batch, outputs]."""
+        if isinstance(masks, tuple):  # A vector env batches each part of a Tuple by itself.
+            masks = zip(*masks, strict=True)
+        elif isinstance(masks, ndarray) and masks.dtype != object and masks.shape[1:] == (self.outputs,):
+            return masks.astype(bool)
+        return np.stack([self.flatten_mask(mask) for mask in masks])
+
+    def has_legal_action(self, masks: ndarray) -> ndarray:
+        return np.logical_or.reduceat(masks, self._first_options, axis=1).all(axis=1)
+
+
+class BoxActions:
+    """A row's -1 to 1 spans each bounded range, so that exploration suits any units. The rest is clipped."""
+
+    sizes: tuple[int, ...] = ()
+
+    def __init__(self, space: spaces.Box) -> None:
+        self.space = space
+        self.shape = space.shape
+        self.width = self.outputs = math.prod(space.shape)
+        self.low, self.high = space.low.ravel().astype(np.float64), space.high.ravel().astype(np.float64)
+        spans = (self.low > -_UNBOUNDED) & (self.high < _UNBOUNDED) & (self.low < self.high)
+        low, high = np.where(spans, self.low, -1), np.where(spans, self.high, 1)
+        self.center = np.clip((low + high) / 2, self.low, self.high)
+        self.scale = (high - low) / 2
+
+    def noise(self, rng: np.random.Generator, rows: int) -> ndarray:
+        return rng.standard_normal((rows, self.outputs), np.float32)
+
+    def to_env(self, rows: ndarray) -> ndarray:
+        actions = np.minimum(np.maximum(self.center + self.scale * rows, self.low), self.high)
+        return actions.astype(self.space.dtype).reshape(-1, *self.shape)
+
+
+ActionCodec = DiscreteActions | BoxActions
+
+
+def action_codec(space: Space) -> ActionCodec:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return DiscreteActions(space)
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype or float, np.floating):
+        return BoxActions(space)
+    raise InputError(
+        f"The action space {space} is not supported. Use Discrete, MultiDiscrete, MultiBinary or a Box of "
+        "floats; gymnasium.wrappers.TransformAction can convert from one of them."
+    )

@@ -1,0 +1,157 @@
+"""The two engines that run an actor-critic. Both take and return NumPy arrays, and give the same results."""
+
+import math
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor, nn
+
+from corral.control.config import ControlConfig
+from corral.control.networks import MLP, ActorCritic
+from corral.control.optimizer import BETA1, BETA2, FlatAdam
+from corral.functional.returns import generalized_advantages
+from corral.fused import actor_critic, adam, mlp, returns
+from corral.runtime.hardware import choose_device, limit_threads
+
+# Below this many multiplications in a minibatch's forward pass, waking a second thread costs more than it saves.
+_WORK_FOR_THREADS = 30_000_000
+
+
+class TorchEngine:
+    """The reference: any module, on any device."""
+
+    name = "torch"
+
+    def __init__(self, network: ActorCritic, optimizer: FlatAdam) -> None:
+        self.network = network
+        self.optimizer = optimizer
+        self.device = optimizer.state.device
+
+    def tensor(self, array: ndarray) -> Tensor:
+        return torch.as_tensor(array, device=self.device)
+
+    @torch.no_grad()
+    def act(self, observations: ndarray, masks: ndarray, noise: ndarray) -> tuple[ndarray, ...]:
+        """Sampled actions, their log-probabilities, and the values of the observations."""
+        inputs = self.tensor(observations)
+        distribution = self.network.distribution(inputs, self.tensor(masks))
+        actions = distribution.sample(self.tensor(noise))
+        results = actions, distribution.log_prob(actions), self.network.values(inputs)
+        return tuple(result.cpu().numpy() for result in results)
+
+    @torch.no_grad()
+    def values(self, observations: ndarray) -> ndarray:
+        return self.network.values(self.tensor(observations)).cpu().numpy()
+
+    def advantages(self, *arrays: ndarray, gamma: float, gae_lambda: float) -> ndarray:
+        """See `functional.returns.generalized_advantages`."""
+        rewards, values, next_values, terminated, ended = map(torch.from_numpy, arrays)
+        return generalized_advantages(
+            rewards, values, next_values, terminated, ended, gamma, gae_lambda
+        ).numpy()
+
+    def step(self, lr: float) -> float:
+        """See `FlatAdam.step`."""
+        return self.optimizer.step(lr)
+
+
+class FusedEngine:
+    """Kernels over the memory of the same network and optimiser, for MLPs on a CPU."""
+
+    name = "fused"
+
+    def __init__(self, network: ActorCritic, optimizer: FlatAdam) -> None:
+        assert isinstance(network.actor, MLP) and isinstance(network.critic, MLP)
+        assert network.log_std.grad is not None
+        self.optimizer = optimizer
+        self._state = optimizer.state.numpy()
+        self.network = actor_critic.Network(
+            parameters=self._state[0],
+            gradients=self._state[1],
+            actor=_layer_table(network.actor),
+            critic=_layer_table(network.critic),
+            relu=network.actor.relu,
+            sizes=np.array(network.sizes, np.int64),
+            log_std=network.log_std.detach().numpy(),
+            log_std_gradient=network.log_std.grad.numpy(),
+        )
+        self._compile()
+
+    def act(self, observations: ndarray, masks: ndarray, noise: ndarray) -> tuple[ndarray, ...]:
+        return actor_critic.act(self.network, observations, masks, noise)
+
+    def values(self, observations: ndarray) -> ndarray:
+        network = self.network
+        return mlp.forward(network.parameters, network.critic, network.relu, observations)[-1][:, 0]
+
+    def advantages(self, *arrays: ndarray, gamma: float, gae_lambda: float) -> ndarray:
+        rewards, values, next_values, terminated, ended = arrays
+        return returns.generalized_advantages(
+            rewards, values, next_values, terminated, ended, gamma, gae_lambda
+        )
+
+    def step(self, lr: float) -> float:
+        optimizer = self.optimizer
+        norm = adam.clipped_step(
+            self._state, optimizer.count + 1, lr, BETA1, BETA2, optimizer.epsilon, optimizer.max_norm
+        )
+        optimizer.count += math.isfinite(norm)
+        return norm
+
+    def _compile(self) -> None:
+        """Call each kernel on no data, so that compiling is not counted as training time."""
+        floats, flags = np.zeros((0, 0), np.float32), np.zeros((0, 0), bool)
+        observations = np.zeros((0, self.network.actor[0, 2]), np.float32)
+        self.act(observations, flags, floats)
+        self.values(observations)
+        self.advantages(floats, floats, floats, flags, flags, gamma=1.0, gae_lambda=1.0)
+        adam.clipped_step(np.zeros((4, 1), np.float32), 1, 1.0, BETA1, BETA2, 1.0, 1.0)
+
+
+Engine = TorchEngine | FusedEngine
+
+
+def control_device(config: ControlConfig) -> torch.device:
+    """An MLP stays on the CPU unless asked: at its usual size, a GPU's launches cost more than its maths."""
+    is_mlp = config.model.network is None
+    return choose_device("cpu" if config.device == "auto" and is_mlp else config.device)
+
+
+def why_not_fused(config: ControlConfig, device: torch.device) -> str | None:
+    if config.engine == "torch":
+        return "engine=torch"
+    if config.model.network is not None:
+        return "model.network is not the built-in MLP"
+    return None if device.type == "cpu" else "the fused engine runs only on a CPU"
+
+
+def thread_limit(config: ControlConfig, network: nn.Module, batch_size: int) -> AbstractContextManager[Any]:
+    """A fixed rule, because a timed choice could change the rounding, and so the result, of one seed."""
+    is_small = batch_size * sum(parameter.numel() for parameter in network.parameters()) < _WORK_FOR_THREADS
+    return limit_threads(config.threads or (1 if is_small and config.model.network is None else None))
+
+
+def gradients_agree(network: ActorCritic, reference: Tensor, candidate: Tensor) -> bool:
+    """Whether two flat gradients are equal up to float32 rounding, in every layer."""
+    assert isinstance(network.actor, MLP) and isinstance(network.critic, MLP)
+    tolerances = [([network.log_std], 1e-3)]
+    for part in (network.actor, network.critic):
+        *hidden, last = ([layer.weight, layer.bias] for layer in part.linears())
+        # A ReLU unit within rounding of 0 may be on in one engine and off in the other.
+        tolerances += [(last, 1e-3), *((layer, 5e-2 if part.relu else 1e-3) for layer in hidden)]
+    for parameters, tolerance in tolerances:
+        span = slice(parameters[0].storage_offset(), parameters[-1].storage_offset() + parameters[-1].numel())
+        if (reference[span] - candidate[span]).norm() > tolerance * reference[span].norm() + 1e-6:
+            return False
+    return True
+
+
+def _layer_table(network: MLP) -> ndarray:
+    rows = [
+        (layer.weight.storage_offset(), layer.bias.storage_offset(), layer.in_features, layer.out_features)
+        for layer in network.linears()
+    ]
+    return np.array(rows, np.int64)

@@ -1,0 +1,125 @@
+"""What a batch of envs looks like to an algorithm, whatever steps it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+from numpy import ndarray
+
+from corral.control.actions import DiscreteActions, action_codec
+from corral.control.observations import ObservationCodec
+from corral.core.errors import CorralError, InputError
+
+MASK_KEY = "action_mask"
+MASK_METHOD = "action_masks"
+SUCCESS_KEYS = ("is_success", "success")
+
+
+class Episode(NamedTuple):
+    env: int
+    reward: float
+    length: int
+    success: bool | None
+
+
+class Step(NamedTuple):
+    """A transition for each env, in memory that no env will touch again."""
+
+    rewards: ndarray
+    terminated: ndarray
+    ended: ndarray
+    """Terminated, or cut off by a time limit."""
+    next_observations: ndarray
+    """What the action led to, before any reset."""
+    valid: ndarray
+    """False where the env only reset and ignored its action. Such a row is no transition."""
+    episodes: list[Episode]
+    """Those that ended with this step."""
+
+
+class Envs(ABC):
+    """Envs that reset themselves. `observations` and `masks` are always what to act on next."""
+
+    def __init__(self, count: int, observation_space: Space, action_space: Space, obey_masks: bool) -> None:
+        self.count = count
+        self.observation_codec = ObservationCodec(observation_space)
+        self.action_codec = action_codec(action_space)
+        self.observations = np.zeros((count, self.observation_codec.size), np.float32)
+        self.masks = np.ones((count, 0), bool)
+        """[count, outputs], or [count, 0] for an env without masks."""
+        self.mask_source: str | None = None
+        """`observation`, `info` or `method`, known after the first reset."""
+        self.returns = np.zeros(count)
+        self.lengths = np.zeros(count, np.int64)
+        self._may_mask = obey_masks and isinstance(self.action_codec, DiscreteActions)
+        self._all_valid = np.ones(count, bool)
+
+    def reset(self, seed: int) -> None:
+        self.returns[:], self.lengths[:] = 0, 0
+        self._reset(seed)
+        self._check_next_inputs()
+
+    def step(self, actions: ndarray) -> Step:
+        """Step with actions in the env's own space."""
+        step, successes = self._step(actions)
+        _check_finite(step.rewards, "reward", self.lengths)
+        if step.next_observations is not self.observations:
+            _check_finite(step.next_observations, "observation", self.lengths)
+        self._check_next_inputs()
+        self.returns += step.rewards
+        self.lengths += step.valid
+        for env, success in successes.items():
+            step.episodes.append(Episode(env, float(self.returns[env]), int(self.lengths[env]), success))
+            self.returns[env], self.lengths[env] = 0, 0
+        return step
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _reset(self, seed: int) -> None: ...
+
+    @abstractmethod
+    def _step(self, actions: ndarray) -> tuple[Step, dict[int, bool | None]]:
+        """The step without its episodes, and for each env whose episode ended, whether it succeeded."""
+
+    @property
+    def _choices(self) -> DiscreteActions:
+        assert isinstance(self.action_codec, DiscreteActions)
+        return self.action_codec
+
+    def _find_mask_source(self, reset_info: Mapping[str, Any], has_method: bool) -> None:
+        space = self.observation_codec.space
+        found = {
+            "observation": isinstance(space, spaces.Dict) and MASK_KEY in space.spaces,
+            "info": MASK_KEY in reset_info,
+            "method": has_method,
+        }
+        self.mask_source = next((source for source in found if found[source] and self._may_mask), None)
+
+    def _refuse_stray_mask(self, info: Mapping[str, Any]) -> None:
+        if self._may_mask and self.mask_source is None and MASK_KEY in info:
+            raise InputError(
+                f"The env gives info['{MASK_KEY}'] from step() but not from reset(). Give it from both, "
+                "or set env.action_masks=false."
+            )
+
+    def _check_next_inputs(self) -> None:
+        _check_finite(self.observations, "observation", self.lengths)
+        if self.mask_source and not (legal := self._choices.has_legal_action(self.masks)).all():
+            raise CorralError(
+                f"Env {legal.argmin()} allows no action: its action mask is missing or all zero, "
+                "though its episode has not ended."
+            )
+
+
+def _check_finite(values: ndarray, name: str, lengths: ndarray) -> None:
+    if np.count_nonzero(np.isfinite(values)) < values.size:
+        where = tuple(np.argwhere(~np.isfinite(values))[0])
+        entry = f" (entry {where[1]})" if len(where) > 1 else ""
+        raise CorralError(
+            f"Env {where[0]} returned {values[where]} in its {name}{entry}, "
+            f"{lengths[where[0]]} steps into an episode. NaN and infinity cannot be learned from: fix the env."
+        )

@@ -1,0 +1,90 @@
+"""From `env.id` to running envs, with a message for each way that can fail."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
+
+from corral.control.config import EnvConfig
+from corral.control.envs.base import Envs
+from corral.control.envs.serial import SerialEnvs
+from corral.control.envs.vector import VectorEnvs
+from corral.core import references
+from corral.core.errors import CorralError, InputError, describe, require_extra, suggest
+from corral.core.log import warn_once
+
+_HIDDEN_STATE = {
+    "NormalizeObservation": "its statistics are not saved with the policy. Use normalize_observations",
+    "NormalizeReward": "returns are reported in its units. Use normalize_rewards",
+}
+
+
+def make_envs(config: EnvConfig, count: int, seed: int) -> Envs:
+    """`count` envs, reset. A factory's vector env may have a size of its own."""
+    make = _factory(config, count) if references.is_code(config.id) else _registered(config, count)
+    try:
+        envs = _wrap(make, count, config.action_masks)
+        try:
+            envs.reset(seed)
+        except BaseException:
+            envs.close()
+            raise
+    except CorralError:
+        raise
+    except Exception as error:
+        arguments = f" with env.kwargs={config.kwargs}" if config.kwargs else ""
+        name = references.to_text(config.id)
+        raise InputError(f"Cannot start the env {name}{arguments}. {describe(error)}") from error
+    return envs
+
+
+def _wrap(make: Callable[[], Any], count: int, obey_masks: bool) -> Envs:
+    first = make()
+    _warn_of_hidden_state(first)
+    if isinstance(first, VectorEnv):
+        return VectorEnvs(first, obey_masks)
+    if not isinstance(first, gymnasium.Env):
+        raise InputError(f"env.id must return a Gymnasium Env or VectorEnv, not {type(first).__name__}.")
+    envs = [first, *(make() for _ in range(count - 1))]
+    if (again := envs[-1] if count > 1 else None) and again.unwrapped is first.unwrapped:
+        raise InputError("env.id returned the same env twice. It must build a new one on each call.")
+    return SerialEnvs(envs, obey_masks)
+
+
+def _factory(config: EnvConfig, count: int) -> Callable[[], Any]:
+    factory = references.resolve(config.id, "env.id")
+    size = {"num_envs": count} if "num_envs" in inspect.signature(factory).parameters else {}
+    return partial(factory, **{**size, **config.kwargs})
+
+
+def _registered(config: EnvConfig, count: int) -> Callable[[], Any]:
+    spec = _find_spec(str(config.id))
+    if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
+        require_extra("mujoco", module="mujoco", needed_by=spec.id)
+    # An env's own batched version steps all its copies in one call.
+    if spec.vector_entry_point and not spec.additional_wrappers:
+        return partial(gymnasium.make_vec, spec, count, **config.kwargs)
+    return partial(gymnasium.make, spec, **config.kwargs)
+
+
+def _find_spec(env_id: str) -> EnvSpec:
+    module, _, name = env_id.rpartition(":")
+    if module:  # Gymnasium's `module:Name-v0` imports the module that registers the env.
+        references.import_source(module, "env.id")
+    if name not in gymnasium.registry:
+        raise InputError(
+            f"Unknown env '{name}'.{suggest(name, gymnasium.registry)} Write an env that another package "
+            "registers as package:Name-v0, and a factory as file.py:function."
+        )
+    return gymnasium.registry[name]
+
+
+def _warn_of_hidden_state(env: Any) -> None:
+    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        if trouble := _HIDDEN_STATE.get(type(env).__name__):
+            warn_once(f"The env is wrapped in {type(env).__name__}, and {trouble} instead.")
+        env = env.env

@@ -1,0 +1,98 @@
+"""Gymnasium vector envs, in each of the three autoreset modes."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from numpy import ndarray
+
+from corral.control.envs.base import MASK_KEY, MASK_METHOD, SUCCESS_KEYS, Envs, Step
+
+
+class VectorEnvs(Envs):
+    def __init__(self, env: VectorEnv, obey_masks: bool) -> None:
+        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, obey_masks)
+        self._env = env
+        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._running = self._all_valid
+        """False where an episode has ended and the next step will only reset."""
+        if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
+            env.unwrapped.envs = [_CopyFinalObservation(inner) for inner in env.unwrapped.envs]
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _reset(self, seed: int) -> None:
+        observations, info = self._env.reset(seed=seed)
+        self._running = self._all_valid
+        self._find_mask_source(info, self._has_mask_method())
+        self.observations = self.observation_codec.flatten_batch(observations)
+        self.masks = self._read_masks(observations, info)
+
+    def _step(self, actions: ndarray) -> tuple[Step, dict[int, bool | None]]:
+        observations, rewards, terminated, truncated, info = self._env.step(actions)
+        valid, self._running = self._running, self._all_valid
+        rewards = np.array(rewards, np.float64) if valid is self._all_valid else np.where(valid, rewards, 0.0)
+        terminated = np.logical_and(terminated, valid)
+        ended = np.logical_and(truncated, valid) | terminated
+        self.observations = next_observations = self.observation_codec.flatten_batch(observations)
+        self.masks = self._read_masks(observations, info)
+
+        finished = ended.nonzero()[0].tolist()
+        successes = {index: _success(info.get("final_info", info), index) for index in finished}
+        if finished and self._mode is AutoresetMode.NEXT_STEP:
+            self._running = ~ended
+            self.masks[ended] = True  # Any action will do, and a final state may allow none.
+        elif finished and self._mode is AutoresetMode.SAME_STEP:
+            next_observations = self.observations.copy()
+            for index in finished:
+                next_observations[index] = self.observation_codec.flatten(info["final_obs"][index])
+        elif finished:
+            observations, info = self._env.reset(options={"reset_mask": ended.copy()})
+            restarted = ended[:, None]
+            fresh = self.observation_codec.flatten_batch(observations)
+            self.observations = np.where(restarted, fresh, self.observations)
+            self.masks = np.where(restarted, self._read_masks(observations, info), self.masks)
+        return Step(rewards, terminated, ended, next_observations, valid, []), successes
+
+    def _has_mask_method(self) -> bool:
+        inner = self._env.unwrapped
+        if isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
+            return all(inner.call("has_wrapper_attr", MASK_METHOD))
+        return hasattr(inner, MASK_METHOD)
+
+    def _read_masks(self, observations: Any, info: Mapping[str, Any]) -> ndarray:
+        if self.mask_source is None:
+            self._refuse_stray_mask(info)
+            return self.masks
+        if self.mask_source == "observation":
+            return self._choices.flatten_masks(observations[MASK_KEY])
+        if self.mask_source == "method":
+            inner = self._env.unwrapped
+            has_parts = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
+            masks = list(inner.call(MASK_METHOD)) if has_parts else getattr(inner, MASK_METHOD)()  # type: ignore[attr-defined]
+            return self._choices.flatten_masks(masks)
+        masks = np.zeros((self.count, self._choices.outputs), bool)
+        if MASK_KEY in info:
+            given = np.asarray(info.get(f"_{MASK_KEY}", self._all_valid))
+            masks[given] = self._choices.flatten_masks(np.asarray(info[MASK_KEY])[given])
+        return masks
+
+
+def _success(info: Mapping[str, Any], index: int) -> bool | None:
+    for key in SUCCESS_KEYS:
+        if key in info and (f"_{key}" not in info or info[f"_{key}"][index]):
+            return bool(info[key][index])
+    return None
+
+
+class _CopyFinalObservation(gymnasium.Wrapper):
+    """`SyncVectorEnv` keeps the final observation uncopied, so a reset that reuses the array would erase it."""
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        final = copy.deepcopy(observation) if terminated or truncated else observation
+        return final, reward, terminated, truncated, info

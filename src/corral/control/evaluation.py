@@ -1,0 +1,55 @@
+"""Playing whole episodes with a policy, on envs that training never sees."""
+
+from contextlib import closing
+
+import numpy as np
+
+from corral.control.config import ControlConfig
+from corral.control.envs import Envs, Episode, make_envs
+from corral.control.policy import ActorCriticPolicy
+from corral.core.log import warn_once
+from corral.core.protocols import Outcomes
+from corral.runtime.seeds import derive_seed
+
+_MAX_ENVS = 10
+
+
+def evaluate_policy(policy: ActorCriticPolicy, config: ControlConfig, episodes: int, seed: int) -> Outcomes:
+    rng = None if config.eval.deterministic else np.random.default_rng(derive_seed(seed, "actions"))
+    played: list[Episode] = []
+    with closing(make_envs(config.env, min(episodes, _MAX_ENVS), seed)) as envs:
+        while True:
+            played += _one_episode_each(
+                policy, envs, episodes - len(played), config.eval.max_episode_steps, rng
+            )
+            if len(played) == episodes:
+                break
+            envs.reset(derive_seed(seed, len(played)))
+
+    outcomes = {"return": [e.reward for e in played], "length": [float(e.length) for e in played]}
+    # Many envs mention success only when there was one.
+    if any(episode.success is not None for episode in played) or config.eval.metric == "success":
+        outcomes["success"] = [float(bool(episode.success)) for episode in played]
+        if all(episode.success is None for episode in played):
+            warn_once("No episode ended with info['is_success'] or info['success'], so success counts as 0.")
+    return outcomes
+
+
+def _one_episode_each(
+    policy: ActorCriticPolicy, envs: Envs, wanted: int, max_steps: int, rng: np.random.Generator | None
+) -> list[Episode]:
+    """Each env's first episode. Taking the first episodes to end instead would favour short ones."""
+    waiting = set(range(min(wanted, envs.count)))
+    played = []
+    for _ in range(max_steps):
+        for episode in envs.step(policy.act_flat(envs.observations, envs.masks, rng)).episodes:
+            if episode.env in waiting:
+                waiting.remove(episode.env)
+                played.append(episode)
+        if not waiting:
+            return played
+    warn_once(
+        f"An evaluation episode was cut off at eval.max_episode_steps={max_steps}. "
+        "If the env has no time limit, give it one: env.kwargs.max_episode_steps=N."
+    )
+    return played + [Episode(env, float(envs.returns[env]), max_steps, None) for env in sorted(waiting)]

@@ -1,0 +1,57 @@
+"""Adam with gradient clipping, over one block of memory that both engines share."""
+
+import math
+from itertools import accumulate
+
+import torch
+from torch import nn
+
+from corral.core.protocols import State
+
+BETA1, BETA2 = 0.9, 0.999
+_FLOATS_PER_CACHE_LINE = 16
+
+
+class FlatAdam:
+    """Moves a module's parameters and gradients into flat vectors, and leaves the module views of them.
+
+    A step is then a few operations on whole vectors in torch, or one kernel in the fused engine.
+    """
+
+    def __init__(self, module: nn.Module, epsilon: float, max_norm: float | None) -> None:
+        self.epsilon = epsilon
+        self.max_norm = math.inf if max_norm is None else max_norm
+        self.count = 0
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        padded = (p.numel() + -p.numel() % _FLOATS_PER_CACHE_LINE for p in trained)
+        *starts, size = accumulate(padded, initial=0)
+        self.state = torch.zeros(4, size, device=trained[0].device)
+        self.parameters, self.gradients, self._means, self._squares = self.state
+        for parameter, start in zip(trained, starts, strict=True):
+            span = slice(start, start + parameter.numel())
+            parameter.data = self.parameters[span].view(parameter.shape).copy_(parameter.data)
+            parameter.grad = self.gradients[span].view(parameter.shape)
+
+    def step(self, lr: float) -> float:
+        """Take a step unless the gradient's norm before clipping, which is returned, is not finite."""
+        norm = self.gradients.norm().item()
+        if not math.isfinite(norm):
+            return norm
+        self.count += 1
+        gradients = self.gradients * min(self.max_norm / (norm + 1e-6), 1.0)
+        self._means.lerp_(gradients, 1 - BETA1)
+        self._squares.mul_(BETA2).addcmul_(gradients, gradients, value=1 - BETA2)
+        correction = math.sqrt(1 - BETA2**self.count)
+        size = lr * correction / (1 - BETA1**self.count)
+        self.parameters.addcdiv_(
+            self._means, self._squares.sqrt().add_(self.epsilon * correction), value=-size
+        )
+        return norm
+
+    def state_dict(self) -> State:
+        return {"count": self.count, "means": self._means.clone(), "squares": self._squares.clone()}
+
+    def load_state_dict(self, state: State) -> None:
+        self.count = state["count"]
+        self._means.copy_(state["means"])
+        self._squares.copy_(state["squares"])

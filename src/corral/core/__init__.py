@@ -1,0 +1,1 @@
+"""Configs, recipes, errors and the registry. Nothing here imports torch."""

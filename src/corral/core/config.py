@@ -1,0 +1,200 @@
+"""The keys that every run has, and what every config can do."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+
+from corral.core import references, registry, yaml
+from corral.core.errors import InputError
+from corral.core.fields import Count, NameOrCode, NonNegative, Positive, at_least, between
+from corral.core.schedule import Schedule, Scheduled
+from corral.core.section import Section
+
+if TYPE_CHECKING:
+    from corral.runtime.algorithm import Algorithm
+
+CONFIG_FORMAT = 1
+
+
+def _absolute(path: Any) -> Any:
+    return (
+        str(Path(path).expanduser().resolve())
+        if isinstance(path, str) or hasattr(path, "__fspath__")
+        else path
+    )
+
+
+class StopConfig(Section):
+    steps: Count | None = 200_000
+    """Stop with the batch that reaches this many steps; null for no limit."""
+    seconds: Positive | None = None
+    """Stop after this much training time, counted across resumes."""
+    reward: float | None = None
+    """Stop once an evaluation's eval.metric reaches this."""
+
+
+class CheckpointConfig(Section):
+    every_seconds: NonNegative = 60.0
+    """Time between checkpoints. A new best and the end are always saved."""
+    keep: Count = 3
+    """How many of the latest checkpoints to keep, beside the best."""
+
+
+class EvalConfig(Section):
+    metric: str = "return"
+    """What decides the best checkpoint and stop.reward."""
+    every_steps: Count = 20_000
+    """Steps between evaluations. The end is always evaluated."""
+    episodes: Annotated[int, at_least(0)] = 10
+    """Episodes in each evaluation during training; 0 for no evaluation."""
+
+
+class LogConfig(Section):
+    progress: bool = True
+    """Show a progress bar, or plain lines when there is no terminal."""
+    tensorboard: bool = False
+    """Also write metrics to RUN/tensorboard."""
+    wandb: bool = False
+    """Also send metrics to Weights & Biases."""
+    wandb_project: str = "corral"
+    """The Weights & Biases project."""
+
+
+class RunConfig(Section):
+    """The base of every algorithm's config."""
+
+    headline: ClassVar[str]
+    """The training metric that progress shows."""
+    fixed_keys: ClassVar[tuple[str, ...]] = ("seed", "init_from")
+    """Keys that only matter at the start, so that a change on resuming would be ignored."""
+
+    format: int = CONFIG_FORMAT
+    """The version of the recipe format."""
+    algorithm: NameOrCode
+    """An algorithm's name, or your own subclass as file.py:Class."""
+    name: str | None = None
+    """Names the run and its default folder; null for the recipe's or algorithm's name."""
+    seed: Annotated[int, between(0, 2**32 - 1)] = 0
+    """Seeds everything that is random."""
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:N or mps."""
+    threads: Annotated[int, between(1, 1024)] | None = None
+    """CPU threads for the maths; null to choose by the size of the model."""
+    lr: Scheduled = 3e-4
+    """The learning rate: a number, or a schedule such as {start: 1e-3, end: 0}."""
+    init_from: Annotated[str, BeforeValidator(_absolute)] | None = None
+    """Start from the policy of this run's best checkpoint, or of this checkpoint."""
+    stop: StopConfig = Field(default_factory=StopConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
+    log: LogConfig = Field(default_factory=LogConfig)
+
+    def __init__(self, /, **values: Any) -> None:
+        # Naming every group makes a missing one report the key that it needs, such as `env.id`.
+        groups: dict[str, Any] = {key.partition(".")[0]: {} for key, _ in self.dotted_fields() if "." in key}
+        try:
+            super().__init__(**self.layered(groups, values))
+        except ValidationError as error:
+            raise self.explain(error) from None
+
+    @field_validator("format")
+    @classmethod
+    def _check_format(cls, version: int) -> int:
+        if version != CONFIG_FORMAT:
+            raise ValueError(f"must be {CONFIG_FORMAT}; a later format needs a later Corral")
+        return version
+
+    @field_validator("algorithm")
+    @classmethod
+    def _check_algorithm(cls, algorithm: Any) -> Any:
+        if not references.is_code(algorithm) and not issubclass(cls, registry.config_class(algorithm)):
+            raise ValueError(f"must be an algorithm that takes a {cls.__name__}")
+        return algorithm
+
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+            raise ValueError("must be auto, cpu, cuda, cuda:N or mps")
+        return device
+
+    @model_validator(mode="after")
+    def _check_stop_rules(self) -> Self:
+        if self.stop.reward is not None and self.eval.episodes == 0:
+            raise ValueError("stop.reward is judged by evaluation, so eval.episodes must be at least 1.")
+        if self.stop.steps is None and (keys := self.run_long_schedules()):
+            raise ValueError(f"The schedule of {keys[0]} needs a length: set stop.steps or {keys[0]}.steps.")
+        return self
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        return cls(**cls.layered(values))
+
+    @classmethod
+    def from_yaml(cls, text: str) -> Self:
+        values = yaml.parse(text, "The config")
+        if not isinstance(values, Mapping):
+            raise InputError("from_yaml takes YAML text of `key: value` lines. For a file, use load_config.")
+        return cls.from_dict(values)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every key as plain data, with callables as references."""
+        return _plain(self)
+
+    def to_yaml(self) -> str:
+        return yaml.dump(self.to_dict())
+
+    def replace(self, /, **changes: Any) -> Self:
+        """A validated copy. A group is merged: `replace(stop={"steps": 9})` keeps `stop.seconds`."""
+        return self.from_dict(self.layered(dict(self), changes))
+
+    def build(self) -> "Algorithm":
+        """The algorithm, ready for `step()`."""
+        return self.algorithm_class().build(self)
+
+    def algorithm_class(self) -> "type[Algorithm]":
+        found = registry.algorithm_class(self.algorithm)
+        wanted = found.config_class
+        if not isinstance(self, wanted) or type(self).model_fields.keys() != wanted.model_fields.keys():
+            raise InputError(
+                f"algorithm: {found.__name__} takes a {wanted.__name__}, not a {type(self).__name__}. "
+                "Set `algorithm` to a class whose `config_class` is this config's."
+            )
+        return found
+
+    def check(self) -> None:
+        """For a dry run: try what validation cannot see, such as whether the env exists."""
+        if references.is_code(self.algorithm):
+            self.algorithm_class()
+
+    def task(self) -> dict[str, Any]:
+        """What an evaluation's score depends on. Scores of different tasks are never compared."""
+        return {"metric": self.eval.metric}
+
+    def label(self) -> str:
+        return self.name or re.split(r"[:. ]", references.to_text(self.algorithm))[-1]
+
+    def scheduled(self, setting: float | Schedule, step: int) -> float:
+        return setting.at(step, self.stop.steps) if isinstance(setting, Schedule) else setting
+
+    def run_long_schedules(self) -> list[str]:
+        """The keys whose schedule stretches over `stop.steps`."""
+        return [key for key, value in self.dotted_values() if isinstance(value, Schedule) and not value.steps]
+
+    def dotted_values(self) -> Iterator[tuple[str, Any]]:
+        for key, _ in self.dotted_fields():
+            value: Any = self
+            for name in key.split("."):
+                value = getattr(value, name)
+            yield key, value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Section | Mapping):
+        return {key: _plain(item) for key, item in dict(value).items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return references.to_text(value) if callable(value) else value

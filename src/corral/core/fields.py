@@ -1,0 +1,66 @@
+"""The types of config values. Each names its whole range when it refuses a value."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, PlainValidator
+
+from corral.core import references
+
+
+def between(low: float, high: float) -> AfterValidator:
+    return _limited(lambda value: low <= value <= high, f"between {low:,} and {high:,}")
+
+
+def at_least(low: float) -> AfterValidator:
+    return _limited(lambda value: value >= low, f"at least {low:,}")
+
+
+def above(low: float) -> AfterValidator:
+    return _limited(lambda value: value > low, f"above {low:,}")
+
+
+def _limited(holds: Callable[[float], bool], wording: str) -> AfterValidator:
+    def check(value: float) -> float:
+        if not holds(value):
+            raise ValueError(f"must be {wording}")
+        return value
+
+    return AfterValidator(check)
+
+
+def _name_or_code(value: Any) -> Any:
+    if isinstance(value, str) and value.strip():
+        return references.anchor(value.strip(), Path.cwd())
+    if callable(value):
+        return references.to_reference(value) or value
+    raise ValueError("must be a name, file.py:name, package.module:name or, from Python, a function or class")
+
+
+def _code(value: Any) -> Any:
+    if not references.is_code(value):
+        raise ValueError("must be file.py:name, package.module:name or, from Python, a function or class")
+    return _name_or_code(value)
+
+
+def _plain_data(value: Any) -> Any:
+    """A copy that holds only what YAML can store, so that a resumed run gets the same arguments."""
+    try:
+        return json.loads(json.dumps({} if value is None else value))
+    except (TypeError, ValueError):
+        raise ValueError(
+            "must hold only text, numbers, lists and mappings; build other objects in a factory function"
+        ) from None
+
+
+Count = Annotated[int, at_least(1)]
+Fraction = Annotated[float, between(0, 1)]
+Positive = Annotated[float, above(0)]
+NonNegative = Annotated[float, at_least(0)]
+Arguments = Annotated[dict[str, Any], BeforeValidator(_plain_data)]
+
+# A callable that can be imported becomes its reference, so that a config equals its own round trip.
+Code = Annotated[str | Callable[..., Any], PlainValidator(_code)]
+NameOrCode = Annotated[str | Callable[..., Any], PlainValidator(_name_or_code)]

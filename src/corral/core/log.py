@@ -1,0 +1,28 @@
+"""The logger through which Corral says what it is doing."""
+
+import logging
+import sys
+from functools import cache
+
+
+class _StderrHandler(logging.Handler):
+    """Looks `sys.stderr` up for each message, because the progress bar swaps it to print above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno == logging.WARNING else ""
+        try:
+            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        except OSError:  # A closed pipe or a full disk under stderr must not end the run.
+            self.handleError(record)
+
+
+log = logging.getLogger("corral")
+log.addHandler(_StderrHandler())
+log.propagate = False
+if log.level == logging.NOTSET:
+    log.setLevel(logging.INFO)
+
+
+@cache
+def warn_once(message: str) -> None:
+    log.warning(message)

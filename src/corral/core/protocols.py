@@ -1,0 +1,30 @@
+"""What the pipeline and the checkpoints know of policies, metrics and state."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Protocol, Self
+
+State = dict[str, Any]
+"""Nested dicts and lists of tensors, arrays and JSON values: what can be stored without pickling."""
+
+Metrics = dict[str, Any]
+"""A row of `metrics.jsonl`. A value that does not exist yet is None."""
+
+Outcomes = Mapping[str, Sequence[float]]
+"""An evaluation: for each metric, a value an episode."""
+
+
+class Policy(Protocol):
+    """Only acts, and loads without its algorithm or its environment."""
+
+    kind: ClassVar[str]
+    """Its name in `registry.POLICIES`, or a reference to its class."""
+
+    def act(self, observation: Any, *, deterministic: bool = True) -> Any: ...
+
+    def state_dict(self) -> State: ...
+
+    def load_state_dict(self, state: State) -> None:
+        """Take another policy's weights, or raise `InputError` saying why they do not fit."""
+
+    @classmethod
+    def from_state(cls, state: State, *, trust_code: bool) -> Self: ...

@@ -1,0 +1,98 @@
+"""From a recipe and its overrides to a config."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from corral.core import references, registry, yaml
+from corral.core.config import RunConfig
+from corral.core.errors import InputError, suggest
+
+BUILT_IN_FOLDER = Path(__file__).parents[1] / "recipes"
+MAX_EXTENDS = 16
+
+Layer = Mapping[str, Any]
+
+
+def load_config(recipe: str | os.PathLike[str], /, **overrides: Any) -> RunConfig:
+    """The config of a built-in recipe, a YAML file or an algorithm's defaults, with overrides on top."""
+    return config_from(*_recipe_layers(os.fspath(recipe), Path(), ()), overrides)
+
+
+def config_from(*layers: Layer) -> RunConfig:
+    """Validate layers of keys, once, as the config of the algorithm that they name."""
+    named = [layer["algorithm"] for layer in layers if "algorithm" in layer]
+    if not named:
+        raise InputError(
+            "The recipe names no algorithm. Add a line such as `algorithm: ppo` or `extends: ppo`."
+        )
+    config_class: type[RunConfig] = registry.config_class(named[-1])
+    return config_class.from_dict(config_class.layered(*layers))
+
+
+def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
+    """`key=value` words as a layer of dotted keys. The values are YAML."""
+    overrides: dict[str, Any] = {}
+    for word in words:
+        key, equals, text = (part.strip() for part in word.partition("="))
+        if not (key and equals):
+            raise InputError(f"'{word}' is not an override. Write key=value without spaces, as in seed=1.")
+        if not text:
+            raise InputError(f"'{word}' has no value. Write {key}=null to unset it.")
+        overrides.pop(key, None)  # A repeated key takes its later place in the order.
+        overrides[key] = yaml.parse(text, f"The value of {key}")
+    return overrides
+
+
+def built_in_recipes() -> dict[str, Path]:
+    return {file.stem: file for file in sorted(BUILT_IN_FOLDER.glob("*.yaml"))}
+
+
+def summary(recipe: Path) -> str:
+    """The comment on a recipe's first line."""
+    return recipe.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+
+
+def read_layer(file: Path) -> dict[str, Any]:
+    values = yaml.read(file)
+    if not isinstance(values, dict):
+        raise InputError(f"{file} must hold `key: value` lines, such as `algorithm: ppo`.")
+    return values
+
+
+def _recipe_layers(recipe: str, folder: Path, children: tuple[Path, ...]) -> list[Layer]:
+    """The layers of a recipe, its oldest ancestor first."""
+    built_in = built_in_recipes()
+    file = built_in.get(recipe, folder / Path(recipe).expanduser())
+    if recipe in registry.ALGORITHMS or references.is_reference(recipe):
+        return [{"algorithm": references.anchor(recipe, folder)}]
+    if not os.path.exists(file):  # noqa: PTH110 (unlike Path.exists, it takes a name that is too long)
+        if recipe in registry.algorithm_names():
+            return [{"algorithm": recipe}]
+        nearby = [str(Path(recipe).with_name(other.name)) for other in file.parent.glob("*.y*ml")]
+        hint = suggest(recipe, [*built_in, *registry.algorithm_names(), *nearby])
+        raise InputError(f"Unknown recipe, algorithm or file '{recipe}'.{hint or ' See `corral recipes`.'}")
+    if file.resolve() in children:
+        raise InputError(f"{file} extends itself, through {children[-1]}. Remove one `extends`.")
+    if len(children) > MAX_EXTENDS:
+        raise InputError(f"{children[0]} extends more than the limit of {MAX_EXTENDS} recipes.")
+
+    layer = {"name": file.stem, **_anchored(read_layer(file), file.parent)}
+    parent = layer.pop("extends", None)
+    if parent is None:
+        return [layer]
+    if not isinstance(parent, str):
+        raise InputError(f"{file}: extends must name one recipe (got {parent!r}).")
+    return [*_recipe_layers(parent, file.parent, (*children, file.resolve())), layer]
+
+
+def _anchored(value: Any, folder: Path) -> Any:
+    """Point `file.py:name` at the file beside the recipe, where there is one."""
+    if isinstance(value, dict):
+        return {key: _anchored(item, folder) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_anchored(item, folder) for item in value]
+    if isinstance(value, str) and (file := references.file_of(value)) and (folder / file).is_file():
+        return references.anchor(value, folder)
+    return value

@@ -1,0 +1,43 @@
+"""Algorithms and policies by name, as strings that are imported only when they are needed."""
+
+from importlib.metadata import entry_points
+from typing import Any
+
+from corral.core.errors import InputError, suggest
+from corral.core.references import is_code, resolve, to_text
+
+ENTRY_POINT_GROUP = "corral.algorithms"
+
+ALGORITHMS = {"ppo": "PPO"}
+"""Name to class. `algorithms/<name>/` holds the class in algorithm.py and `<class>Config` in config.py."""
+
+POLICIES = {"actor_critic": "corral.control.policy:ActorCriticPolicy"}
+"""The kinds of policy that load without `trust_code`. Checkpoints store these names."""
+
+
+def algorithm_names() -> list[str]:
+    return [*ALGORITHMS, *sorted(entry_points(group=ENTRY_POINT_GROUP).names)]
+
+
+def algorithm_class(algorithm: Any) -> Any:
+    """The class behind a built-in name, another package's entry point, or a reference."""
+    if is_code(algorithm):
+        found = resolve(algorithm, "algorithm")
+    elif not isinstance(algorithm, str):
+        raise InputError(f"algorithm must be a name or file.py:Class (got {algorithm!r}).")
+    elif algorithm in ALGORITHMS:
+        found = resolve(f"corral.algorithms.{algorithm}.algorithm:{ALGORITHMS[algorithm]}", "algorithm")
+    elif points := entry_points(group=ENTRY_POINT_GROUP, name=algorithm):
+        found = resolve(points[algorithm].value, "algorithm")
+    else:
+        raise InputError(f"Unknown algorithm '{algorithm}'.{suggest(algorithm, algorithm_names())}")
+    if not hasattr(found, "config_class"):
+        raise InputError(f"algorithm: {to_text(algorithm)} must be a subclass of an algorithm, such as PPO.")
+    return found
+
+
+def config_class(algorithm: Any) -> Any:
+    """An algorithm's config class. For a built-in one this imports no torch."""
+    if isinstance(algorithm, str) and algorithm in ALGORITHMS:
+        return resolve(f"corral.algorithms.{algorithm}.config:{ALGORITHMS[algorithm]}Config", "algorithm")
+    return algorithm_class(algorithm).config_class

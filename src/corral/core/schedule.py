@@ -1,0 +1,43 @@
+"""Config values that change as training goes on."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Tag
+
+from corral.core.fields import Count, NonNegative, at_least
+from corral.core.section import Section
+
+
+class Schedule(Section):
+    start: NonNegative
+    """The value at first, as in {start: 1e-3, end: 0}."""
+    end: NonNegative = 0.0
+    """The value at last, which then holds."""
+    shape: Literal["linear", "cosine"] = "linear"
+    """The way from start to end."""
+    steps: Count | None = None
+    """The step at which the end is reached; null for stop.steps."""
+    warmup_steps: Annotated[int, at_least(0)] = 0
+    """Steps of a linear rise from 0 to start, before the decay."""
+
+    def at(self, step: int, run_steps: int | None) -> float:
+        if step < self.warmup_steps:
+            return self.start * (step + 1) / self.warmup_steps
+        last_step = self.steps or run_steps
+        assert last_step, "a config with an open-ended schedule does not validate"
+        done = min((step - self.warmup_steps) / max(last_step - self.warmup_steps, 1), 1.0)
+        if self.shape == "cosine":
+            done = (1 - math.cos(math.pi * done)) / 2
+        return self.start * (1 - done) + self.end * done
+
+
+def _branch(value: Any) -> str:
+    return "<schedule>" if isinstance(value, Mapping | Schedule) else "<constant>"
+
+
+Scheduled = Annotated[
+    Annotated[NonNegative, Tag("<constant>")] | Annotated[Schedule, Tag("<schedule>")], Discriminator(_branch)
+]
+"""A number, or a schedule."""

@@ -1,0 +1,140 @@
+"""A group of config keys: how its values are layered, and how its errors are worded."""
+
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from corral.core.errors import InputError, suggest
+from corral.core.yaml import MAX_DEPTH
+
+_REQUIREMENTS = {
+    "bool_parsing": "must be true or false",
+    "bool_type": "must be true or false",
+    "dict_type": "must be a mapping, such as {size: 3}",
+    "finite_number": "must be a finite number",
+    "float_parsing": "must be a number, such as 0.5 or 3e-4",
+    "float_type": "must be a number",
+    "int_from_float": "must be a whole number",
+    "int_parsing": "must be a whole number, such as 100000 or 1e5",
+    "int_type": "must be a whole number",
+    "string_type": "must be text",
+    "tuple_type": "must be a list in brackets, such as [64, 64]",
+}
+
+
+class Section(BaseModel):
+    """Frozen, typed keys. The docstring under each key is its help."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        validate_default=True,
+    )
+
+    shorthand: ClassVar[str | None] = None
+    """The key that a bare value sets, as `env=X` sets `env.id`."""
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_truth_as_number(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and not _mentioned(annotation, bool):
+            raise ValueError("is not a switch, so it cannot be true or false")
+        return value
+
+    @classmethod
+    def subsection(cls, name: str) -> "type[Section] | None":
+        field = cls.model_fields.get(name)
+        return _mentioned(field.annotation, Section) if field else None
+
+    @classmethod
+    def dotted_fields(cls) -> Iterator[tuple[str, FieldInfo]]:
+        """Every key under its dotted name."""
+        for name, field in cls.model_fields.items():
+            if (section := cls.subsection(name)) and field.annotation is section:
+                yield from ((f"{name}.{key}", inner) for key, inner in section.dotted_fields())
+            else:
+                yield name, field
+
+    @classmethod
+    def layered(cls, *layers: Mapping[str, Any]) -> dict[str, Any]:
+        """Merge layers of nested or dotted keys into one nested dict. Later values win."""
+        merged: dict[str, Any] = {}
+        for layer in layers:
+            for key, value in layer.items():
+                name, *inner = str(key).split(".")
+                if len(inner) > MAX_DEPTH:
+                    raise InputError(
+                        f"A key under '{name}' nests deeper than the limit of {MAX_DEPTH} levels."
+                    )
+                for part in reversed(inner):
+                    value = {part: value}
+                section, earlier = cls.subsection(name), merged.get(name)
+                merged[name] = section._overlay(earlier, value) if section else _overlay_dicts(earlier, value)
+        return merged
+
+    @classmethod
+    def _overlay(cls, earlier: Any, value: Any) -> Any:
+        if isinstance(value, Section):
+            value = dict(value)
+        if value is None:  # A heading whose keys are all commented out.
+            value = {}
+        if cls.shorthand and not isinstance(value, Mapping):
+            value = {cls.shorthand: value}
+        if not isinstance(value, Mapping):
+            return value
+        return cls.layered(earlier if isinstance(earlier, Mapping) else {}, value)
+
+    @classmethod
+    def explain(cls, error: ValidationError) -> InputError:
+        return InputError("\n".join(cls._explain_one(details) for details in error.errors()))
+
+    @classmethod
+    def _explain_one(cls, details: ErrorDetails) -> str:
+        # Parts in angle brackets tag the branch of a union, and are no keys.
+        path = [str(part) for part in details["loc"] if not str(part).startswith("<")]
+        key, kind, value = ".".join(path), details["type"], details["input"]
+        owner: type[Section] = cls
+        for part in path[:-1]:
+            owner = owner.subsection(part) or owner
+        if kind == "extra_forbidden":
+            return f"Unknown key '{key}'.{cls._suggest_key(path, value, owner)}"
+        if kind == "missing":
+            return f"{key} is required: {owner.model_fields[path[-1]].description}"
+        if kind == "model_type" and (section := owner.subsection(path[-1])):
+            keys = ", ".join(f"{key}.{name}" for name in section.model_fields)
+            return f"{key} is a group of keys. Set one of: {keys}."
+        requirement = _REQUIREMENTS.get(kind) or details["msg"].replace("Input should", "must")
+        requirement = requirement.removeprefix("Value error, ")
+        return f"{key} {requirement} (got {reprlib.repr(value)})." if key else requirement
+
+    @classmethod
+    def _suggest_key(cls, path: list[str], value: Any, owner: "type[Section]") -> str:
+        everywhere = {key: key.rpartition(".")[2] for key, _ in cls.dotted_fields()}
+        if misplaced := [key for key, name in everywhere.items() if name == path[-1].lower()]:
+            return f" Did you mean {' or '.join(map(repr, misplaced))}?"
+        if len(path) > 1:
+            return suggest(".".join(path), [".".join([*path[:-1], name]) for name in owner.model_fields])
+        choices = cls.model_fields if isinstance(value, Mapping) else everywhere
+        return suggest(path[0], choices) or " `corral config ALGORITHM` lists the keys."
+
+
+def _overlay_dicts(earlier: Any, value: Any) -> Any:
+    """Free-form mappings merge key by key, and an empty one clears what was there."""
+    if not (isinstance(earlier, Mapping) and isinstance(value, Mapping) and value):
+        return value
+    return {**earlier, **{key: _overlay_dicts(earlier.get(key), item) for key, item in value.items()}}
+
+
+def _mentioned(annotation: Any, base: type) -> Any:
+    """The subclass of `base` that a type annotation mentions, if any."""
+    if isinstance(annotation, type) and issubclass(annotation, base):
+        return annotation
+    return next(filter(None, (_mentioned(part, base) for part in get_args(annotation))), None)

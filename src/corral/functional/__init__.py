@@ -1,0 +1,1 @@
+"""Pure tensor maths. Nothing here holds state, and no loss is reduced."""

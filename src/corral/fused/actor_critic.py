@@ -1,0 +1,84 @@
+"""Acting with an actor and a critic, and passing a loss's gradient back through both."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from corral.fused import distributions, mlp
+from corral.fused.jit import kernel
+
+
+class Network(NamedTuple):
+    """Views of a torch network's own memory, and where each layer lies in it."""
+
+    parameters: ndarray
+    gradients: ndarray
+    actor: ndarray
+    critic: ndarray
+    relu: bool
+    sizes: ndarray
+    log_std: ndarray
+    log_std_gradient: ndarray
+
+
+class Pass(NamedTuple):
+    """What a forward pass predicts, and the activations that its backward pass needs."""
+
+    actions: ndarray
+    log_probs: ndarray
+    entropies: ndarray
+    values: ndarray
+    actor: list[ndarray]
+    critic: list[ndarray]
+
+
+@kernel
+def act(network: Network, observations: ndarray, masks: ndarray, noise: ndarray) -> tuple[ndarray, ...]:
+    """Sampled actions, their log-probabilities, and the values of the observations."""
+    outputs = mlp.forward(network.parameters, network.actor, network.relu, observations)[-1]
+    distributions.normalize(outputs, network.sizes, masks)
+    actions = distributions.sample(outputs, network.sizes, network.log_std, noise)
+    log_probs, _ = distributions.log_probs_and_entropies(outputs, network.sizes, network.log_std, actions)
+    values = mlp.forward(network.parameters, network.critic, network.relu, observations)[-1]
+    return actions, log_probs, values.reshape(len(values))
+
+
+@kernel
+def forward(network: Network, observations: ndarray, masks: ndarray, actions: ndarray) -> Pass:
+    actor = mlp.forward(network.parameters, network.actor, network.relu, observations)
+    critic = mlp.forward(network.parameters, network.critic, network.relu, observations)
+    distributions.normalize(actor[-1], network.sizes, masks)
+    log_probs, entropies = distributions.log_probs_and_entropies(
+        actor[-1], network.sizes, network.log_std, actions
+    )
+    return Pass(actions, log_probs, entropies, critic[-1].reshape(len(actions)), actor, critic)
+
+
+@kernel
+def backward(
+    network: Network, seen: Pass, by_log_prob: ndarray, by_entropy: float, by_value: ndarray
+) -> None:
+    """Write `network.gradients`, given the loss's slope by each row's log-probability, entropy and value."""
+    at_actor = distributions.backward(
+        seen.actor[-1],
+        network.sizes,
+        network.log_std,
+        seen.actions,
+        by_log_prob,
+        by_entropy,
+        network.log_std_gradient,
+    )
+    at_critic = by_value.reshape(len(by_value), 1)
+    mlp.backward(network.parameters, network.gradients, network.actor, network.relu, seen.actor, at_actor)
+    mlp.backward(network.parameters, network.gradients, network.critic, network.relu, seen.critic, at_critic)
+
+
+@kernel
+def take(table: ndarray, rows: ndarray) -> ndarray:
+    """`table[rows]`, which as a loop compiles and runs several times faster."""
+    taken = np.empty((len(rows), table.shape[1]), table.dtype)
+    for index in range(len(rows)):
+        for column in range(table.shape[1]):
+            taken[index, column] = table[rows[index], column]
+    return taken

@@ -1,0 +1,68 @@
+"""All that the pipeline knows of an algorithm."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from corral.core.config import RunConfig
+from corral.core.errors import InputError
+from corral.core.protocols import Metrics, Outcomes, Policy, State
+from corral.runtime import randomness
+from corral.runtime.policies import find_policy
+
+
+class Algorithm(ABC):
+    config_class: ClassVar[type[RunConfig]]
+
+    policy: Policy
+    """What is being trained. It changes with every `step`."""
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+        self.steps = 0
+        self.updates = 0
+        """Optimiser steps really taken."""
+        self.rng = np.random.default_rng(config.seed)
+        randomness.seed_globals(config.seed)
+
+    @classmethod
+    def build(cls, config: RunConfig) -> Self:
+        """A new algorithm, with the policy of `config.init_from` if there is one."""
+        if config.init_from is None:
+            return cls(config)
+        try:
+            start = find_policy(Path(config.init_from)).read("policy")
+        except InputError as error:
+            raise InputError(f"init_from: {error}") from error
+        algorithm = cls(config)
+        algorithm.policy.load_state_dict(start)
+        return algorithm
+
+    @abstractmethod
+    def step(self) -> Metrics:
+        """Train a little, advance `steps` and `updates`, and return what to log."""
+
+    @abstractmethod
+    def evaluate(self, episodes: int, seed: int) -> Outcomes:
+        """Judge the policy, leaving it and its training as they were."""
+
+    def state_dict(self) -> State:
+        """All that training needs to go on. Subclasses add their own."""
+        return {
+            "policy": self.policy.state_dict(),
+            "steps": self.steps,
+            "updates": self.updates,
+            "rng": self.rng.bit_generator.state,
+            "global_rngs": randomness.global_state(),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self.policy.load_state_dict(state["policy"])
+        self.steps, self.updates = state["steps"], state["updates"]
+        self.rng.bit_generator.state = state["rng"]
+        randomness.restore_global_state(state["global_rngs"])
+
+    def close(self) -> None:  # noqa: B027 (not every algorithm holds anything)
+        """Release envs and workers."""

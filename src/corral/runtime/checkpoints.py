@@ -1,0 +1,182 @@
+"""A run's checkpoints: written whole or not at all, and verified before they are used."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from corral.core.errors import CorralError, InputError
+from corral.core.log import log
+from corral.core.protocols import State
+from corral.runtime import files
+
+CHECKPOINT_FORMAT = 1
+MANIFEST = "manifest.json"
+PARTS = ("policy", "training")
+
+_FOLDER_NAME = re.compile(r"step-\d+")
+
+
+class DamagedCheckpoint(CorralError):
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"The checkpoint {path} is damaged: {cause}.")
+
+
+class Manifest(BaseModel):
+    format: int = CHECKPOINT_FORMAT
+    steps: int
+    updates: int
+    seconds: float
+    policy: str
+    """The policy's `kind`."""
+    score: float | None
+    """The evaluation's `eval.metric` at exactly this step, if there was one."""
+    task: dict[str, Any]
+    checksums: dict[str, int] = {}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        try:
+            values = json.loads((path / MANIFEST).read_bytes())
+            if values["format"] > CHECKPOINT_FORMAT:
+                raise InputError(f"{path} has format {values['format']}, which needs a later Corral.")
+            return cls(path, Manifest(**values))
+        except InputError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError, RecursionError, ValidationError) as error:
+            raise DamagedCheckpoint(path, f"{MANIFEST} cannot be read") from error
+
+    def verify(self, parts: Sequence[str] = PARTS) -> None:
+        for name in (f"{part}.{suffix}" for part in parts for suffix in ("json", "safetensors")):
+            try:
+                is_intact = files.checksum(self.path / name) == self.manifest.checksums.get(name)
+            except FileNotFoundError:
+                raise DamagedCheckpoint(self.path, f"{name} is missing") from None
+            if not is_intact:
+                raise DamagedCheckpoint(self.path, f"{name} fails its checksum")
+
+    def read(self, part: str) -> State:
+        from corral.runtime.state import load_state  # Listing checkpoints needs no torch.
+
+        return load_state(self.path / part)
+
+    def read_all(self) -> State:
+        return {"policy": self.read("policy"), **self.read("training")}
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def save(self, state: State, manifest: Manifest, keep: int) -> Checkpoint:
+        """Add a checkpoint, and only then drop all but the best and the `keep` latest."""
+        from corral.runtime.state import save_state
+
+        path = self.folder / f"step-{manifest.steps:010d}"
+        draft = files.temporary(path)
+        with files.writing(path):
+            try:
+                draft.mkdir(parents=True)
+                save_state(state["policy"], draft / "policy")
+                save_state(
+                    {key: value for key, value in state.items() if key != "policy"}, draft / "training"
+                )
+                manifest.checksums = {file.name: files.checksum(file) for file in sorted(draft.iterdir())}
+                (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+                for written in (*draft.iterdir(), draft):
+                    files.sync(written)
+                draft.rename(path)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+            files.sync(self.folder)
+            self._prune(keep)
+        return Checkpoint(path, manifest)
+
+    def best(self, task: dict[str, Any]) -> Checkpoint | None:
+        return next(iter(_by_score(self._listed(), task)), None)
+
+    def pick(self, which: str, parts: Sequence[str]) -> Checkpoint:
+        """The `best` or `latest` checkpoint whose `parts` are whole. With no score, the latest is the best."""
+        listed = self._listed(report=True)
+        scored = _by_score(listed, listed[0].manifest.task) if listed and which == "best" else []
+        for checkpoint in scored + [checkpoint for checkpoint in listed if checkpoint not in scored]:
+            try:
+                checkpoint.verify(parts)
+                return checkpoint
+            except DamagedCheckpoint as damage:
+                log.warning(f"{damage} Skipping it.")
+        if self._paths():
+            raise self._all_damaged()
+        raise InputError(
+            f"{self.folder.parent} has no checkpoint yet. `corral resume` trains it from the start."
+        )
+
+    def survey(self) -> tuple[Checkpoint | None, list[Path]]:
+        """The latest whole checkpoint, and the damaged ones."""
+        whole, damaged = [], []
+        for path in self._paths():
+            try:
+                checkpoint = Checkpoint.open(path)
+                checkpoint.verify()
+                whole.append(checkpoint)
+            except DamagedCheckpoint as damage:
+                log.warning(f"{damage} Skipping it.")
+                damaged.append(path)
+        if damaged and not whole:
+            raise self._all_damaged()
+        return next(iter(whole), None), damaged
+
+    def tidy(self, damaged: list[Path]) -> None:
+        """Remove what a crash left half written, and move damaged checkpoints out of the way."""
+        with files.writing(self.folder):
+            for draft in self.folder.glob(f"{files.TEMPORARY_PREFIX}*"):
+                shutil.rmtree(draft)
+            for path in damaged:
+                names = (path.with_name(f"damaged-{number}-{path.name}") for number in count(1))
+                path.rename(next(name for name in names if not name.exists()))
+
+    def _all_damaged(self) -> CorralError:
+        return CorralError(
+            f"Every checkpoint in {self.folder} is damaged. Restore one from a copy, or train anew."
+        )
+
+    def _paths(self) -> list[Path]:
+        """Latest first."""
+        paths = [path for path in self.folder.glob("step-*") if _FOLDER_NAME.fullmatch(path.name)]
+        return sorted(paths, key=lambda path: -int(path.name.removeprefix("step-")))
+
+    def _listed(self, report: bool = False) -> list[Checkpoint]:
+        def readable() -> Iterator[Checkpoint]:
+            for path in self._paths():
+                try:
+                    yield Checkpoint.open(path)
+                except DamagedCheckpoint as damage:
+                    if report:
+                        log.warning(f"{damage} Skipping it.")
+
+        return list(readable())
+
+    def _prune(self, keep: int) -> None:
+        listed = self._listed()
+        for checkpoint in listed[keep:]:
+            if checkpoint not in _by_score(listed, checkpoint.manifest.task)[:1]:
+                # Renamed first, so that a crash in the middle does not look like damage.
+                shutil.rmtree(checkpoint.path.rename(files.temporary(checkpoint.path)))
+
+
+def _by_score(checkpoints: list[Checkpoint], task: dict[str, Any]) -> list[Checkpoint]:
+    """Those evaluated on `task`, best first. Of equals, the one trained longer comes first."""
+    scored = [c for c in checkpoints if c.manifest.score is not None and c.manifest.task == task]
+    return sorted(scored, key=lambda c: (c.manifest.score, c.manifest.steps), reverse=True)

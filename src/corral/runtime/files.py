@@ -1,0 +1,49 @@
+"""Writes that a crash or a full disk cannot leave half done."""
+
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from corral.core.errors import CorralError
+
+TEMPORARY_PREFIX = ".tmp-"
+
+
+def temporary(path: Path) -> Path:
+    return path.with_name(TEMPORARY_PREFIX + path.name)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CorralError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with writing(path):
+        temporary(path).write_text(text, encoding="utf-8")
+        sync(temporary(path))
+        temporary(path).replace(path)
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def checksum(path: Path) -> int:
+    """CRC-32, which is there to catch damage and keeps up with a disk."""
+    total = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            total = zlib.crc32(chunk, total)
+    return total

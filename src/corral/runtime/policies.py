@@ -1,0 +1,56 @@
+"""Finding a stored policy, and loading it without its algorithm."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from corral.core import references, registry
+from corral.core.errors import InputError, suggest
+from corral.core.log import log
+from corral.runtime.checkpoints import MANIFEST, Checkpoint
+from corral.runtime.run import PathLike, RunFolder
+
+
+def load_policy(
+    run: PathLike, checkpoint: PathLike = "best", *, trust_code: bool = False, **code: Any
+) -> Any:
+    """The policy of a run, or of a checkpoint's folder, on the CPU.
+
+    `checkpoint` is `best`, `latest` or a path. Code that the run names, such as its own network, is imported
+    only with `trust_code=True`; or pass the object itself, as in `network=MyNetwork`.
+    """
+    found = find_policy(Path(run), checkpoint)
+    kind = found.manifest.policy
+    if kind not in registry.POLICIES and not references.is_reference(kind):
+        raise InputError(f"{found.path} holds a policy of the kind '{kind}', which needs a later Corral.")
+    if kind not in registry.POLICIES and not trust_code:
+        raise InputError(
+            f"This policy is a {kind}. Loading it runs that code: pass trust_code=True to allow it."
+        )
+    policy_class = references.resolve(registry.POLICIES.get(kind, kind), "policy")
+    return policy_class.from_state(found.read("policy"), trust_code=trust_code, **code)
+
+
+def find_policy(run: Path, checkpoint: PathLike = "best") -> Checkpoint:
+    """The checkpoint to take a policy from, verified. Says which one it is."""
+    which = os.fspath(checkpoint)
+    if which in ("best", "latest") and not (run / MANIFEST).exists():
+        found = RunFolder.open(run).checkpoints.pick(which, ["policy"])
+        if which == "best" and found.manifest.score is None:
+            which = "latest (no evaluated one is at hand)"
+    else:
+        found = Checkpoint.open(run if which in ("best", "latest") else _named_checkpoint(run, which))
+        found.verify(["policy"])
+        which = "given"
+    log.info(
+        f"Using the {which} checkpoint, at {found.manifest.steps:,} steps: {os.path.relpath(found.path)}"
+    )
+    return found
+
+
+def _named_checkpoint(run: Path, name: str) -> Path:
+    for path in (Path(name).expanduser(), run / name, run / "checkpoints" / name):
+        if (path / MANIFEST).exists():
+            return path
+    choices = ["best", "latest", *sorted(path.name for path in run.glob("checkpoints/step-*"))]
+    raise InputError(f"There is no checkpoint '{name}'.{suggest(name, choices)}")

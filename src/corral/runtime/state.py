@@ -1,0 +1,66 @@
+"""Nested state on disk: its tensors in NAME.safetensors, and the rest in NAME.json. Nothing is pickled."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from corral.core.errors import CorralError
+from corral.core.protocols import State
+
+
+def save_state(state: State, stem: Path) -> None:
+    tensors: dict[str, torch.Tensor] = {}
+    tree = _detach_tensors(state, "", tensors)
+    stem.with_suffix(".json").write_text(json.dumps(tree), encoding="utf-8")
+    try:
+        save_file(tensors, stem.with_suffix(".safetensors"))
+    except SafetensorError as error:  # How it reports a full disk.
+        raise OSError(str(error)) from error
+    # safetensors makes its file private, which would keep a teammate from loading the run.
+    stem.with_suffix(".safetensors").chmod(stem.with_suffix(".json").stat().st_mode)
+
+
+def load_state(stem: Path) -> State:
+    tensors = load_file(stem.with_suffix(".safetensors"))
+
+    def attach(node: dict[str, Any]) -> Any:
+        if "$tensor" in node:
+            return tensors[node["$tensor"]]
+        if "$array" in node:
+            return tensors[node["$array"]].numpy()
+        return dict(node["$items"]) if "$items" in node else node
+
+    return json.loads(stem.with_suffix(".json").read_bytes(), object_hook=attach)
+
+
+def _detach_tensors(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
+    """`value` as JSON, with each tensor moved to `tensors` under its path."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        name = path if path not in tensors else f"{path}#{len(tensors)}"
+        is_array = isinstance(value, np.ndarray)
+        # A copy, because safetensors refuses two names for the same memory.
+        tensors[name] = torch.from_numpy(value.copy()) if is_array else value.detach().to("cpu", copy=True)
+        tensors[name] = tensors[name].contiguous()
+        return {"$array" if is_array else "$tensor": name}
+    if isinstance(value, Mapping):
+        items = {
+            key: _detach_tensors(item, f"{path}/{key}".lstrip("/"), tensors) for key, item in value.items()
+        }
+        is_json = all(isinstance(key, str) and not key.startswith("$") for key in items)
+        return items if is_json else {"$items": list(items.items())}
+    if isinstance(value, list | tuple):
+        return [_detach_tensors(item, f"{path}/{index}", tensors) for index, item in enumerate(value)]
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise CorralError(
+        f"Cannot save the state '{path}', a {type(value).__name__}. "
+        "State may hold tensors, arrays, numbers, text, lists and dicts."
+    )

@@ -1,0 +1,73 @@
+"""The score of a stored run on fresh episodes, with its interval."""
+
+import math
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import NormalDist, fmean, stdev
+from typing import Any
+
+from corral.core.errors import InputError, suggest
+from corral.runtime.policies import find_policy
+from corral.runtime.run import PathLike, RunFolder
+from corral.runtime.seeds import derive_seed
+
+DEFAULT_EPISODES = 100
+_UPPER_QUANTILE = 0.975
+
+
+@dataclass(frozen=True)
+class Score:
+    mean: float
+    low: float | None
+    """With `high`, the 95% interval of the mean. One episode gives none."""
+    high: float | None
+    episodes: int
+    metric: str
+    """The run's `eval.metric`, which the three figures are of."""
+    means: dict[str, float]
+    """The mean of every metric."""
+    checkpoint: str
+    steps: int
+    """How long that checkpoint was trained."""
+
+
+def evaluate(
+    run: PathLike, /, *, episodes: int | None = None, checkpoint: PathLike = "best", **overrides: Any
+) -> Score:
+    """Score a run on episodes (100 by default) that played no part in training or in choosing the best."""
+    config = RunFolder.open(run).read_config({"device": "auto", **overrides})
+    if episodes is None:
+        asked = type(config).layered(overrides).get("eval", {})
+        episodes = config.eval.episodes if "episodes" in asked else DEFAULT_EPISODES
+    if episodes < 1:
+        raise InputError(f"episodes must be at least 1 (got {episodes}).")
+    found = find_policy(Path(run).expanduser(), checkpoint)
+    with closing(config.replace(init_from=None).build()) as algorithm:
+        algorithm.policy.load_state_dict(found.read("policy"))
+        outcomes = algorithm.evaluate(episodes, derive_seed(config.seed, "held out"))
+    metric = config.eval.metric
+    if metric not in outcomes:
+        raise InputError(f"Unknown eval.metric '{metric}'.{suggest(metric, outcomes)}")
+    means = {name: fmean(values) for name, values in outcomes.items()}
+    low, high = mean_interval(outcomes[metric])
+    return Score(
+        means[metric], low, high, len(outcomes[metric]), metric, means, str(found.path), found.manifest.steps
+    )
+
+
+def mean_interval(values: Sequence[float]) -> tuple[float, float] | tuple[None, None]:
+    """95%: Student's t, or Wilson's for outcomes of 0 and 1, where 100 wins in 100 are still no certainty."""
+    from scipy.special import stdtrit
+
+    count, mean = len(values), fmean(values)
+    if count < 2:
+        return None, None
+    if set(values) <= {0, 1}:
+        z = NormalDist().inv_cdf(_UPPER_QUANTILE)
+        center = (count * mean + z**2 / 2) / (count + z**2)
+        margin = z * math.sqrt(count * mean * (1 - mean) + z**2 / 4) / (count + z**2)
+        return max(min(center - margin, mean), 0.0), min(max(center + margin, mean), 1.0)
+    margin = float(stdtrit(count - 1, _UPPER_QUANTILE)) * stdev(values) / math.sqrt(count)
+    return mean - margin, mean + margin
