@@ -98,9 +98,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["NUMBA_CACHE_DIR"] = cache
         first = run_trial(sys.executable, "corral-fused", options.envs[0], "auto", 0, 0)
-        print(
-            f"Corral's first start ever, compiling included: {first.start_seconds:.1f} s, {first.peak_mb:,.0f} MB"
-        )
+        print(f"Corral's first start, with compiling: {first.start_seconds:.1f} s, {first.peak_mb:,.0f} MB")
         for env in options.envs:
             compare(env, options.peer_python, options.repeats, options.seconds)
 

@@ -36,6 +36,9 @@ class DiscreteActions:
     def to_env(self, rows: ndarray) -> ndarray:
         return (rows.astype(np.int64) + self._starts).astype(self.space.dtype).reshape(-1, *self.shape)
 
+    def split(self, actions: ndarray) -> list[Any]:
+        return list(actions)
+
     def from_env(self, actions: ndarray) -> ndarray:
         return np.reshape(actions, (-1, self.width)) - self._starts
 
@@ -82,6 +85,10 @@ class BoxActions:
     def to_env(self, rows: ndarray) -> ndarray:
         actions = np.minimum(np.maximum(self.center + self.scale * rows, self.low), self.high)
         return actions.astype(self.space.dtype).reshape(-1, *self.shape)
+
+    def split(self, actions: ndarray) -> list[Any]:
+        """A batch as single actions, which are arrays even when the Box has no dimensions."""
+        return [actions[index, ...] for index in range(len(actions))]
 
 
 ActionCodec = DiscreteActions | BoxActions

@@ -59,7 +59,7 @@ class ActorCriticPolicy:
         """
         observations, masks, many = self._inputs(observation, mask)
         actions = self.act_flat(observations, masks, None if deterministic else np.random.default_rng(rng))
-        return actions if many else actions[0]
+        return actions if many else self._actions.split(actions)[0]
 
     @torch.no_grad()
     def log_prob(self, observation: Any, action: Any, *, mask: Any = None) -> Any:

@@ -104,6 +104,8 @@ class Section(BaseModel):
         owner: type[Section] = cls
         for part in path[:-1]:
             owner = owner.subsection(part) or owner
+        if isinstance(worded := details.get("ctx", {}).get("error"), InputError):
+            return str(worded)
         if kind == "extra_forbidden":
             return f"Unknown key '{key}'.{cls._suggest_key(path, value, owner)}"
         if kind == "missing":

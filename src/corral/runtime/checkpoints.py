@@ -108,7 +108,7 @@ class Checkpoints:
         return next(iter(_by_score(self._listed(), task)), None)
 
     def pick(self, which: str, parts: Sequence[str]) -> Checkpoint:
-        """The `best` or `latest` checkpoint whose `parts` are whole. With no score, the latest is the best."""
+        """The `best` or `latest` checkpoint whose `parts` are whole. Without scores, latest is best."""
         listed = self._listed(report=True)
         scored = _by_score(listed, listed[0].manifest.task) if listed and which == "best" else []
         for checkpoint in scored + [checkpoint for checkpoint in listed if checkpoint not in scored]:

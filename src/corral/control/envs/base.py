@@ -121,5 +121,5 @@ def _check_finite(values: ndarray, name: str, lengths: ndarray) -> None:
         entry = f" (entry {where[1]})" if len(where) > 1 else ""
         raise CorralError(
             f"Env {where[0]} returned {values[where]} in its {name}{entry}, "
-            f"{lengths[where[0]]} steps into an episode. NaN and infinity cannot be learned from: fix the env."
+            f"{lengths[where[0]]} steps into an episode. It must return finite numbers."
         )

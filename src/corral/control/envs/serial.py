@@ -40,8 +40,9 @@ class SerialEnvs(Envs):
         terminated, ended = np.zeros(self.count, bool), np.zeros(self.count, bool)
         self.observations, self.masks = np.empty_like(self.observations), np.empty_like(self.masks)
         finals, successes = {}, {}
-        for index, env in enumerate(self._envs):
-            observation, reward, terminal, truncated, info = env.step(actions[index])
+        for index, action in enumerate(self.action_codec.split(actions)):
+            env = self._envs[index]
+            observation, reward, terminal, truncated, info = env.step(action)
             rewards[index] = reward.item() if isinstance(reward, ndarray) else reward
             if terminal or truncated:
                 terminated[index], ended[index] = bool(terminal), True

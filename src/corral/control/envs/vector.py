@@ -90,7 +90,7 @@ def _success(info: Mapping[str, Any], index: int) -> bool | None:
 
 
 class _CopyFinalObservation(gymnasium.Wrapper):
-    """`SyncVectorEnv` keeps the final observation uncopied, so a reset that reuses the array would erase it."""
+    """`SyncVectorEnv` does not copy the final observation, so a reset that reuses the array erases it."""
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)

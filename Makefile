@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+PEERS ?= .venv-peers
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo install test lint benchmark scores
+
+demo: $(VENV)/.core
+	run="$$($(BIN)/corral train ppo-cartpole)" && $(BIN)/corral eval "$$run"
+
+install: $(VENV)/.all
+
+test: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+benchmark: $(VENV)/.all $(PEERS)/.peers
+	$(BIN)/python benchmarks/ppo_speed.py --peer-python $(PEERS)/bin/python
+
+scores: $(VENV)/.all
+	$(BIN)/python benchmarks/scores.py
+
+%/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Corral needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $*
+
+# Each stamp file marks an install, which is repeated only when the dependencies change.
+$(VENV)/.core: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.all $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	$(INSTALL) ".[$*]"
+	@touch $@
+
+$(PEERS)/.peers: benchmarks/peers.txt constraints.txt | $(PEERS)/pyvenv.cfg
+	$(PEERS)/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
+	@touch $@

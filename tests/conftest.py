@@ -1,0 +1,39 @@
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+
+from corral.cli import main
+from corral.core.log import warn_once
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    warn_once.cache_clear()
+
+
+@pytest.fixture(params=["fused", "torch"])
+def engine(request):
+    return request.param
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs the command in this process."""
+
+    def run(*arguments):
+        capfd.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return Outcome(status, *capfd.readouterr())
+
+    return run

@@ -1,0 +1,178 @@
+"""The fused engine is held to torch, and torch's flat Adam to the stock one."""
+
+import copy
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import python, small, toy, weights
+from toys import ACTION_SPACES, Contrarian, Gated
+
+import corral
+from corral import PPO
+from corral.algorithms.ppo import algorithm as ppo_module
+from corral.control.optimizer import FlatAdam
+
+ENVS = {name: toy("strict", actions=name) for name in ACTION_SPACES} | {
+    "masked": toy("Masked"),
+    "masked_choices": toy("Masked", sizes=[3, 5], source="observation"),
+}
+OPTIONS = {
+    "plain": {},
+    "relu_deep": {"model": {"hidden": [33, 7, 18], "activation": "relu"}},
+    "linear": {"model": {"hidden": []}},
+    "clipping": {"value_clip": 0.01, "clip": 0.02, "value_coef": 2, "max_grad_norm": None},
+    "entropy": {"entropy_coef": {"start": 0.3, "end": 0.1}, "lr": {"start": 3e-3, "shape": "cosine"}},
+    "raw": {"normalize_observations": False, "normalize_rewards": False, "normalize_advantages": False},
+    "uneven": {"minibatch_size": 7, "gamma": 0.8, "gae_lambda": 0.5},
+    "kl_stop": {"target_kl": 1e-4, "epochs": 8},
+}
+every_case = pytest.mark.parametrize(("env", "option"), [(env, option) for env in ENVS for option in OPTIONS])
+
+
+def pair(env, option):
+    config = small(env=ENVS[env], lr=3e-3).replace(**OPTIONS[option])
+    return config.replace(engine="fused").build(), config.replace(engine="torch").build()
+
+
+@every_case
+def test_training_agrees(env, option):
+    fused, reference = pair(env, option)
+    start = weights(reference.policy)
+    for _ in range(3):
+        got, expected = fused.step(), reference.step()
+        assert (got.pop("engine"), expected.pop("engine")) == ("fused", "torch")
+        for metrics in (got, expected):
+            del metrics["rollout_seconds"], metrics["update_seconds"]
+        assert got == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    assert (weights(reference.policy) - start).abs().max() > 1e-3
+    torch.testing.assert_close(weights(fused.policy), weights(reference.policy), rtol=1e-4, atol=1e-5)
+    assert (fused.updates < 3 * 16) if option == "kl_stop" else not got["early_stop"]
+
+
+@every_case
+def test_gradients_agree_far_from_the_policy_that_acted(env, option):
+    algorithm, _ = pair(env, option)
+    batch = algorithm._to_batch(algorithm._sampler.collect(algorithm._engine, 32))
+    algorithm._optimizer.parameters.add_(0.2 * torch.randn_like(algorithm._optimizer.parameters))
+    rows = np.random.default_rng(0).permutation(64)[:50]
+    expected = algorithm._torch_gradient(batch, rows)
+    reference = algorithm._optimizer.gradients.clone()
+    assert algorithm._fused_gradient(batch, rows) == pytest.approx(expected, rel=1e-4, abs=1e-6)
+    assert expected["clip_fraction"] > 0
+    tolerance = 1e-5 * reference.abs().max().item()
+    torch.testing.assert_close(algorithm._optimizer.gradients, reference, rtol=1e-4, atol=tolerance)
+
+
+@pytest.mark.parametrize("max_norm", [None, 0.1])
+def test_flat_adam_is_torchs_adam(max_norm):
+    torch.manual_seed(0)
+    ours = Gated(3, 2).eval()
+    stock = copy.deepcopy(ours)
+    flat, adam = FlatAdam(ours, 1e-5, max_norm), torch.optim.Adam(stock.parameters(), lr=0.01, eps=1e-5)
+    for inputs in torch.randn(20, 5, 3):
+        flat.gradients.zero_()
+        adam.zero_grad()
+        for network in (ours, stock):
+            network(inputs).square().sum().backward()
+        norm = torch.nn.utils.clip_grad_norm_(stock.parameters(), max_norm or float("inf"))
+        adam.step()
+        assert flat.step(0.01) == pytest.approx(norm.item(), rel=1e-4)
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+
+
+def test_a_gradient_that_is_not_finite_is_not_applied(engine):
+    algorithm = small(engine=engine).build()
+    before = weights(algorithm.policy)
+    algorithm._optimizer.gradients[3] = float("nan")
+    assert np.isnan(algorithm._engine.step(0.1))
+    assert torch.equal(weights(algorithm.policy), before) and algorithm._optimizer.count == 0
+
+
+@pytest.mark.parametrize(("algorithm", "action", "used"), [("ppo", 1, "fused"), (Contrarian, 0, "torch")])
+def test_a_subclass_trains_on_its_own_loss(algorithm, action, used, capsys):
+    trained = small(env=toy("Bandit"), algorithm=algorithm, lr=0.02, normalize_observations=False).build()
+    assert {trained.step()["engine"] for _ in range(8)} == {used}
+    assert np.exp(trained.policy.log_prob([1.0], action)) > 0.9
+    assert ("Contrarian overrides the loss" in capsys.readouterr().err) == (used == "torch")
+
+
+def test_a_term_added_to_the_loss_is_logged():
+    class Decayed(PPO):
+        def loss(self, batch, prediction):
+            return {**super().loss(batch, prediction), "decay": self.policy.network.log_std.square()}
+
+    metrics = small(algorithm=Decayed, lr=0).build().step()
+    assert metrics["decay_loss"] == 0.25
+    assert metrics["loss"] == pytest.approx(metrics["policy_loss"] + metrics["value_loss"] + 0.25)
+
+
+def test_an_edit_that_only_shows_once_ratios_move_is_noticed(monkeypatch, capsys):
+    monkeypatch.setattr(
+        ppo_module, "clipped_surrogate_loss", lambda log_ratios, gains, *_: -log_ratios.exp() * gains
+    )
+    edited, reference = small().build(), small(engine="torch").build()
+    assert edited.step()["engine"] == reference.step()["engine"] == "torch"
+    assert "the fused kernel's gradient is not that of the loss" in capsys.readouterr().err
+    torch.testing.assert_close(weights(edited.policy), weights(reference.policy))
+
+
+def test_a_checkpoint_moves_between_engines(engine):
+    other = {"fused": "torch", "torch": "fused"}[engine]
+    for name in ("same", "switched"):
+        corral.train(small(engine=engine), name)
+    corral.resume("same", stop={"steps": 160})
+    assert corral.resume("switched", stop={"steps": 160}, engine=other).metrics()[-1]["engine"] == other
+    torch.testing.assert_close(weights(corral.load_policy("switched")), weights(corral.load_policy("same")))
+
+
+def test_a_second_process_compiles_nothing():
+    small().build()
+    code = """
+from numba.core import event
+from corral import PPOConfig
+with event.install_recorder("numba:compile") as recorder:
+    for env, activation in ("CartPole-v1", "relu"), ("Pendulum-v1", "tanh"), ("Taxi-v4", "tanh"):
+        model = {"hidden": [5, 6, 7], "activation": activation}
+        config = PPOConfig(env=env, model=model, rollout_steps=8, value_clip=1, gamma=1, lr=1)
+        print(config.build().step()["engine"])
+print(len(recorder.buffer))
+"""
+    assert python(code).split() == ["fused", "fused", "fused", "0"]
+
+
+def test_editing_a_callee_in_another_file_recompiles_its_caller(tmp_path):
+    package = shutil.copytree(
+        Path(corral.__file__).parent, "corral", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    header = "from corral.fused.jit import kernel\n"
+    Path("caller.py").write_text(header + "from corral.fused.callee import g\n@kernel\ndef f(): return g()\n")
+
+    def call():
+        command = [sys.executable, "-B", "-c", "import caller; print(caller.f())"]
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(tmp_path)}
+        )
+        return done.stdout.strip(), "Compiling the fused engine" in done.stderr
+
+    Path(package, "fused/callee.py").write_text(header + "@kernel\ndef g(): return 1\n")
+    assert [call(), call()] == [("1", True), ("1", False)]
+    Path(package, "fused/callee.py").write_text(header + "@kernel\ndef g(): return 2\n")
+    assert call() == ("2", True)
+
+
+def test_the_callers_thread_count_is_given_back():
+    seen, before = [], torch.get_num_threads()
+
+    class Watching(PPO):
+        def loss(self, batch, prediction):
+            seen.append(torch.get_num_threads())
+            return super().loss(batch, prediction)
+
+    small(algorithm=Watching, threads=before + 1).build().step()
+    assert set(seen) == {before + 1} and torch.get_num_threads() == before
