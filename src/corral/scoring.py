@@ -44,7 +44,7 @@ def evaluate(
     if episodes < 1:
         raise InputError(f"episodes must be at least 1 (got {episodes}).")
     found = find_policy(Path(run).expanduser(), checkpoint)
-    with closing(config.replace(init_from=None).build()) as algorithm:
+    with closing(config.for_evaluation().build()) as algorithm:
         algorithm.policy.load_state_dict(found.read("policy"))
         outcomes = algorithm.evaluate(episodes, derive_seed(config.seed, "held out"))
     metric = config.eval.metric

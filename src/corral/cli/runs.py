@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
+from typing import Any
 
 from corral.core.errors import InputError
 
@@ -91,7 +92,7 @@ def evaluate(
         print(f"{score.metric} {figure(score.mean)} ({interval}) over {score.episodes} episodes")
 
 
-def _keys(overrides: tuple[str, ...], reserved: list[str]) -> dict[str, object]:
+def _keys(overrides: tuple[str, ...], reserved: list[str]) -> dict[str, Any]:
     """Overrides that cannot be mistaken for the Python call's own arguments."""
     from corral.core.recipes import parse_overrides
 

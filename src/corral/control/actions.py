@@ -61,7 +61,7 @@ class DiscreteActions:
         return np.stack([self.flatten_mask(mask) for mask in masks])
 
     def has_legal_action(self, masks: ndarray) -> ndarray:
-        return np.logical_or.reduceat(masks, self._first_options, axis=1).all(axis=1)
+        return np.all(np.logical_or.reduceat(masks, self._first_options, axis=1), axis=1)
 
 
 class BoxActions:

@@ -12,6 +12,8 @@ from corral.core.section import Section
 
 _DEFAULT_HIDDEN = (64, 64)
 
+EnvCount = Annotated[int, between(1, 65_536)]
+
 
 class EnvConfig(Section):
     shorthand: ClassVar[str] = "id"
@@ -20,7 +22,7 @@ class EnvConfig(Section):
     """A Gymnasium id, as in env=CartPole-v1, or a factory: package.module:function or file.py:function."""
     kwargs: Arguments = Field(default_factory=dict)
     """Arguments for the env or its factory."""
-    num_envs: Annotated[int, between(1, 65_536)] = 8
+    num_envs: EnvCount = 8
     """Copies of the env that step together."""
     action_masks: bool = True
     """Obey the env's action masks, if it gives any."""
@@ -53,6 +55,8 @@ class ControlEvalConfig(EvalConfig):
     """What decides the best checkpoint and stop.reward: return, success or length."""
     deterministic: bool = True
     """Take the most likely action; false samples one."""
+    num_envs: EnvCount = 10
+    """The most copies of the env that an evaluation makes."""
     max_episode_steps: Count = 30_000
     """Cut an evaluation episode off here, for envs that have no time limit."""
 
@@ -85,6 +89,9 @@ class ControlConfig(RunConfig):
         make_envs(self.env, self.env.num_envs, self.seed).close()
         if self.model.network is not None:
             references.resolve(self.model.network, "model.network")
+
+    def for_evaluation(self) -> Self:
+        return super().for_evaluation().replace(engine="torch", env={"num_envs": 1})
 
     def task(self) -> dict[str, Any]:
         # A factory that has moved, or is passed again, is still the same env.

@@ -137,7 +137,7 @@ def thread_limit(config: ControlConfig, network: nn.Module, batch_size: int) -> 
 def gradients_agree(network: ActorCritic, reference: Tensor, candidate: Tensor) -> bool:
     """Whether two flat gradients are equal up to float32 rounding, in every layer."""
     assert isinstance(network.actor, MLP) and isinstance(network.critic, MLP)
-    tolerances = [([network.log_std], 1e-3)]
+    tolerances: list[tuple[list[Tensor], float]] = [([network.log_std], 1e-3)]
     for part in (network.actor, network.critic):
         *hidden, last = ([layer.weight, layer.bias] for layer in part.linears())
         # A ReLU unit within rounding of 0 may be on in one engine and off in the other.

@@ -11,13 +11,11 @@ from corral.core.log import warn_once
 from corral.core.protocols import Outcomes
 from corral.runtime.seeds import derive_seed
 
-_MAX_ENVS = 10
-
 
 def evaluate_policy(policy: ActorCriticPolicy, config: ControlConfig, episodes: int, seed: int) -> Outcomes:
     rng = None if config.eval.deterministic else np.random.default_rng(derive_seed(seed, "actions"))
     played: list[Episode] = []
-    with closing(make_envs(config.env, min(episodes, _MAX_ENVS), seed)) as envs:
+    with closing(make_envs(config.env, min(episodes, config.eval.num_envs), seed)) as envs:
         while True:
             played += _one_episode_each(
                 policy, envs, episodes - len(played), config.eval.max_episode_steps, rng

@@ -170,6 +170,10 @@ class RunConfig(Section):
         if references.is_code(self.algorithm):
             self.algorithm_class()
 
+    def for_evaluation(self) -> Self:
+        """The same policy and task, without the cost of what only training needs."""
+        return self.replace(init_from=None)
+
     def task(self) -> dict[str, Any]:
         """What an evaluation's score depends on. Scores of different tasks are never compared."""
         return {"metric": self.eval.metric}

@@ -6,7 +6,6 @@ import re
 import sys
 import zlib
 from collections.abc import Callable
-from functools import reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -48,10 +47,10 @@ def to_reference(code: Callable[..., Any]) -> str | None:
     """The reference by which another process can import `code`, if there is one."""
     module = sys.modules.get(getattr(code, "__module__", ""))
     name = getattr(code, "__qualname__", "")
-    if (
-        module is None
-        or reduce(lambda at, part: getattr(at, part, None), name.split("."), module) is not code
-    ):
+    found: Any = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if module is None or found is not code:
         return None
     file = Path(getattr(module, "__file__", None) or "").resolve()
     if module.__name__ == "__main__":

@@ -58,7 +58,7 @@ class Section(BaseModel):
     def dotted_fields(cls) -> Iterator[tuple[str, FieldInfo]]:
         """Every key under its dotted name."""
         for name, field in cls.model_fields.items():
-            if (section := cls.subsection(name)) and field.annotation is section:
+            if (section := cls.subsection(name)) and isinstance(field.annotation, type):
                 yield from ((f"{name}.{key}", inner) for key, inner in section.dotted_fields())
             else:
                 yield name, field

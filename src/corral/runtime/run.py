@@ -131,7 +131,9 @@ class RunFolder:
     def write_start(self, config: RunConfig, steps: int) -> None:
         """Record a start or a resume. The config comes last: with it, the folder is a run."""
         is_new = not (self._absolute / CONFIG).exists()
-        record = {"format": RUN_FORMAT, "id": uuid.uuid4().hex[:12]} if is_new else self.record()
+        record: dict[str, Any] = (
+            {"format": RUN_FORMAT, "id": uuid.uuid4().hex[:12]} if is_new else self.record()
+        )
         record["starts"] = [*record.get("starts", ()), describe_start(steps)]
         files.write_atomically(self._absolute / RECORD, json.dumps(record, indent=2) + "\n")
         files.write_atomically(self._absolute / CONFIG, config.to_yaml())

@@ -43,11 +43,12 @@ def _detach_tensors(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> 
     """`value` as JSON, with each tensor moved to `tensors` under its path."""
     if isinstance(value, torch.Tensor | np.ndarray):
         name = path if path not in tensors else f"{path}#{len(tensors)}"
-        is_array = isinstance(value, np.ndarray)
-        # A copy, because safetensors refuses two names for the same memory.
-        tensors[name] = torch.from_numpy(value.copy()) if is_array else value.detach().to("cpu", copy=True)
-        tensors[name] = tensors[name].contiguous()
-        return {"$array" if is_array else "$tensor": name}
+        # Copies, because safetensors refuses two names for the same memory.
+        if isinstance(value, np.ndarray):
+            tensors[name] = torch.from_numpy(value.copy())
+            return {"$array": name}
+        tensors[name] = value.detach().to("cpu", copy=True).contiguous()
+        return {"$tensor": name}
     if isinstance(value, Mapping):
         items = {
             key: _detach_tensors(item, f"{path}/{key}".lstrip("/"), tensors) for key, item in value.items()

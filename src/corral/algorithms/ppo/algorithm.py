@@ -68,7 +68,9 @@ class PPO(Algorithm):
         device = control_device(config)
         envs = make_envs(config.env, config.env.num_envs, derive_seed(config.seed, "envs"))
         if envs.count != config.env.num_envs:
-            log.warning(f"The vector env has {envs.count} envs of its own, so env.num_envs does not apply.")
+            log.info(
+                f"The factory's vector env has a size of its own, {envs.count}, in place of env.num_envs"
+            )
         if envs.mask_source:
             log.info(f"Obeying the action masks from the env's {envs.mask_source}")
         self.policy = ActorCriticPolicy(

@@ -65,6 +65,7 @@ def _registered(config: EnvConfig, count: int) -> Callable[[], Any]:
     spec = _find_spec(str(config.id))
     if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
         require_extra("mujoco", module="mujoco", needed_by=spec.id)
+        _quieten_mujoco()
     # An env's own batched version steps all its copies in one call.
     if spec.vector_entry_point and not spec.additional_wrappers:
         return partial(gymnasium.make_vec, spec, count, **config.kwargs)
@@ -81,6 +82,14 @@ def _find_spec(env_id: str) -> EnvSpec:
             "registers as package:Name-v0, and a factory as file.py:function."
         )
     return gymnasium.registry[name]
+
+
+def _quieten_mujoco() -> None:
+    """Left alone, MuJoCo repeats each warning for every env, and also writes it to MUJOCO_LOG.TXT."""
+    import mujoco
+
+    if mujoco.get_mju_user_warning() is None:
+        mujoco.set_mju_user_warning(lambda message: warn_once(f"MuJoCo: {message}"))
 
 
 def _warn_of_hidden_state(env: Any) -> None:

@@ -1,0 +1,44 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import corral
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def snippets(language):
+    return [
+        pytest.param(code, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, code in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
+    ]
+
+
+@pytest.mark.filterwarnings("error::UserWarning:__main__")
+@pytest.mark.parametrize("code", snippets("python"))
+def test_python_snippets_run(code):
+    Path("snippet.py").write_text(code)
+    runpy.run_path("snippet.py", run_name="__main__")
+    assert any(Path().glob("runs/*/checkpoints/step-*")) == ("train(" in code)
+
+
+@pytest.mark.parametrize("recipe", snippets("yaml"))
+def test_recipes_validate(recipe):
+    Path("snippet.yaml").write_text(recipe)
+    assert corral.load_config("snippet.yaml").name == "snippet"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, heading in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.MULTILINE)
+        assert not heading or heading in [text.lower().replace(" ", "-") for text in headings]
+
+
+def test_every_public_name_is_documented():
+    text = "".join(page.read_text() for page in PAGES)
+    assert all(name in text and getattr(corral, name) for name in corral.__all__)
