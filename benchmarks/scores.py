@@ -3,7 +3,7 @@
 import argparse
 import logging
 import tempfile
-from statistics import fmean, median
+from statistics import fmean
 
 import corral
 
@@ -31,8 +31,8 @@ def measure(name: str) -> str:
     scores = [
         f"{fmean(means):,.1f} ({' / '.join(f'{mean:,.1f}' for mean in means)})" for means in (best, final)
     ]
-    steps, seconds = max(row["steps"] for row in rows), median(row["seconds"] for row in rows)
-    return f"| {name} | {steps:,} | {' | '.join(scores)} | {seconds:.0f} |"
+    steps = max(row["steps"] for row in rows)
+    return f"| {name} | {steps:,} | {' | '.join(scores)} |"
 
 
 def main() -> None:
@@ -40,8 +40,8 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     logging.getLogger("corral").setLevel(logging.WARNING)
     names = parser.parse_args().cases
-    print("| Case | Steps | Best checkpoint: mean (seeds) | Final policy: mean (seeds) | Seconds |")
-    print("|---" * 5 + "|")
+    print("| Case | Steps | Best checkpoint: mean (seeds) | Final policy: mean (seeds) |")
+    print("|---" * 4 + "|")
     for name in names:
         print(measure(name), flush=True)
 

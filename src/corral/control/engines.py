@@ -16,7 +16,7 @@ from corral.functional.returns import generalized_advantages
 from corral.fused import actor_critic, adam, mlp, returns
 from corral.runtime.hardware import choose_device, limit_threads
 
-# Below this many multiplications in a minibatch's forward pass, a second thread costs more than it saves.
+# Below this many multiplications in a minibatch's forward pass, a second thread saves little or nothing.
 _WORK_FOR_THREADS = 30_000_000
 
 
