@@ -22,7 +22,8 @@ plain_data = st.recursive(
     | st.floats(allow_nan=False)
     | st.text(st.characters(codec="utf-8")),
     lambda inner: (
-        st.lists(inner, max_size=3) | st.dictionaries(st.text("ab.1 ", max_size=4), inner, max_size=3)
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.text("ab.1 ", max_size=4) | st.integers(), inner, max_size=3)
     ),
     max_leaves=6,
 )
@@ -103,7 +104,7 @@ def test_any_override_is_parsed_or_refused(text):
         ("Gamma", "0.9", "Did you mean 'gamma'?"),
         ("stop.step", "5", "Unknown key 'stop.step'. Did you mean 'stop.steps'?"),
         ("stpo.steps", "5", "Did you mean 'stop'?"),
-        ("num_envs", "5", "Did you mean 'env.num_envs'?"),
+        ("hidden", "[5]", "Did you mean 'model.hidden'?"),
         ("algorithm", "pop", "Unknown algorithm 'pop'. Did you mean 'ppo'?"),
     ],
 )
@@ -120,6 +121,7 @@ def test_python_yaml_and_the_command_line_give_the_same_error(key, text, message
     [
         ({"stop": {"reward": 1}}, "eval.episodes must be at least 1"),
         ({"stop": {"steps": None}, "lr": {"start": 1}}, "needs a length"),
+        ({"lr": {"start": 1, "steps": 5, "warmup_steps": 9}}, "must be below lr.steps"),
         ({"engine": "fused", "device": "cuda"}, "only on the CPU"),
         ({"engine": "fused", "model": {"network": toys.Gated, "hidden": [64, 64]}}, "only the built-in MLP"),
         ({"model": {"network": toys.Gated}}, "hidden and activation do not shape"),

@@ -122,6 +122,21 @@ def test_an_edit_that_only_shows_once_ratios_move_is_noticed(monkeypatch, capsys
     torch.testing.assert_close(weights(edited.policy), weights(reference.policy))
 
 
+def test_edits_in_the_middle_of_a_run_are_not_ignored(engine):
+    algorithm = small(engine=engine).build()
+    network = algorithm.policy.network
+    algorithm.step()
+    network.zero_grad()
+    assert algorithm.step()["grad_norm"] > 0
+    network.critic.requires_grad_(False)
+    assert algorithm.step()["engine"] == "torch" and not network.critic.layers[0].weight.grad.any()
+    algorithm.loss = lambda batch, prediction: {"mine": prediction.entropies, "zero": 0.0}
+    assert "mine_loss" in algorithm.step()
+    network.head = torch.nn.Linear(1, 1)
+    with pytest.raises(corral.InputError, match="would not train"):
+        algorithm.step()
+
+
 def test_a_checkpoint_moves_between_engines(engine):
     other = {"fused": "torch", "torch": "fused"}[engine]
     for name in ("same", "switched"):

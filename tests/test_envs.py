@@ -62,8 +62,10 @@ def test_a_reset_step_is_in_no_loss_count_or_statistic():
     metrics = algorithm.step()
     assert sorted(rows) == [[0, 0], [0, 1], [1, 0], [1, 1], [2, 0], [2, 1]]
     assert [metrics[key] for key in ("steps", "episodes", "episode_return", "episode_length")] == [6, 3, 3, 2]
-    assert algorithm.policy.normalizer.mean.tolist() == [1, 0.5]
     assert algorithm.state_dict()["reward_scaler"]["mean"] == pytest.approx((1 + 2.99) / 2)
+    assert algorithm.policy.normalizer.count == 0  # As the update saw it, until the next batch begins.
+    algorithm.step()
+    assert algorithm.policy.normalizer.mean.tolist() == [1, 0.5]
 
 
 def test_a_batch_of_only_reset_steps_is_never_logged():
@@ -77,7 +79,7 @@ def test_a_time_limit_bootstraps_from_the_final_observation(mode, engine):
     algorithm = small(env=toy("counters", mode=mode), engine=engine).build()
     rollout = algorithm._sampler.collect(algorithm._engine, 12)
     goes_on = rollout.valid & ~rollout.terminated
-    expected = algorithm._torch.values(rollout.raw_observations[goes_on] + np.float32([0, 1]))
+    expected = algorithm._torch.values(rollout.observations[goes_on] + np.float32([0, 1]))
     assert (rollout.ended & goes_on).any()
     np.testing.assert_allclose(rollout.next_values[goes_on], expected, atol=1e-5)
 
@@ -165,10 +167,36 @@ def test_acting_without_the_mask_it_was_trained_with_warns(capsys):
     assert "trained with action masks" in capsys.readouterr().err
 
 
-def test_a_factory_that_returns_one_env_again_is_refused():
-    env = gym.make("CartPole-v1")
+@pytest.mark.filterwarnings("ignore:env.id cannot be imported")
+@pytest.mark.parametrize(("make", "count"), [(gym.make, 2), (gym.make, 1), (gym.make_vec, 1)])
+def test_a_factory_that_returns_one_env_again_is_refused(make, count):
+    env = make("CartPole-v1")
     with pytest.raises(InputError, match="same env twice"):
-        small(env=lambda: env).build()
+        corral.train(small(env={"id": lambda: env, "num_envs": count}, eval={"episodes": 1}))
+
+
+@pytest.mark.parametrize("tail", [(1, False, {}), (1, False, False, None), (None, False, False, {})])
+def test_a_step_of_the_wrong_form_is_explained(tail):
+    class Old(toys.Constant):
+        def step(self, action):
+            return np.ones(1), *tail
+
+    with pytest.raises(InputError, match=r"step\(\) must return"):
+        small(env=Old).build().step()
+
+
+def test_an_additive_mask_is_not_read_backwards():
+    with pytest.raises(InputError, match="not -inf"):
+        small(env="CartPole-v1").build().policy.act([0] * 4, mask=[0, -np.inf])
+
+
+def test_a_time_limit_can_be_lifted():
+    assert (
+        small(env={"id": "CartPole-v1", "kwargs": {"max_episode_steps": -1}}, rollout_steps=99)
+        .build()
+        .step()["episode_length"]
+        > 7
+    )
 
 
 def test_a_wrapper_whose_statistics_would_be_lost_draws_a_warning(capsys):

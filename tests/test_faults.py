@@ -4,6 +4,7 @@ import json
 import os
 import random
 import resource
+import shutil
 import signal
 import subprocess
 import time
@@ -17,6 +18,7 @@ import corral
 from corral import CorralError, InputError
 from corral.runtime.checkpoints import Checkpoint
 
+PROCESSES = toy("counters", mode="SAME_STEP", processes=True)
 ALWAYS_SAVING = {"checkpoint": {"every_seconds": 0}}
 
 
@@ -66,12 +68,12 @@ def training(config=None):
 
 @pytest.mark.parametrize(
     ("number", "env"),
-    [(signal.SIGTERM, {}), (signal.SIGINT, toy("counters", mode="SAME_STEP", processes=True))],
-    ids=["SIGTERM", "Ctrl-C with env processes"],
+    [(signal.SIGTERM, {}), (signal.SIGINT, PROCESSES), (signal.SIGTERM, PROCESSES)],
+    ids=["SIGTERM", "Ctrl-C with env processes", "SIGTERM that kills env processes"],
 )
 def test_a_signal_saves_and_says_how_to_resume(number, env):
     with training(small(env=env)) as process:
-        os.killpg(process.pid, number) if number == signal.SIGINT else process.send_signal(number)
+        os.killpg(process.pid, number)
         errors = process.communicate(timeout=60)[1]
     assert process.returncode == 128 + number
     assert "corral resume run" in errors and "Traceback" not in errors
@@ -183,3 +185,17 @@ def test_a_later_format_is_refused_and_not_taken_for_damage(pattern):
     file.write_text(json.dumps({**json.loads(file.read_text()), "format": 2}))
     with pytest.raises(InputError, match="format 2, which needs a later Corral"):
         corral.resume("run", stop={"steps": 500})
+
+
+def test_starting_anew_keeps_the_old_metrics():
+    rows = (corral.train(small(), "run").path / "metrics.jsonl").read_text()
+    shutil.rmtree("run/checkpoints")
+    assert_resumes_with_every_row_once()
+    assert Path("run/abandoned-1-metrics.jsonl").read_text() == rows
+
+
+@pytest.mark.parametrize("text", ["", '{"format": 1, "starts": 3}'])
+def test_a_damaged_record_stops_nothing(text, capsys):
+    (corral.train(small(), "run").path / "run.json").write_text(text)
+    assert_resumes_with_every_row_once()
+    assert "run.json is damaged" in capsys.readouterr().err

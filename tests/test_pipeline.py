@@ -70,6 +70,12 @@ def test_eval_metric_decides_the_best_and_scores_of_two_metrics_are_never_compar
     assert saved_steps(run) == [96, 160, 224, 256]
 
 
+def test_scores_on_another_factorys_env_are_not_compared():
+    run = corral.train(small(env=toy("Constant", limit=50), eval={"episodes": 1}, stop={"reward": 40}))
+    corral.resume(run, env={"id": toys.Bandit, "kwargs": {}}, stop={"steps": 128})
+    assert corral.evaluate(run).steps == 128
+
+
 def test_stop_reward_is_judged_by_evaluation(capsys):
     run = corral.train(scripted(stop={"reward": 4.5}))
     assert run.metrics()[-1]["steps"] == 64
@@ -197,9 +203,9 @@ def test_a_nan_from_the_env_stops_the_run_and_keeps_the_last_checkpoint(fault):
     assert corral.resume("a", env={"kwargs": {"fault": None}}).metrics()[-1]["steps"] == 96
 
 
-def test_an_envs_exception_keeps_its_type_and_says_how_to_resume():
+def test_an_envs_exception_saves_the_learner_and_says_how_to_resume():
     with pytest.raises(RuntimeError, match="fell over") as raised:
-        corral.train(small(env=toy("Faulty", fault="raise"), checkpoint={"every_seconds": 0}), "a b")
+        corral.train(small(env=toy("Faulty", fault="raise")), "a b")
     assert raised.value.__notes__[0].endswith("at 64 steps with: corral resume 'a b'")
 
 

@@ -37,6 +37,7 @@ def test_acting_and_loading_change_no_state():
     run = corral.train(small())
     stream = torch.get_rng_state()
     policy = corral.load_policy(run)
+    corral.evaluate(run, episodes=1)
     before = policy.state_dict()
     assert policy.act([1, 0, 5]) == policy.act([1, 0, 5])
     assert policy.act([1, 0, 5], deterministic=False) != policy.act([1, 0, 5], deterministic=False)
@@ -89,6 +90,8 @@ def test_a_network_of_ones_own_learns_resumes_and_is_evaluated(capsys):
     rows = corral.resume(run, stop={"steps": 640}).metrics()
     assert max(row["kl"] for row in rows) < 1e-9  # Dropout would move the ratios of a batch's first update.
     assert corral.evaluate(run, episodes=50, eval={"deterministic": False}).mean > 0.9
+    with pytest.raises(InputError, match=r"model\.kwargs was"):
+        corral.resume(run, stop={"steps": 999}, model={"kwargs": {"width": 6}})
     assert corral.load_policy(run, network=toys.Gated).network.actor.head.in_features == 5
 
 

@@ -3,7 +3,7 @@
 import math
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from corral.runtime.algorithm import Algorithm
 
 
-def train(config: RunConfig, out: PathLike | None = None, *, callbacks: Iterable[Callback] = ()) -> Run:
+def train(config: RunConfig, out: PathLike | None = None, *, callbacks: Sequence[Callback] = ()) -> Run:
     """Train until a stop rule holds, in the new folder `out` (by default `runs/NAME`)."""
     if not isinstance(config, RunConfig):
         raise InputError(
@@ -47,7 +47,7 @@ def train(config: RunConfig, out: PathLike | None = None, *, callbacks: Iterable
     return Run(folder.path)
 
 
-def resume(run: PathLike, /, *, callbacks: Iterable[Callback] = (), **overrides: Any) -> Run:
+def resume(run: PathLike, /, *, callbacks: Sequence[Callback] = (), **overrides: Any) -> Run:
     """Go on from a run's latest whole checkpoint. Overrides become part of its config."""
     folder = RunFolder.open(run)
     with StopSignals() as signals, folder.locked():
@@ -67,7 +67,10 @@ def resume(run: PathLike, /, *, callbacks: Iterable[Callback] = (), **overrides:
                 algorithm.load_state_dict(start.read_all())
             # Only now that the run can go on is anything in its folder changed.
             folder.checkpoints.tidy(damaged)
-            folder.metrics.rewind(algorithm.steps)
+            if start:
+                folder.metrics.rewind(algorithm.steps)
+            else:
+                folder.metrics.set_aside()
             folder.write_start(config, algorithm.steps)
             origin = f"checkpoint {start.path.name}" if start else "the start, as it has no checkpoint"
             log.info(f"Resuming {folder.path} from {origin}")
@@ -87,6 +90,8 @@ class _Loop:
     ) -> None:
         self.folder, self.config, self.algorithm, self.signals = folder, config, algorithm, signals
         self.saved = start
+        self.score: float | None = None
+        """Of the policy as it is now."""
         self.best = folder.checkpoints.best(config.task())
         self.seconds = start.manifest.seconds if start else 0.0
         progress = [Progress(config, algorithm.steps, self.seconds)] if config.log.progress else []
@@ -101,8 +106,7 @@ class _Loop:
                     endings.callback(callback.on_end)
                 reason = self._advance_until_stopped()
         except Exception as error:
-            kept = f"the checkpoint at {self.saved.manifest.steps:,} steps" if self.saved else "the start"
-            error.add_note(f"Once that is fixed, go on from {kept} with: {how_to_resume}")
+            error.add_note(self._after_failure(how_to_resume))
             raise
         progress = f"{self.algorithm.steps:,} steps in {self.seconds:,.1f} s"
         if reason:
@@ -116,10 +120,17 @@ class _Loop:
         """The stop rule that ended the run, or None if a signal did."""
         self._origin = time.perf_counter() - self.seconds
         self._next_save = self.seconds + self.config.checkpoint.every_seconds
-        while not self.signals.received:
-            if reason := self._advance():
-                return reason
-        self._save(score=None)
+        try:
+            while not self.signals.received:
+                if reason := self._advance():
+                    return reason
+        except BaseException:
+            if not self.algorithm.failed_intact:
+                raise
+            if not self.signals.received:  # A signal to the whole process group kills an env's processes too.
+                self._save()
+                raise
+        self._save()
         return None
 
     def _advance(self) -> str | None:
@@ -132,22 +143,20 @@ class _Loop:
             "a callback's request" if any(wishes) else _stop_rule(config, algorithm.steps, self.seconds, None)
         )
 
-        score = None
+        self.score = None
         is_due = reason or algorithm.steps // config.eval.every_steps > evaluations_before
         try:
             if config.eval.episodes and is_due:
-                score = self._evaluate(row)
-        except Exception:  # Training itself is sound, so keep it.
+                with algorithm.collecting():
+                    self.score = self._evaluate(row)
+        finally:
             self._log(row)
-            self._save(score=None)
-            raise
-        self._log(row)
 
-        reason = reason or _stop_rule(config, algorithm.steps, self.seconds, score)
+        reason = reason or _stop_rule(config, algorithm.steps, self.seconds, self.score)
         best_score = self.best.manifest.score if self.best else None
-        is_best = score is not None and (best_score is None or score >= best_score)
-        if reason or is_best or self.signals.received or self.seconds >= self._next_save:
-            self._save(score)
+        is_best = self.score is not None and (best_score is None or self.score >= best_score)
+        if reason or is_best or self.seconds >= self._next_save:
+            self._save()
             self.best = self.saved if is_best else self.best
         return reason
 
@@ -168,7 +177,7 @@ class _Loop:
         for callback in self.callbacks:
             callback.on_log(row)
 
-    def _save(self, score: float | None) -> None:
+    def _save(self) -> None:
         algorithm = self.algorithm
         if self.saved and self.saved.manifest.steps == algorithm.steps:
             return
@@ -177,7 +186,7 @@ class _Loop:
             updates=algorithm.updates,
             seconds=self.seconds,
             policy=algorithm.policy.kind,
-            score=score,
+            score=self.score,
             task=self.config.task(),
         )
         self.folder.metrics.sync()  # A checkpoint must never be ahead of the metrics.
@@ -191,6 +200,13 @@ class _Loop:
     def _tick(self) -> float:
         self.seconds = time.perf_counter() - self._origin
         return self.seconds
+
+    def _after_failure(self, how_to_resume: str) -> str:
+        saved = self.saved.manifest if self.saved else None
+        if saved and _stop_rule(self.config, saved.steps, saved.seconds, saved.score):
+            return f"Training is done and saved: corral eval {self.folder.shell_path} --checkpoint latest"
+        origin = f"the checkpoint at {saved.steps:,} steps" if saved else "the start"
+        return f"Once that is fixed, go on from {origin} with: {how_to_resume}"
 
     def _describe_best(self) -> str:
         if self.best is None:
@@ -207,11 +223,10 @@ def _stop_rule(config: RunConfig, steps: int, seconds: float, score: float | Non
     return None
 
 
-def _hooks(config: RunConfig, callbacks: Iterable[Callback]) -> list[Callback]:
-    own = list(callbacks) if isinstance(callbacks, Iterable) else [None]
-    if not all(isinstance(callback, Callback) for callback in own):
+def _hooks(config: RunConfig, callbacks: Sequence[Callback]) -> list[Callback]:
+    if not isinstance(callbacks, Sequence) or not all(isinstance(item, Callback) for item in callbacks):
         raise InputError("callbacks must be a list of instances of corral.Callback.")
-    return [*filter(None, own), *trackers(config.log)]
+    return [*callbacks, *trackers(config.log)]
 
 
 def _warn_of_unimportable_code(config: RunConfig) -> None:

@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from statistics import NormalDist, fmean, stdev
 from typing import Any
 
 from corral.core.errors import InputError, suggest
 from corral.runtime.policies import find_policy
+from corral.runtime.randomness import preserved_globals
 from corral.runtime.run import PathLike, RunFolder
 from corral.runtime.seeds import derive_seed
 
@@ -41,10 +43,10 @@ def evaluate(
     if episodes is None:
         asked = type(config).layered(overrides).get("eval", {})
         episodes = config.eval.episodes if "episodes" in asked else DEFAULT_EPISODES
-    if episodes < 1:
-        raise InputError(f"episodes must be at least 1 (got {episodes}).")
+    if not isinstance(episodes, Integral) or episodes < 1:
+        raise InputError(f"episodes must be a whole number, at least 1 (got {episodes}).")
     found = find_policy(Path(run).expanduser(), checkpoint)
-    with closing(config.for_evaluation().build()) as algorithm:
+    with preserved_globals(), closing(config.for_evaluation().build()) as algorithm:
         algorithm.policy.load_state_dict(found.read("policy"))
         outcomes = algorithm.evaluate(episodes, derive_seed(config.seed, "held out"))
     metric = config.eval.metric

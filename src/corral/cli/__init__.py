@@ -1,5 +1,6 @@
 """The `corral` command. Exit status: 0 done, 1 failed, 2 bad input, 128 + N after signal N."""
 
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ app.command(catalog.config, sort_key=5)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, exit_on_error=False, print_error=False)
     except CycloptsError as error:

@@ -50,18 +50,25 @@ class DiscreteActions:
                 f"An action mask for {self.space} needs {self.outputs} entries, one for each option of each "
                 f"choice, but has {flat.size}. To train without masks, set env.action_masks=false."
             )
-        return flat.astype(bool)
+        return _as_flags(flat)
 
     def flatten_masks(self, masks: Any) -> ndarray:
         """A batch of masks as [batch, outputs]."""
         if isinstance(masks, tuple):  # A vector env batches each part of a Tuple by itself.
             masks = zip(*masks, strict=True)
         elif isinstance(masks, ndarray) and masks.dtype != object and masks.shape[1:] == (self.outputs,):
-            return masks.astype(bool)
+            return _as_flags(masks)
         return np.stack([self.flatten_mask(mask) for mask in masks])
 
     def has_legal_action(self, masks: ndarray) -> ndarray:
         return np.all(np.logical_or.reduceat(masks, self._first_options, axis=1), axis=1)
+
+
+def _as_flags(mask: ndarray) -> ndarray:
+    flags = mask.astype(bool)
+    if (flags != mask).any():
+        raise InputError(f"An action mask holds 1 for legal and 0 for illegal, not {mask[flags != mask][0]}.")
+    return flags
 
 
 class BoxActions:

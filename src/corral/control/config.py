@@ -86,19 +86,18 @@ class ControlConfig(RunConfig):
         from corral.control.envs import make_envs  # Gymnasium is slow to import.
 
         super().check()
-        make_envs(self.env, self.env.num_envs, self.seed).close()
-        if self.model.network is not None:
-            references.resolve(self.model.network, "model.network")
+        if self.init_from or self.model.network or self.device not in ("auto", "cpu"):  # These need torch.
+            self.replace(engine="torch").build().close()
+        else:
+            make_envs(self.env, self.env.num_envs, self.seed).close()
 
     def for_evaluation(self) -> Self:
         return super().for_evaluation().replace(engine="torch", env={"num_envs": 1})
 
-    def task(self) -> dict[str, Any]:
-        # A factory that has moved, or is passed again, is still the same env.
-        env = None if references.is_code(self.env.id) else self.env.id
-        mode = {"deterministic": self.eval.deterministic, "cut": self.eval.max_episode_steps}
-        return {**super().task(), **mode, "env": env, "kwargs": self.env.kwargs}
+    def _task_settings(self) -> list[Any]:
+        env = references.name_of(self.env.id), sorted(self.env.kwargs.items())
+        return [*super()._task_settings(), *env, self.eval.deterministic, self.eval.max_episode_steps]
 
     def label(self) -> str:
-        env = re.split(r"[:/. ]", references.to_text(self.env.id))[-1].strip("<>")
+        env = re.split(r"[:/]", references.name_of(self.env.id))[-1]
         return self.name or f"{super().label()}-{env}"

@@ -18,13 +18,17 @@ class Moments:
         self.variance = np.ones(shape)
 
     def update(self, rows: ndarray) -> None:
-        if len(rows) == 0:
-            return
-        self.count += len(rows)
-        share = len(rows) / self.count
-        shift = rows.mean(axis=0, dtype=np.float64) - self.mean
-        within = (1 - share) * self.variance + share * rows.var(axis=0, dtype=np.float64)
-        self.variance = within + share * (1 - share) * shift**2
+        if len(rows):
+            self._add(len(rows), rows.mean(axis=0, dtype=np.float64), rows.var(axis=0, dtype=np.float64))
+
+    def merge(self, other: "Moments") -> None:
+        if other.count:
+            self._add(other.count, other.mean, other.variance)
+
+    def _add(self, count: int, mean: ndarray, variance: ndarray) -> None:
+        self.count += count
+        share, shift = count / self.count, mean - self.mean
+        self.variance = (1 - share) * self.variance + share * variance + share * (1 - share) * shift**2
         self.mean = self.mean + share * shift
 
     def state_dict(self) -> State:
@@ -35,7 +39,7 @@ class Moments:
 
 
 class ObservationNormalizer(Moments):
-    """Standardises to within 10 deviations. Only `update` changes the statistics."""
+    """Standardises to within 10 deviations. Calling it changes no statistic."""
 
     def __init__(self, size: int) -> None:
         super().__init__((size,))
@@ -44,8 +48,8 @@ class ObservationNormalizer(Moments):
     def __call__(self, observations: ndarray) -> ndarray:
         return np.minimum(np.maximum((observations - self._shift) * self._scale, -_CLIP), _CLIP)
 
-    def update(self, rows: ndarray) -> None:
-        super().update(rows)
+    def _add(self, count: int, mean: ndarray, variance: ndarray) -> None:
+        super()._add(count, mean, variance)
         self._refresh()
 
     def load_state_dict(self, state: State) -> None:

@@ -4,7 +4,7 @@ import math
 from itertools import accumulate
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from corral.core.protocols import State
 
@@ -27,10 +27,22 @@ class FlatAdam:
         *starts, size = accumulate(padded, initial=0)
         self.state = torch.zeros(4, size, device=trained[0].device)
         self.parameters, self.gradients, self._means, self._squares = self.state
+        self._views: dict[Tensor, Tensor] = {}
         for parameter, start in zip(trained, starts, strict=True):
             span = slice(start, start + parameter.numel())
             parameter.data = self.parameters[span].view(parameter.shape).copy_(parameter.data)
-            parameter.grad = self.gradients[span].view(parameter.shape)
+            self._views[parameter] = self.gradients[span].view(parameter.shape)
+        self.clear_gradients()
+
+    def clear_gradients(self) -> None:
+        """Also takes back the `grad` of each parameter, which a module's `zero_grad` would have dropped."""
+        self.gradients.zero_()
+        for parameter, view in self._views.items():
+            if parameter.grad is not view:
+                parameter.grad = view
+
+    def covers(self, module: nn.Module) -> bool:
+        return all(parameter in self._views for parameter in module.parameters() if parameter.requires_grad)
 
     def step(self, lr: float) -> float:
         """Take a step unless the gradient's norm before clipping, which is returned, is not finite."""

@@ -15,7 +15,7 @@ from corral.control.normalizers import ObservationNormalizer
 from corral.control.observations import ObservationCodec
 from corral.control.spaces import layout, space_from_state, space_to_state
 from corral.core import references
-from corral.core.errors import CorralError, InputError
+from corral.core.errors import Diverged, InputError
 from corral.core.log import warn_once
 from corral.core.protocols import State
 from corral.functional.distributions import Distribution, Gaussian
@@ -116,6 +116,8 @@ class ActorCriticPolicy:
             "the action space": (space_from_state(state["action_space"]), self.action_space),
             "model.hidden": (list(state["model"]["hidden"]), list(self._model.hidden)),
             "model.activation": (state["model"]["activation"], self._model.activation),
+            "model.kwargs": (state["model"]["kwargs"], self._model.kwargs),
+            "model.network": (_name(state["model"]["network"]), _name(self._model.network)),
             "normalize_observations": (state["normalizer"] is not None, self.normalizer is not None),
         }
         for name, (saved, wanted) in pairs.items():
@@ -136,11 +138,12 @@ class ActorCriticPolicy:
                 f"This policy's network is {saved_network}, and loading it runs that code. "
                 "Pass trust_code=True if you trust it, or pass the class itself as network=."
             )
+        state = {**state, "model": {**state["model"], "network": network or saved_network}}
         with torch.random.fork_rng(devices=[]):  # Loading must not move the caller's random stream.
             policy = cls(
                 space_from_state(state["observation_space"]),
                 space_from_state(state["action_space"]),
-                ModelConfig(**{**state["model"], "network": network or saved_network}),
+                ModelConfig(**state["model"]),
                 normalize_observations=state["normalizer"] is not None,
                 mask_source=state["mask_source"],
             )
@@ -171,10 +174,14 @@ class ActorCriticPolicy:
         return observations, masks, many
 
 
+def _name(network: Any) -> str | None:
+    return network and references.name_of(network)
+
+
 def checked_actions(rows: ndarray) -> ndarray:
     """Stops a NaN before the env would take the blame for it."""
     if np.count_nonzero(np.isfinite(rows)) < rows.size:
-        raise CorralError("The policy's network produced NaN or infinity: training diverged. Try a lower lr.")
+        raise Diverged("The policy's network produced NaN or infinity: training diverged. Try a lower lr.")
     return rows
 
 

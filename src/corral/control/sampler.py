@@ -8,6 +8,7 @@ from numpy import ndarray
 
 from corral.control.engines import Engine
 from corral.control.envs import Envs
+from corral.control.normalizers import Moments
 from corral.control.policy import ActorCriticPolicy, checked_actions
 from corral.core.protocols import Metrics, State
 
@@ -18,7 +19,6 @@ RECENT_EPISODES = 100
 class Rollout:
     """Each array is [time, envs, ...]."""
 
-    raw_observations: ndarray
     observations: ndarray
     """As the network saw them."""
     masks: ndarray
@@ -63,9 +63,17 @@ class Sampler:
         self.episodes = EpisodeStatistics()
         self._policy = policy
         self._rng = rng
+        self._last_seen = Moments((envs.observation_codec.size,))
 
     def collect(self, engine: Engine, steps: int) -> Rollout:
-        """Step every env `steps` times. The normaliser is only read, so a rollout has one scale."""
+        """Step every env `steps` times.
+
+        The normaliser takes in a rollout only when the next begins. So a rollout has one scale, and
+        whatever is evaluated or saved in between sees observations as its last update did.
+        """
+        if self._policy.normalizer:
+            self._policy.normalizer.merge(self._last_seen)
+            self._last_seen = Moments(self._last_seen.mean.shape)
         envs, codec, normalize = self.envs, self.envs.action_codec, self._policy.normalize
         rows, cut_off = [], []
         for t in range(steps):
@@ -85,8 +93,17 @@ class Sampler:
         )
         if not outcomes[-1].any():  # One step, in which every env only reset.
             return self.collect(engine, steps)
+        if self._policy.normalizer:
+            self._last_seen.update(raw[outcomes[-1]])
         next_values = np.concatenate([values[1:], engine.values(normalize(envs.observations))[None]])
         if cut_off:  # A time limit is no ending: the value of the state it cut off still counts.
             times, indices, finals = map(np.array, zip(*cut_off, strict=True))
             next_values[times, indices] = engine.values(normalize(finals))
-        return Rollout(raw, observations, masks, actions, log_probs, values, next_values, *outcomes)
+        return Rollout(observations, masks, actions, log_probs, values, next_values, *outcomes)
+
+    def state_dict(self) -> State:
+        return {"episodes": self.episodes.state_dict(), "last_seen": self._last_seen.state_dict()}
+
+    def load_state_dict(self, state: State) -> None:
+        self.episodes.load_state_dict(state["episodes"])
+        self._last_seen.load_state_dict(state["last_seen"])

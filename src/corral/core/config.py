@@ -1,5 +1,6 @@
 """The keys that every run has, and what every config can do."""
 
+import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -125,8 +126,13 @@ class RunConfig(Section):
     def _check_stop_rules(self) -> Self:
         if self.stop.reward is not None and self.eval.episodes == 0:
             raise ValueError("stop.reward is judged by evaluation, so eval.episodes must be at least 1.")
-        if self.stop.steps is None and (keys := self.run_long_schedules()):
-            raise ValueError(f"The schedule of {keys[0]} needs a length: set stop.steps or {keys[0]}.steps.")
+        for key, value in self.dotted_values():
+            if not isinstance(value, Schedule):
+                continue
+            if (length := value.steps or self.stop.steps) is None:
+                raise ValueError(f"The schedule of {key} needs a length: set stop.steps or {key}.steps.")
+            if value.steps and value.warmup_steps >= length:
+                raise ValueError(f"{key}.warmup_steps must be below {key}.steps.")
         return self
 
     @classmethod
@@ -174,12 +180,15 @@ class RunConfig(Section):
         """The same policy and task, without the cost of what only training needs."""
         return self.replace(init_from=None)
 
-    def task(self) -> dict[str, Any]:
-        """What an evaluation's score depends on. Scores of different tasks are never compared."""
-        return {"metric": self.eval.metric}
+    def task(self) -> str:
+        """A digest of what an evaluation's score depends on. Scores of different tasks are never compared."""
+        return hashlib.sha256(ascii(_plain(self._task_settings())).encode()).hexdigest()[:12]
+
+    def _task_settings(self) -> list[Any]:
+        return [self.eval.metric]
 
     def label(self) -> str:
-        return self.name or re.split(r"[:. ]", references.to_text(self.algorithm))[-1]
+        return self.name or references.name_of(self.algorithm)
 
     def scheduled(self, setting: float | Schedule, step: int) -> float:
         return setting.at(step, self.stop.steps) if isinstance(setting, Schedule) else setting

@@ -23,6 +23,10 @@ class InputError(CorralError, ValueError):
     """A config, file or argument is wrong. The command exits with status 2."""
 
 
+class Diverged(CorralError):
+    """NaN or infinity appeared, so the learner cannot be trusted and is not saved."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run, and the run was saved first."""
 

@@ -1,7 +1,7 @@
 """The types of config values. Each names its whole range when it refuses a value."""
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -47,19 +47,27 @@ def _code(value: Any) -> Any:
 
 def _plain_data(value: Any) -> Any:
     """A copy that holds only what YAML can store, so that a resumed run gets the same arguments."""
-    try:
-        return json.loads(json.dumps({} if value is None else value))
-    except (TypeError, ValueError):
-        raise ValueError(
-            "must hold only text, numbers, lists and mappings; build other objects in a factory function"
-        ) from None
+    if isinstance(value, Mapping):
+        if all(isinstance(key, str | int | float | None) for key in value):
+            return {_plain_data(key): _plain_data(item) for key, item in value.items()}
+    elif isinstance(value, list | tuple):
+        return [_plain_data(item) for item in value]
+    elif value is None or type(value) in (bool, int, float, str):
+        return value
+    elif isinstance(value, Integral | Real):  # NumPy's numbers.
+        return int(value) if isinstance(value, Integral) else float(value)
+    raise ValueError(
+        "must hold only text, numbers, lists and mappings; build other objects in a factory function"
+    )
 
 
 Count = Annotated[int, at_least(1)]
 Fraction = Annotated[float, between(0, 1)]
 Positive = Annotated[float, above(0)]
 NonNegative = Annotated[float, at_least(0)]
-Arguments = Annotated[dict[str, Any], BeforeValidator(_plain_data)]
+Arguments = Annotated[
+    dict[str, Any], BeforeValidator(lambda value: _plain_data({} if value is None else value))
+]
 
 # A callable that can be imported becomes its reference, so that a config equals its own round trip.
 Code = Annotated[str | Callable[..., Any], PlainValidator(_code)]

@@ -66,6 +66,12 @@ def to_text(code: str | Callable[..., Any]) -> str:
     return to_reference(code) or UNIMPORTABLE + getattr(code, "__qualname__", type(code).__name__)
 
 
+def name_of(code: str | Callable[..., Any]) -> str:
+    """The name without the place, which stays the same when a file moves."""
+    text = to_text(code)
+    return re.split(r"[:. ]", text)[-1].strip("<>") if is_code(text) else text
+
+
 def resolve(code: str | Callable[..., Any], key: str) -> Any:
     """Import what the config key `key` names, and say so if that runs the user's code."""
     if not isinstance(code, str):

@@ -45,7 +45,8 @@ class Section(BaseModel):
     @classmethod
     def _refuse_truth_as_number(cls, value: Any, info: ValidationInfo) -> Any:
         annotation = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, bool) and not _mentioned(annotation, bool):
+        items = value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(item, bool) for item in items) and not _mentioned(annotation, bool):
             raise ValueError("is not a switch, so it cannot be true or false")
         return value
 

@@ -14,6 +14,8 @@ MAX_BYTES = 256_000
 MAX_VALUES = 20_000
 MAX_DEPTH = 32
 
+_NO_BREAK_SPACE = "\xa0"
+
 
 def read(path: Path) -> Any:
     try:
@@ -34,6 +36,8 @@ def parse(text: str | bytes, source: str) -> Any:
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        if _NO_BREAK_SPACE.encode() in text if isinstance(text, bytes) else _NO_BREAK_SPACE in text:
+            hint += " It holds a no-break space, which YAML does not take for a space."
         raise InputError(f"{source}, line {mark.line + 1}: not valid YAML: {error.problem}.{hint}") from error
     except YAMLError as error:
         raise InputError(f"{source} is not UTF-8 text ({str(error).splitlines()[0]}).") from error

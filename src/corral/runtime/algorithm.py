@@ -1,13 +1,15 @@
 """All that the pipeline knows of an algorithm."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from corral.core.config import RunConfig
-from corral.core.errors import InputError
+from corral.core.errors import Diverged, InputError
 from corral.core.protocols import Metrics, Outcomes, Policy, State
 from corral.runtime import randomness
 from corral.runtime.policies import find_policy
@@ -24,6 +26,8 @@ class Algorithm(ABC):
         self.steps = 0
         self.updates = 0
         """Optimiser steps really taken."""
+        self.failed_intact = False
+        """Whether `step` raised inside `collecting`, so that the state is still worth saving."""
         self.rng = np.random.default_rng(config.seed)
         randomness.seed_globals(config.seed)
 
@@ -43,6 +47,15 @@ class Algorithm(ABC):
     @abstractmethod
     def step(self) -> Metrics:
         """Train a little, advance `steps` and `updates`, and return what to log."""
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Marks the part of `step` that has not yet changed the learner."""
+        try:
+            yield
+        except BaseException as error:
+            self.failed_intact = not isinstance(error, Diverged)
+            raise
 
     @abstractmethod
     def evaluate(self, episodes: int, seed: int) -> Outcomes:

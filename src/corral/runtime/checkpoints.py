@@ -5,9 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -37,7 +35,7 @@ class Manifest(BaseModel):
     """The policy's `kind`."""
     score: float | None
     """The evaluation's `eval.metric` at exactly this step, if there was one."""
-    task: dict[str, Any]
+    task: str
     checksums: dict[str, int] = {}
 
 
@@ -104,7 +102,7 @@ class Checkpoints:
             self._prune(keep)
         return Checkpoint(path, manifest)
 
-    def best(self, task: dict[str, Any]) -> Checkpoint | None:
+    def best(self, task: str) -> Checkpoint | None:
         return next(iter(_by_score(self._listed(), task)), None)
 
     def pick(self, which: str, parts: Sequence[str]) -> Checkpoint:
@@ -144,8 +142,7 @@ class Checkpoints:
             for draft in self.folder.glob(f"{files.TEMPORARY_PREFIX}*"):
                 shutil.rmtree(draft)
             for path in damaged:
-                names = (path.with_name(f"damaged-{number}-{path.name}") for number in count(1))
-                path.rename(next(name for name in names if not name.exists()))
+                files.set_aside(path, "damaged")
 
     def _all_damaged(self) -> CorralError:
         return CorralError(
@@ -176,7 +173,7 @@ class Checkpoints:
                 shutil.rmtree(checkpoint.path.rename(files.temporary(checkpoint.path)))
 
 
-def _by_score(checkpoints: list[Checkpoint], task: dict[str, Any]) -> list[Checkpoint]:
+def _by_score(checkpoints: list[Checkpoint], task: str) -> list[Checkpoint]:
     """Those evaluated on `task`, best first. Of equals, the one trained longer comes first."""
     scored = [c for c in checkpoints if c.manifest.score is not None and c.manifest.task == task]
     return sorted(scored, key=lambda c: (c.manifest.score, c.manifest.steps), reverse=True)

@@ -4,6 +4,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 from corral.core.errors import CorralError
@@ -29,6 +30,11 @@ def write_atomically(path: Path, text: str) -> None:
         sync(temporary(path))
         temporary(path).replace(path)
         sync(path.parent)
+
+
+def set_aside(path: Path, label: str) -> Path:
+    names = (path.with_name(f"{label}-{number}-{path.name}") for number in count(1))
+    return path.rename(next(name for name in names if not name.exists()))
 
 
 def sync(path: Path) -> None:

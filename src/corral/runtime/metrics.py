@@ -41,6 +41,13 @@ class MetricsFile:
             self.path.touch()
             os.truncate(self.path, kept)
 
+    def set_aside(self) -> None:
+        """Start anew, and keep the old rows: they may be all that is left of a run."""
+        if self.path.exists():
+            with files.writing(self.path):
+                kept = files.set_aside(self.path, "abandoned")
+            log.info(f"The earlier metrics are now in {kept.name}")
+
     def _rows_and_ends(self) -> Iterator[tuple[Metrics, int]]:
         if not self.path.exists():
             return
@@ -61,6 +68,10 @@ def _plain(name: str, value: Any) -> Any:
     """JSON has no NaN, and no NumPy or torch numbers."""
     if hasattr(value, "tolist"):
         value = value.tolist()
-    if not isinstance(value, str | int | float | list | dict | None):
-        raise CorralError(f"The metric '{name}' is a {type(value).__name__}. Log numbers or text.")
+    if isinstance(value, dict):
+        return {str(key): _plain(name, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(name, item) for item in value]
+    if not isinstance(value, str | int | float | None):
+        raise CorralError(f"The metric '{name}' holds a {type(value).__name__}. Log numbers or text.")
     return None if isinstance(value, float) and not math.isfinite(value) else value

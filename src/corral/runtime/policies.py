@@ -1,5 +1,6 @@
 """Finding a stored policy, and loading it without its algorithm."""
 
+import inspect
 import os
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,9 @@ def load_policy(
             f"This policy is a {kind}. Loading it runs that code: pass trust_code=True to allow it."
         )
     policy_class = references.resolve(registry.POLICIES.get(kind, kind), "policy")
+    known = set(inspect.signature(policy_class.from_state).parameters) - {"state"}
+    for name in code.keys() - known:
+        raise InputError(f"load_policy has no argument '{name}' for this policy.{suggest(name, known)}")
     return policy_class.from_state(found.read("policy"), trust_code=trust_code, **code)
 
 

@@ -1,6 +1,8 @@
 """The global generators that users' envs, networks and losses may draw from."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -31,3 +33,12 @@ def restore_global_state(state: State) -> None:
     torch.set_rng_state(state["torch"])
     if state["cuda"] and torch.cuda.is_initialized():
         torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+
+
+@contextmanager
+def preserved_globals() -> Iterator[None]:
+    state = global_state()
+    try:
+        yield
+    finally:
+        restore_global_state(state)

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from corral.core.config import RunConfig
 from corral.core.errors import InputError, suggest
+from corral.core.log import warn_once
 from corral.core.protocols import Metrics
 from corral.core.recipes import config_from, read_layer
 from corral.runtime import files
@@ -113,11 +114,14 @@ class RunFolder:
             lock.release()
 
     def record(self) -> dict[str, Any]:
+        """`run.json`. It only describes the run, so damage to it stops nothing."""
         try:
             record = json.loads((self._absolute / RECORD).read_bytes())
-            is_later = record["format"] > RUN_FORMAT
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
-            raise InputError(f"{self.path / RECORD} is damaged. Restore it from a copy.") from error
+            if not (is_later := record["format"] > RUN_FORMAT):
+                record = {**_new_record(), **record, "starts": list(record["starts"])}
+        except (ValueError, TypeError, KeyError, RecursionError):
+            warn_once(f"{self.path / RECORD} is damaged, so the run's earlier starts are not on record.")
+            return _new_record()
         if is_later:
             raise InputError(f"{self.path} has format {record['format']}, which needs a later Corral.")
         return record
@@ -131,12 +135,14 @@ class RunFolder:
     def write_start(self, config: RunConfig, steps: int) -> None:
         """Record a start or a resume. The config comes last: with it, the folder is a run."""
         is_new = not (self._absolute / CONFIG).exists()
-        record: dict[str, Any] = (
-            {"format": RUN_FORMAT, "id": uuid.uuid4().hex[:12]} if is_new else self.record()
-        )
-        record["starts"] = [*record.get("starts", ()), describe_start(steps)]
+        record = _new_record() if is_new else self.record()
+        record["starts"].append(describe_start(steps))
         files.write_atomically(self._absolute / RECORD, json.dumps(record, indent=2) + "\n")
         files.write_atomically(self._absolute / CONFIG, config.to_yaml())
+
+
+def _new_record() -> dict[str, Any]:
+    return {"format": RUN_FORMAT, "id": uuid.uuid4().hex[:12], "starts": []}
 
 
 def unused_path(name: str) -> Path:

@@ -36,4 +36,4 @@ class StopSignals:
         with suppress(
             OSError
         ):  # Straight to the descriptor: the signal may have come in the middle of a print.
-            os.write(2, b"\nStopping after this step, to save. Interrupt again to quit at once.\n")
+            os.write(2, b"\nStopping after this step, to save. Interrupt again to abandon the step.\n")

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -26,12 +27,13 @@ from corral.control.normalizers import RewardScaler
 from corral.control.optimizer import FlatAdam
 from corral.control.policy import ActorCriticPolicy
 from corral.control.sampler import Rollout, Sampler
-from corral.core.errors import CorralError
+from corral.core.errors import InputError
 from corral.core.log import log
 from corral.core.protocols import Metrics, Outcomes, State
 from corral.functional.losses import approximate_kl, clipped_surrogate_loss, value_loss
 from corral.runtime.algorithm import Algorithm
 from corral.runtime.seeds import derive_seed
+from corral.runtime.updates import take_updates, total_loss
 
 ADAM_EPSILON = 1e-5
 
@@ -108,12 +110,11 @@ class PPO(Algorithm):
         self._follow_schedules()
         with thread_limit(self.config, self.policy.network, self.config.minibatch_size):
             started = time.perf_counter()
-            rollout = self._sampler.collect(self._engine, self.config.rollout_steps)
+            with self.collecting():
+                rollout = self._sampler.collect(self._engine, self.config.rollout_steps)
             collected = time.perf_counter()
             batch = self._to_batch(rollout)
             learning = self._update(batch)
-        if self.policy.normalizer:
-            self.policy.normalizer.update(rollout.raw_observations[rollout.valid])
         self.steps += len(batch.returns)
         return {
             "steps": self.steps,
@@ -154,35 +155,26 @@ class PPO(Algorithm):
         return Batch(observations, masks, actions, log_probs, values, advantages, returns)
 
     def _update(self, batch: Batch[ndarray]) -> Metrics:
-        if isinstance(self._engine, FusedEngine) and not self._is_kernel_checked:
-            self._check_kernel(batch)
+        if not self._optimizer.covers(self.policy.network):
+            raise InputError(
+                "The network has gained parameters that would not train. Define them in model.network."
+            )
+        if isinstance(self._engine, FusedEngine) and (reason := self._edit() or self._kernel_mismatch(batch)):
+            log.warning(f"Engine: torch from here on ({reason})")
+            self._engine = self._torch
         is_fused = isinstance(self._engine, FusedEngine)
         gradient = self._fused_gradient if is_fused else self._torch_gradient
-        target_kl = self.config.target_kl or math.inf
-        seen, norms = [], []
-        for rows in self._minibatches(len(batch.returns)):
-            metrics = gradient(batch, rows)
-            seen.append(metrics)
-            if not math.isfinite(metrics["loss"]):
-                raise self._diverged("loss", metrics)
-            if metrics["kl"] > target_kl:
-                break
-            norm = self._engine.step(self.lr)
-            if not math.isfinite(norm):
-                raise self._diverged("loss's gradient", metrics)
-            norms.append(norm)
-            self.updates += 1
-
+        minibatches = self._minibatches(len(batch.returns))
+        learning = take_updates(
+            self,
+            minibatches,
+            partial(gradient, batch),
+            partial(self._engine.step, self.lr),
+            self.config.target_kl,
+        )
         spread = batch.returns.var(dtype=np.float64)
         unexplained = (batch.returns - batch.values).var(dtype=np.float64)
-        return {
-            **{name: sum(metrics.get(name, 0.0) for metrics in seen) / len(seen) for name in seen[0]},
-            "last_kl": seen[-1]["kl"],
-            "early_stop": len(norms) < len(seen),
-            "batch_updates": len(norms),
-            "grad_norm": sum(norms) / len(norms) if norms else None,
-            "explained_variance": float(1 - unexplained / spread) if spread > 0 else None,
-        }
+        return {**learning, "explained_variance": float(1 - unexplained / spread) if spread > 0 else None}
 
     def _minibatches(self, size: int) -> Iterator[ndarray]:
         """The rows of each minibatch of every epoch. Even sizes leave no tiny, noisy last one."""
@@ -198,20 +190,12 @@ class PPO(Algorithm):
         distribution = network.distribution(minibatch.observations, minibatch.masks)
         log_probs = distribution.log_prob(minibatch.actions)
         prediction = Prediction(log_probs, distribution.entropy(), network.values(minibatch.observations))
-        terms = self.loss(minibatch, prediction)
-        means = (
-            {f"{name}_loss": term.mean() for name, term in terms.items()}
-            if isinstance(terms, Mapping)
-            else {}
-        )
-        loss = sum(means.values()) if isinstance(terms, Mapping) else terms.mean()
-        assert isinstance(loss, Tensor)
-        self._optimizer.gradients.zero_()
+        loss, means = total_loss(self.loss(minibatch, prediction), Tensor.mean)
+        self._optimizer.clear_gradients()
         loss.backward()
 
         log_ratios = log_probs.detach() - minibatch.log_probs
         means |= {
-            "loss": loss,
             "kl": approximate_kl(log_ratios).mean(),
             "clip_fraction": (log_ratios.expm1().abs() > self.clip).float().mean(),
             "entropy": prediction.entropies.detach().mean(),
@@ -225,10 +209,7 @@ class PPO(Algorithm):
         return dict(zip(kernel.METRICS, values, strict=True))
 
     def _choose_engine(self) -> Engine:
-        reason = why_not_fused(self.config, self._torch.device)
-        if reason is None and type(self).loss is not PPO._kernel_loss:
-            reason = f"{type(self).__name__} overrides the loss"
-        if reason is not None:
+        if reason := why_not_fused(self.config, self._torch.device) or self._edit():
             log.info(f"Engine: torch on {self._torch.device} ({reason})")
             return self._torch
         log.info("Engine: fused")
@@ -236,8 +217,17 @@ class PPO(Algorithm):
         kernel.compile_for(engine.network)
         return engine
 
-    def _check_kernel(self, batch: Batch[ndarray]) -> None:
-        """Compute one minibatch's gradient in both engines, so that an edit to the loss is never ignored."""
+    def _edit(self) -> str | None:
+        """A change to the algorithm that the fused engine would ignore."""
+        if getattr(self.loss, "__func__", None) is not PPO._kernel_loss:
+            return f"{type(self).__name__} overrides the loss"
+        is_all_trained = all(parameter.requires_grad for parameter in self.policy.network.parameters())
+        return None if is_all_trained else "some parameters are frozen"
+
+    def _kernel_mismatch(self, batch: Batch[ndarray]) -> str | None:
+        """Once, compute a minibatch's gradient in both engines, to catch an edit to the loss's source."""
+        if self._is_kernel_checked:
+            return None
         self._is_kernel_checked = True
         rows = np.arange(min(len(batch.returns), self.config.minibatch_size))
         # At first every ratio is 1 and no value has moved. Jitter brings the clipped branches into play.
@@ -246,18 +236,8 @@ class PPO(Algorithm):
         self._torch_gradient(probe, rows)
         reference = self._optimizer.gradients.clone()
         self._fused_gradient(probe, rows)
-        if "loss" in vars(self) or not gradients_agree(
-            self.policy.network, reference, self._optimizer.gradients
-        ):
-            log.warning("Engine: torch from here on (the fused kernel's gradient is not that of the loss)")
-            self._engine = self._torch
-
-    def _diverged(self, source: str, metrics: Mapping[str, float]) -> CorralError:
-        terms = ", ".join(f"{name}={value:.3g}" for name, value in metrics.items() if name.endswith("_loss"))
-        return CorralError(
-            f"The {source} is NaN or infinite at update {self.updates + 1:,} ({terms or metrics['loss']}). "
-            "Try a lower lr, or check the loss and the scale of rewards."
-        )
+        agree = gradients_agree(self.policy.network, reference, self._optimizer.gradients)
+        return None if agree else "the fused kernel's gradient is not that of the loss"
 
     def evaluate(self, episodes: int, seed: int) -> Outcomes:
         with thread_limit(self.config, self.policy.network, episodes):
@@ -268,7 +248,7 @@ class PPO(Algorithm):
             **super().state_dict(),
             "optimizer": self._optimizer.state_dict(),
             "reward_scaler": self._reward_scaler.state_dict(),
-            "episodes": self._sampler.episodes.state_dict(),
+            "sampler": self._sampler.state_dict(),
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -276,7 +256,7 @@ class PPO(Algorithm):
         super().load_state_dict(state)
         self._optimizer.load_state_dict(state["optimizer"])
         self._reward_scaler.load_state_dict(state["reward_scaler"])
-        self._sampler.episodes.load_state_dict(state["episodes"])
+        self._sampler.load_state_dict(state["sampler"])
 
     def close(self) -> None:
         self._sampler.envs.close()

@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from corral.control.actions import DiscreteActions, action_codec
 from corral.control.observations import ObservationCodec
-from corral.core.errors import CorralError, InputError
+from corral.core.errors import CorralError, Diverged, InputError
 
 MASK_KEY = "action_mask"
 MASK_METHOD = "action_masks"
@@ -44,6 +44,7 @@ class Envs(ABC):
 
     def __init__(self, count: int, observation_space: Space, action_space: Space, obey_masks: bool) -> None:
         self.count = count
+        self.is_open = True
         self.observation_codec = ObservationCodec(observation_space)
         self.action_codec = action_codec(action_space)
         self.observations = np.zeros((count, self.observation_codec.size), np.float32)
@@ -75,8 +76,12 @@ class Envs(ABC):
             self.returns[env], self.lengths[env] = 0, 0
         return step
 
+    def close(self) -> None:
+        self.is_open = False
+        self._close()
+
     @abstractmethod
-    def close(self) -> None: ...
+    def _close(self) -> None: ...
 
     @abstractmethod
     def _reset(self, seed: int) -> None: ...
@@ -119,7 +124,7 @@ def _check_finite(values: ndarray, name: str, lengths: ndarray) -> None:
     if np.count_nonzero(np.isfinite(values)) < values.size:
         where = tuple(np.argwhere(~np.isfinite(values))[0])
         entry = f" (entry {where[1]})" if len(where) > 1 else ""
-        raise CorralError(
+        raise Diverged(
             f"Env {where[0]} returned {values[where]} in its {name}{entry}, "
             f"{lengths[where[0]]} steps into an episode. It must return finite numbers."
         )

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -21,6 +22,9 @@ _HIDDEN_STATE = {
     "NormalizeObservation": "its statistics are not saved with the policy. Use normalize_observations",
     "NormalizeReward": "returns are reported in its units. Use normalize_rewards",
 }
+
+# Who steps each env, by its id(), so that an evaluation never resets an env that is training.
+_owners: WeakValueDictionary[int, Envs] = WeakValueDictionary()
 
 
 def make_envs(config: EnvConfig, count: int, seed: int) -> Envs:
@@ -45,14 +49,17 @@ def make_envs(config: EnvConfig, count: int, seed: int) -> Envs:
 def _wrap(make: Callable[[], Any], count: int, obey_masks: bool) -> Envs:
     first = make()
     _warn_of_hidden_state(first)
-    if isinstance(first, VectorEnv):
-        return VectorEnvs(first, obey_masks)
-    if not isinstance(first, gymnasium.Env):
+    if not isinstance(first, gymnasium.Env | VectorEnv):
         raise InputError(f"env.id must return a Gymnasium Env or VectorEnv, not {type(first).__name__}.")
-    envs = [first, *(make() for _ in range(count - 1))]
-    if (again := envs[-1] if count > 1 else None) and again.unwrapped is first.unwrapped:
+    made: list[Any] = (
+        [first] if isinstance(first, VectorEnv) else [first, *(make() for _ in range(count - 1))]
+    )
+    identities = {id(env.unwrapped) for env in made}
+    if len(identities) < len(made) or any(key in _owners and _owners[key].is_open for key in identities):
         raise InputError("env.id returned the same env twice. It must build a new one on each call.")
-    return SerialEnvs(envs, obey_masks)
+    envs = VectorEnvs(first, obey_masks) if isinstance(first, VectorEnv) else SerialEnvs(made, obey_masks)
+    _owners.update(dict.fromkeys(identities, envs))
+    return envs
 
 
 def _factory(config: EnvConfig, count: int) -> Callable[[], Any]:
@@ -66,8 +73,9 @@ def _registered(config: EnvConfig, count: int) -> Callable[[], Any]:
     if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
         require_extra("mujoco", module="mujoco", needed_by=spec.id)
         _quieten_mujoco()
-    # An env's own batched version steps all its copies in one call.
-    if spec.vector_entry_point and not spec.additional_wrappers:
+    # An env's own batched version steps all its copies in one call, but cannot lift its time limit.
+    has_limit = config.kwargs.get("max_episode_steps", 1) not in (None, -1)
+    if spec.vector_entry_point and has_limit and not spec.additional_wrappers:
         return partial(gymnasium.make_vec, spec, count, **config.kwargs)
     return partial(gymnasium.make, spec, **config.kwargs)
 

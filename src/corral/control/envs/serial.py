@@ -20,7 +20,7 @@ class SerialEnvs(Envs):
         space = self.observation_codec.space
         self._vector_shape = space.shape if isinstance(space, gymnasium.spaces.Box) else ()
 
-    def close(self) -> None:
+    def _close(self) -> None:
         for env in self._envs:
             env.close()
 
@@ -42,8 +42,18 @@ class SerialEnvs(Envs):
         finals, successes = {}, {}
         for index, action in enumerate(self.action_codec.split(actions)):
             env = self._envs[index]
-            observation, reward, terminal, truncated, info = env.step(action)
-            rewards[index] = reward.item() if isinstance(reward, ndarray) else reward
+            result = env.step(action)
+            try:
+                observation, reward, terminal, truncated, info = result
+                rewards[index] = float(reward.item() if isinstance(reward, ndarray) else reward)
+                has_mask = MASK_KEY in info
+            except (TypeError, ValueError) as error:
+                raise InputError(
+                    "The env's step() must return (observation, reward, terminated, truncated, info), "
+                    f"with one number as the reward and a dict as info ({error})."
+                ) from error
+            if has_mask:
+                self._refuse_stray_mask(info)
             if terminal or truncated:
                 terminated[index], ended[index] = bool(terminal), True
                 finals[index] = self.observation_codec.flatten(observation)
@@ -62,7 +72,6 @@ class SerialEnvs(Envs):
         else:
             self.observations[index] = self.observation_codec.flatten(observation)
         if self.mask_source is None:
-            self._refuse_stray_mask(info)
             return
         if self.mask_source == "method":
             mask = self._envs[index].get_wrapper_attr(MASK_METHOD)()

@@ -10,6 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from numpy import ndarray
 
 from corral.control.envs.base import MASK_KEY, MASK_METHOD, SUCCESS_KEYS, Envs, Step
+from corral.core.errors import InputError
 
 
 class VectorEnvs(Envs):
@@ -22,11 +23,16 @@ class VectorEnvs(Envs):
         if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
             env.unwrapped.envs = [_CopyFinalObservation(inner) for inner in env.unwrapped.envs]
 
-    def close(self) -> None:
-        self._env.close()
+    def _close(self) -> None:
+        try:
+            self._env.close()
+        except (EOFError, OSError, AttributeError):  # Its processes have died, so there is nothing to close.
+            self._env.unwrapped.closed = True
 
     def _reset(self, seed: int) -> None:
         observations, info = self._env.reset(seed=seed)
+        if not isinstance(info, Mapping):
+            raise InputError("The vector env's info must be a dict. Leave out DictInfoToList.")
         self._running = self._all_valid
         self._find_mask_source(info, self._has_mask_method())
         self.observations = self.observation_codec.flatten_batch(observations)

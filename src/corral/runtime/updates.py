@@ -1,0 +1,69 @@
+"""The loop over a batch's minibatches, which every engine and on-policy algorithm shares."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from corral.core.errors import Diverged, InputError
+from corral.core.protocols import Metrics
+from corral.runtime.algorithm import Algorithm
+
+Minibatch = TypeVar("Minibatch")
+
+
+def take_updates(
+    algorithm: Algorithm,
+    minibatches: Iterable[Minibatch],
+    gradient: Callable[[Minibatch], dict[str, float]],
+    step: Callable[[], float],
+    target_kl: float | None,
+) -> Metrics:
+    """Update on each minibatch of every epoch in turn, until one's KL is above `target_kl`.
+
+    `gradient` leaves the gradient in the parameters, and returns metrics that include `loss` and `kl`.
+    `step` returns the gradient's norm, and applies it only if that is finite.
+    """
+    seen, norms = [], []
+    for minibatch in minibatches:
+        metrics = gradient(minibatch)
+        seen.append(metrics)
+        if not math.isfinite(metrics["loss"]):
+            raise _diverged("loss", algorithm, metrics)
+        if target_kl is not None and metrics["kl"] > target_kl:
+            break
+        norms.append(step())
+        if not math.isfinite(norms[-1]):
+            raise _diverged("loss's gradient", algorithm, metrics)
+        algorithm.updates += 1
+    names = dict.fromkeys(name for metrics in seen for name in metrics)
+    return {
+        **{name: sum(metrics.get(name, 0.0) for metrics in seen) / len(seen) for name in names},
+        "last_kl": seen[-1]["kl"] if seen else None,
+        "early_stop": len(norms) < len(seen),
+        "batch_updates": len(norms),
+        "grad_norm": sum(norms) / len(norms) if norms else None,
+    }
+
+
+def total_loss(
+    terms: Mapping[str, Tensor] | Tensor, average: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """From what a `loss` method returned: the number to minimise, and the metrics that make it up."""
+    named = terms if isinstance(terms, Mapping) else {"": terms}
+    is_numeric = all(isinstance(term, Tensor | float | int) for term in named.values())
+    means = {name: average(torch.as_tensor(term).float()) for name, term in named.items() if is_numeric}
+    loss = sum(means.values())
+    if not (isinstance(loss, Tensor) and loss.requires_grad):
+        raise InputError("loss() must return a tensor, or a dict of them, that depends on the prediction.")
+    return loss, {**{f"{name}_loss": mean for name, mean in means.items() if name}, "loss": loss}
+
+
+def _diverged(source: str, algorithm: Algorithm, metrics: Mapping[str, float]) -> Diverged:
+    terms = ", ".join(f"{name}={value:.3g}" for name, value in metrics.items() if name.endswith("loss"))
+    return Diverged(
+        f"The {source} is NaN or infinite at update {algorithm.updates + 1:,} ({terms}). "
+        "Try a lower lr, or check the loss and the scale of rewards."
+    )
