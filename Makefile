@@ -4,7 +4,7 @@ PEERS ?= .venv-peers
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo install test lint benchmark scores
+.PHONY: demo install test lint benchmark-ppo benchmark-grpo scores
 
 demo: $(VENV)/.core
 	run="$$($(BIN)/corral train ppo-cartpole)" && $(BIN)/corral eval "$$run"
@@ -20,8 +20,13 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-benchmark: $(VENV)/.all $(PEERS)/.peers
+benchmark-ppo: $(VENV)/.all $(PEERS)/.peers
 	$(BIN)/python benchmarks/ppo_speed.py --peer-python $(PEERS)/bin/python
+
+benchmark-grpo: $(VENV)/.all $(PEERS)/.peers
+	@test -f "$(GSM8K)" || { echo "Give GSM8K's test.jsonl: make benchmark-grpo GSM8K=FILE"; exit 2; }
+	$(BIN)/python benchmarks/grpo_loss.py $(PEERS)/bin/python
+	$(BIN)/python benchmarks/grpo_speed.py --peer-python $(PEERS)/bin/python --prompts "$(GSM8K)"
 
 scores: $(VENV)/.all
 	$(BIN)/python benchmarks/scores.py

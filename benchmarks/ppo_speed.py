@@ -1,21 +1,17 @@
-"""PPO's speed beside Stable-Baselines3 and SBX. Run it with `make benchmark`, on an idle machine.
+"""PPO's speed beside Stable-Baselines3 and SBX. Run it with `make benchmark-ppo`, on an idle machine.
 
 The libraries take turns, so that a machine's slow spells fall on all of them.
 """
 
 import argparse
-import json
 import os
-import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
-from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
-TRIAL = Path(__file__).with_name("ppo_trial.py")
+from trials import Trial, run_trial
+
 NAMES = {
     "corral-fused": "Corral",
     "corral-torch": "Corral, engine=torch",
@@ -23,33 +19,6 @@ NAMES = {
     "sbx": "SBX",
 }
 PEERS = ("sb3", "sbx")
-MAX_RSS_UNITS_PER_MB = 2**20 if sys.platform == "darwin" else 2**10
-
-
-class Trial(NamedTuple):
-    speed: float
-    start_seconds: float
-    """From launching Python to the end of the first batch's updates."""
-    peak_mb: float
-
-
-def run_trial(python: str, *arguments: object, **environment: str) -> Trial:
-    launched = time.time()
-    with tempfile.TemporaryFile("w+") as errors:
-        process = subprocess.Popen(
-            [python, TRIAL, *map(str, arguments)],
-            stdout=subprocess.PIPE,
-            stderr=errors,
-            text=True,
-            env=os.environ | environment,
-        )
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            errors.seek(0)
-            raise SystemExit(f"The trial {arguments} failed:\n{errors.read()}")
-    result = json.loads(output.splitlines()[-1])
-    return Trial(result["speed"], result["first_batch_at"] - launched, usage.ru_maxrss / MAX_RSS_UNITS_PER_MB)
 
 
 def compare(env: str, peer_python: str, repeats: int, seconds: float) -> None:
@@ -60,7 +29,7 @@ def compare(env: str, peer_python: str, repeats: int, seconds: float) -> None:
             for threads in thread_counts if library in PEERS else ["auto"]:
                 python = peer_python if library in PEERS else sys.executable
                 limit = {"OMP_NUM_THREADS": str(threads)} if library in PEERS else {}
-                trial = run_trial(python, library, env, threads, seconds, seed, **limit)
+                trial = run_trial(python, "ppo_trial.py", library, env, threads, seconds, seed, **limit)
                 trials[library][threads].append(trial)
                 print(f"{env}, {NAMES[library]}, threads {threads}: {trial.speed:,.0f}/s", file=sys.stderr)
 
@@ -71,7 +40,7 @@ def compare(env: str, peer_python: str, repeats: int, seconds: float) -> None:
     print(f"\n| {env} | Threads | Steps/s | Range | x SB3 | x SBX | Peak MB | Cold start, s |")
     print("|---" * 8 + "|")
     for library, threads in best.items():
-        speeds, starts, peaks = zip(*trials[library][threads], strict=True)
+        speeds, starts, peaks, _ = zip(*trials[library][threads], strict=True)
         ratios = [f"{median(speeds) / median_speed(peer, best[peer]):.2f}" for peer in PEERS]
         cells = [
             NAMES[library],
@@ -97,7 +66,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as cache:
         os.environ["NUMBA_CACHE_DIR"] = cache
-        first = run_trial(sys.executable, "corral-fused", options.envs[0], "auto", 0, 0)
+        first = run_trial(sys.executable, "ppo_trial.py", "corral-fused", options.envs[0], "auto", 0, 0)
         print(f"Corral's first start, with compiling: {first.start_seconds:.1f} s, {first.peak_mb:,.0f} MB")
         for env in options.envs:
             compare(env, options.peer_python, options.repeats, options.seconds)

@@ -1,3 +1,4 @@
+import os
 from typing import NamedTuple
 
 import pytest
@@ -5,6 +6,9 @@ from hypothesis import settings
 
 from corral.cli import main
 from corral.core.log import warn_once
+
+# Tests run side by side, and threads that wait for a busy core are many times slower than none.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -21,7 +21,17 @@ def recipe():
 
 @pytest.mark.parametrize(
     "words",
-    ["--help", "train --help", "recipes", "config ppo", "train ppo-cartpole --dry-run", "train ppo gama=1"],
+    [
+        "--help",
+        "train --help",
+        "recipes",
+        "config ppo",
+        "train ppo-cartpole --dry-run",
+        "train ppo gama=1",
+        "config lm_ppo",
+        "train deepscaler --dry-run",
+        "train grpo-arithmetic --dry-run",
+    ],
 )
 def test_help_and_configs_import_no_torch(words):
     code = (

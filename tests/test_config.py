@@ -55,7 +55,7 @@ def test_a_config_is_frozen_and_replace_validates_and_merges():
     ids=lambda config: config.label(),
 )
 def test_round_trips(config):
-    assert PPOConfig.from_dict(config.to_dict()) == PPOConfig.from_yaml(config.to_yaml()) == config
+    assert type(config).from_dict(config.to_dict()) == type(config).from_yaml(config.to_yaml()) == config
 
 
 @given(plain_data)
@@ -149,6 +149,9 @@ def test_a_file_reference_is_found_beside_its_recipe(tmp_path):
     write("team/world.py", "")
     config = load_config(write("team/a.yaml", "algorithm: ppo\nenv: world.py:make\n"))
     assert config.env.id == f"{tmp_path}/team/world.py:make"
+    write("team/rows.csv", "")
+    config = load_config(write("team/b.yaml", "extends: grpo-arithmetic\ndata: rows.csv\nmodel: ./\n"))
+    assert (config.data.path, config.model.name) == (f"{tmp_path}/team/rows.csv", f"{tmp_path}/team")
 
 
 def test_a_callable_is_stored_as_a_reference():

@@ -167,7 +167,7 @@ def test_acting_without_the_mask_it_was_trained_with_warns(capsys):
     assert "trained with action masks" in capsys.readouterr().err
 
 
-@pytest.mark.filterwarnings("ignore:env.id cannot be imported")
+@pytest.mark.filterwarnings("ignore:The code in `env`")
 @pytest.mark.parametrize(("make", "count"), [(gym.make, 2), (gym.make, 1), (gym.make_vec, 1)])
 def test_a_factory_that_returns_one_env_again_is_refused(make, count):
     env = make("CartPole-v1")

@@ -119,7 +119,7 @@ for fatal in itertools.count():
     if os.wait()[1] != signal.SIGKILL:
         break
 """
-    python(code, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    python(code)
     cases = sorted(Path.cwd().glob("case-*"))
     assert len(cases) > 30
     for case in cases:

@@ -176,7 +176,7 @@ def test_a_refused_resume_changes_nothing(change, message):
 
 
 def test_a_lambda_trains_with_a_warning_and_resumes_when_passed_again():
-    with pytest.warns(UserWarning, match="env.id cannot be imported"):
+    with pytest.warns(UserWarning, match="`env` cannot be imported"):
         run = corral.train(small(env=lambda: toys.Counter()))
     assert corral.load_policy(run).act([0, 0]) in (0, 1)
     with pytest.raises(InputError, match="Pass it again"):
@@ -216,7 +216,7 @@ def test_a_failed_evaluation_loses_no_training():
 
     with (
         pytest.raises(RuntimeError, match="judge is out"),
-        pytest.warns(UserWarning, match="algorithm cannot"),
+        pytest.warns(UserWarning, match="`algorithm` cannot"),
     ):
         corral.train(small(algorithm=Unjudged, eval={"episodes": 1}), "a")
     assert saved_steps("a") == [96]
@@ -270,6 +270,12 @@ def test_a_missing_extra_names_its_install_command(extra, change, monkeypatch):
     with pytest.raises(InputError, match=rf'pip install "corral\[{extra}\]"'):
         corral.train(small(**change))
     assert not Path("runs").exists()
+
+
+def test_language_models_name_their_extra(monkeypatch, cli):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    outcome = cli("train", "grpo-arithmetic")
+    assert outcome.status == 2 and 'pip install "corral[llm]"' in outcome.err
 
 
 def test_another_package_adds_an_algorithm_through_an_entry_point(tmp_path, monkeypatch, cli):

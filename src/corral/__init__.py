@@ -4,6 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from corral.algorithms.grpo.algorithm import GRPO as GRPO
+    from corral.algorithms.grpo.config import GRPOConfig as GRPOConfig
+    from corral.algorithms.lm_ppo.algorithm import LMPPO as LMPPO
+    from corral.algorithms.lm_ppo.config import LMPPOConfig as LMPPOConfig
     from corral.algorithms.ppo.algorithm import PPO as PPO
     from corral.algorithms.ppo.config import PPOConfig as PPOConfig
     from corral.core.errors import CorralError as CorralError
@@ -12,12 +16,17 @@ if TYPE_CHECKING:
     from corral.pipeline import resume as resume
     from corral.pipeline import train as train
     from corral.runtime.callbacks import Callback as Callback
+    from corral.runtime.policies import export as export
     from corral.runtime.policies import load_policy as load_policy
     from corral.runtime.run import Run as Run
     from corral.scoring import evaluate as evaluate
 
 # Names load on first use, so that configs and `--help` never wait for torch.
 _MODULES = {
+    "GRPO": "algorithms.grpo.algorithm",
+    "GRPOConfig": "algorithms.grpo.config",
+    "LMPPO": "algorithms.lm_ppo.algorithm",
+    "LMPPOConfig": "algorithms.lm_ppo.config",
     "PPO": "algorithms.ppo.algorithm",
     "PPOConfig": "algorithms.ppo.config",
     "Callback": "runtime.callbacks",
@@ -25,6 +34,7 @@ _MODULES = {
     "InputError": "core.errors",
     "Run": "runtime.run",
     "evaluate": "scoring",
+    "export": "runtime.policies",
     "load_config": "core.recipes",
     "load_policy": "runtime.policies",
     "resume": "pipeline",
@@ -36,6 +46,8 @@ __all__ = list(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'corral' has no attribute {name!r}")
+    if _MODULES[name].endswith(".algorithm"):
+        import_module("corral.core.registry").require_extra_of(_MODULES[name].split(".")[1])
     return getattr(import_module(f"corral.{_MODULES[name]}"), name)
 
 

@@ -1,10 +1,13 @@
-"""The one loop: build, restore, step, evaluate, log, checkpoint, stop."""
+"""The one loop: build, restore, step, evaluate, log, checkpoint, stop.
+
+Under torchrun it runs once on each rank. The leader writes and decides, so all ranks stop together.
+"""
 
 import math
-import time
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +16,12 @@ from corral.core.config import RunConfig
 from corral.core.errors import CorralError, InputError, Interrupted, suggest
 from corral.core.log import log
 from corral.core.protocols import Metrics
+from corral.runtime import ranks
 from corral.runtime.callbacks import Callback
-from corral.runtime.checkpoints import Checkpoint, Manifest
+from corral.runtime.checkpoints import Checkpoint
 from corral.runtime.progress import Progress, figure
+from corral.runtime.recorder import Recorder
 from corral.runtime.run import PathLike, Run, RunFolder, unused_path
-from corral.runtime.seeds import derive_seed
 from corral.runtime.signals import StopSignals
 from corral.runtime.trackers import trackers
 
@@ -33,45 +37,42 @@ def train(config: RunConfig, out: PathLike | None = None, *, callbacks: Sequence
         )
     config = config.replace(name=config.label())
     if out is not None:
-        RunFolder(out).refuse_if_occupied()
+        ranks.lead(RunFolder(out).refuse_if_occupied)
     hooks = _hooks(config, callbacks)
-    _warn_of_unimportable_code(config)
     # Building comes first, so that bad input leaves no folder behind.
-    with StopSignals() as signals, closing(config.build()) as algorithm:
-        folder = RunFolder(unused_path(config.label()) if out is None else out)
-        with folder.locked():
+    with StopSignals() as signals, closing(config.build()) as algorithm, ExitStack() as lock:
+
+        def create() -> Path:
+            folder = RunFolder(unused_path(config.label()) if out is None else out)
+            lock.enter_context(folder.locked())
             folder.refuse_if_occupied()
             folder.write_start(config, steps=0)
-            log.info(f"Training {config.label()} in {folder.path}")
-            _Loop(folder, config, algorithm, hooks, signals, None).run()
-    return Run(folder.path)
+            return folder.path
+
+        path = ranks.lead(create)
+        log.info(f"Training {config.label()} in {path}")
+        _Loop(RunFolder(path), config, algorithm, hooks, signals, None).run()
+    return Run(path)
 
 
 def resume(run: PathLike, /, *, callbacks: Sequence[Callback] = (), **overrides: Any) -> Run:
     """Go on from a run's latest whole checkpoint. Overrides become part of its config."""
     folder = RunFolder.open(run)
-    with StopSignals() as signals, folder.locked():
+    with StopSignals() as signals, ExitStack() as lock:
+        ranks.lead(lambda: lock.enter_context(folder.locked()))
         config = folder.read_config(overrides)
-        start, damaged = folder.checkpoints.survey()
+        start, damaged = ranks.lead(folder.checkpoints.survey)
         if start:
             _review_changes(folder, config)
-            is_same_task = start.manifest.task == config.task()
-            score = start.manifest.score if is_same_task else None
+            score = start.manifest.score if start.manifest.task == config.task() else None
             if reason := _stop_rule(config, start.manifest.steps, start.manifest.seconds, score):
                 log.info(f"{folder.path} has already reached {reason}. Raise that to train on.")
                 return Run(folder.path)
         hooks = _hooks(config, callbacks)
-        _warn_of_unimportable_code(config)
         with closing((config.replace(init_from=None) if start else config).build()) as algorithm:
-            if start:
-                algorithm.load_state_dict(start.read_all())
+            ranks.gather(lambda: algorithm.load_state_dict(start.read_all()) if start else None)
             # Only now that the run can go on is anything in its folder changed.
-            folder.checkpoints.tidy(damaged)
-            if start:
-                folder.metrics.rewind(algorithm.steps)
-            else:
-                folder.metrics.set_aside()
-            folder.write_start(config, algorithm.steps)
+            ranks.lead(lambda: folder.rewind(config, start, damaged))
             origin = f"checkpoint {start.path.name}" if start else "the start, as it has no checkpoint"
             log.info(f"Resuming {folder.path} from {origin}")
             _Loop(folder, config, algorithm, hooks, signals, start).run()
@@ -88,82 +89,76 @@ class _Loop:
         signals: StopSignals,
         start: Checkpoint | None,
     ) -> None:
-        self.folder, self.config, self.algorithm, self.signals = folder, config, algorithm, signals
-        self.saved = start
-        self.score: float | None = None
-        """Of the policy as it is now."""
-        self.best = folder.checkpoints.best(config.task())
+        self.config, self.algorithm, self.signals = config, algorithm, signals
         self.seconds = start.manifest.seconds if start else 0.0
         progress = [Progress(config, algorithm.steps, self.seconds)] if config.log.progress else []
-        self.callbacks = [*callbacks, *progress]
+        self.recorder = Recorder(folder, config, algorithm, [*callbacks, *progress], start)
+        self.how_to_resume = f"corral resume {folder.shell_path}"
 
     def run(self) -> None:
-        how_to_resume = f"corral resume {self.folder.shell_path}"
         try:
             with ExitStack() as endings:
-                for callback in self.callbacks:
-                    callback.on_start(Run(self.folder.path), self.algorithm)
-                    endings.callback(callback.on_end)
+                ranks.lead(lambda: self.recorder.open(endings))
                 reason = self._advance_until_stopped()
         except Exception as error:
-            error.add_note(self._after_failure(how_to_resume))
+            if ranks.is_leader():
+                error.add_note(self._after_failure())
             raise
         progress = f"{self.algorithm.steps:,} steps in {self.seconds:,.1f} s"
         if reason:
             log.info(f"Stopped at {reason}, after {progress}.{self._describe_best()}")
         else:
-            log.info(f"Interrupted and saved, after {progress}. Go on with: {how_to_resume}")
+            log.info(f"Interrupted and saved, after {progress}. Go on with: {self.how_to_resume}")
         if self.signals.received:
             raise Interrupted(self.signals.received)
 
     def _advance_until_stopped(self) -> str | None:
         """The stop rule that ended the run, or None if a signal did."""
-        self._origin = time.perf_counter() - self.seconds
-        self._next_save = self.seconds + self.config.checkpoint.every_seconds
         try:
-            while not self.signals.received:
-                if reason := self._advance():
-                    return reason
+            reason = None
+            if self.config.eval.at_start and not self.recorder.saved:
+                reason = self._conclude(self._row({self.config.headline: None}), None, is_due=True)
+            while not reason and not self._is_signalled():
+                reason = self._advance()
         except BaseException:
-            if not self.algorithm.failed_intact:
-                raise
-            if not self.signals.received:  # A signal to the whole process group kills an env's processes too.
-                self._save()
-                raise
-        self._save()
-        return None
+            if self.algorithm.failed_intact and ranks.is_leader():
+                self.recorder.save()
+            # A signal to the whole process group kills an env's processes too, and that is no failure.
+            if self.algorithm.failed_intact and self.signals.received:
+                return None
+            raise
+        ranks.lead(self.recorder.save)
+        return reason
 
     def _advance(self) -> str | None:
-        config, algorithm = self.config, self.algorithm
-        evaluations_before = algorithm.steps // config.eval.every_steps
-        metrics = algorithm.step()
-        row = {"steps": algorithm.steps, "updates": algorithm.updates, "seconds": self._tick(), **metrics}
-        wishes = [callback.on_step(row) for callback in self.callbacks]
-        reason = (
-            "a callback's request" if any(wishes) else _stop_rule(config, algorithm.steps, self.seconds, None)
-        )
+        algorithm, every_steps = self.algorithm, self.config.eval.every_steps
+        evaluations_before = algorithm.steps // every_steps
+        row = self._row(algorithm.step())
+        if ranks.lead(lambda: self.recorder.review(row)):
+            reason: str | None = "a callback's request"
+        else:
+            reason = _stop_rule(self.config, algorithm.steps, self.seconds, None)
+        return self._conclude(row, reason, is_due=algorithm.steps // every_steps > evaluations_before)
 
-        self.score = None
-        is_due = reason or algorithm.steps // config.eval.every_steps > evaluations_before
+    def _conclude(self, row: Metrics, reason: str | None, is_due: bool) -> str | None:
+        """Evaluate if it is time, record the row, and return any reason to stop."""
+        score = None
         try:
-            if config.eval.episodes and is_due:
-                with algorithm.collecting():
-                    self.score = self._evaluate(row)
-        finally:
-            self._log(row)
-
-        reason = reason or _stop_rule(config, algorithm.steps, self.seconds, self.score)
-        best_score = self.best.manifest.score if self.best else None
-        is_best = self.score is not None and (best_score is None or self.score >= best_score)
-        if reason or is_best or self.seconds >= self._next_save:
-            self._save()
-            self.best = self.saved if is_best else self.best
+            if self.config.eval.episodes and (is_due or reason):
+                with self.algorithm.collecting():
+                    score = self._evaluate(row)
+        except BaseException:
+            if ranks.is_leader():
+                self.recorder.record(row, None, is_last=False)
+            raise
+        reason = reason or _stop_rule(self.config, self.algorithm.steps, self.seconds, score)
+        ranks.lead(lambda: self.recorder.record(row, score, is_last=reason is not None))
         return reason
 
     def _evaluate(self, row: Metrics) -> float:
         """Add an evaluation to `row`. Each plays the same episodes, so that scores can be compared."""
         settings, started = self.config.eval, self.seconds
-        outcomes = self.algorithm.evaluate(settings.episodes, derive_seed(self.config.seed, "selection"))
+        outcomes = self.algorithm.evaluate(settings.episodes, self.algorithm.selection_seed)
         if settings.metric not in outcomes:
             raise InputError(f"Unknown eval.metric '{settings.metric}'.{suggest(settings.metric, outcomes)}")
         row |= {f"eval_{name}": fmean(values) for name, values in outcomes.items()}
@@ -172,47 +167,35 @@ class _Loop:
             raise CorralError(f"The evaluation's {settings.metric} is {score}.")
         return score
 
-    def _log(self, row: Metrics) -> None:
-        self.folder.metrics.append(row)
-        for callback in self.callbacks:
-            callback.on_log(row)
-
-    def _save(self) -> None:
-        algorithm = self.algorithm
-        if self.saved and self.saved.manifest.steps == algorithm.steps:
-            return
-        manifest = Manifest(
-            steps=algorithm.steps,
-            updates=algorithm.updates,
-            seconds=self.seconds,
-            policy=algorithm.policy.kind,
-            score=self.score,
-            task=self.config.task(),
-        )
-        self.folder.metrics.sync()  # A checkpoint must never be ahead of the metrics.
-        self.saved = self.folder.checkpoints.save(
-            algorithm.state_dict(), manifest, self.config.checkpoint.keep
-        )
-        self._next_save = time.perf_counter() - self._origin + self.config.checkpoint.every_seconds
-        for callback in self.callbacks:
-            callback.on_checkpoint(self.saved.path)
+    def _row(self, metrics: Metrics) -> Metrics:
+        return {
+            "steps": self.algorithm.steps,
+            "updates": self.algorithm.updates,
+            "seconds": self._tick(),
+            **metrics,
+        }
 
     def _tick(self) -> float:
-        self.seconds = time.perf_counter() - self._origin
+        self.seconds = ranks.lead(self.recorder.seconds)
         return self.seconds
 
-    def _after_failure(self, how_to_resume: str) -> str:
-        saved = self.saved.manifest if self.saved else None
+    def _is_signalled(self) -> bool:
+        if number := max(ranks.gather(lambda: self.signals.received or 0)):
+            self.signals.received = number
+        return bool(number)
+
+    def _after_failure(self) -> str:
+        saved = self.recorder.saved
         if saved and _stop_rule(self.config, saved.steps, saved.seconds, saved.score):
-            return f"Training is done and saved: corral eval {self.folder.shell_path} --checkpoint latest"
+            return f"Training is saved: corral eval {self.recorder.folder.shell_path} --checkpoint latest"
         origin = f"the checkpoint at {saved.steps:,} steps" if saved else "the start"
-        return f"Once that is fixed, go on from {origin} with: {how_to_resume}"
+        return f"Once that is fixed, go on from {origin} with: {self.how_to_resume}"
 
     def _describe_best(self) -> str:
-        if self.best is None:
-            return ""
-        best = self.best.manifest
-        return f" Best {self.config.eval.metric}: {figure(best.score)}, at {best.steps:,} steps."
+        best = self.recorder.best
+        return (
+            f" Best {self.config.eval.metric}: {figure(best.score)}, at {best.steps:,} steps." if best else ""
+        )
 
 
 def _stop_rule(config: RunConfig, steps: int, seconds: float, score: float | None) -> str | None:
@@ -224,19 +207,21 @@ def _stop_rule(config: RunConfig, steps: int, seconds: float, score: float | Non
 
 
 def _hooks(config: RunConfig, callbacks: Sequence[Callback]) -> list[Callback]:
+    """The callbacks of a run, after the checks that need no algorithm."""
     if not isinstance(callbacks, Sequence) or not all(isinstance(item, Callback) for item in callbacks):
         raise InputError("callbacks must be a list of instances of corral.Callback.")
-    return [*callbacks, *trackers(config.log)]
-
-
-def _warn_of_unimportable_code(config: RunConfig) -> None:
-    for key, value in config.dotted_values():
-        if callable(value):
+    for key, value in config.to_dict().items():
+        # Only a live object turns into that mark. One that is already stored is an error, when it is needed.
+        if references.UNIMPORTABLE in repr(value) and references.UNIMPORTABLE not in repr(
+            getattr(config, key)
+        ):
             warnings.warn(
-                f"{key} cannot be imported by another process, so resuming or evaluating this run needs it "
-                "passed again. Define it at the top level of a file (a script also needs a __main__ guard).",
+                f"The code in `{key}` cannot be imported by another process, so resuming or evaluating this "
+                "run needs it passed again. Define it at the top level of a file (a script also needs a "
+                "__main__ guard).",
                 stacklevel=3,
             )
+    return [*callbacks, *trackers(config.log)]
 
 
 def _review_changes(folder: RunFolder, config: RunConfig) -> None:

@@ -48,6 +48,7 @@ def evaluate(
     found = find_policy(Path(run).expanduser(), checkpoint)
     with preserved_globals(), closing(config.for_evaluation().build()) as algorithm:
         algorithm.policy.load_state_dict(found.read("policy"))
+        algorithm.steps = found.manifest.steps  # Schedules stand where they did.
         outcomes = algorithm.evaluate(episodes, derive_seed(config.seed, "held out"))
     metric = config.eval.metric
     if metric not in outcomes:

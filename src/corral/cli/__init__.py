@@ -12,7 +12,7 @@ from corral.core.errors import CorralError, InputError, Interrupted
 
 app = App(
     name="corral",
-    help="Train, resume and evaluate reinforcement-learning policies.",
+    help="Train, resume, evaluate and export reinforcement-learning policies.",
     default_parameter=Parameter(negative=()),
     result_action="return_value",
     suppress_keyboard_interrupt=False,
@@ -20,8 +20,9 @@ app = App(
 app.command(runs.train, sort_key=1)
 app.command(runs.resume, sort_key=2)
 app.command(runs.evaluate, name="eval", sort_key=3)
-app.command(catalog.recipes, sort_key=4)
-app.command(catalog.config, sort_key=5)
+app.command(runs.export, sort_key=4)
+app.command(catalog.recipes, sort_key=5)
+app.command(catalog.config, sort_key=6)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from corral.core.errors import InputError
+from corral.runtime import ranks
 
 
 def train(
@@ -50,7 +51,8 @@ def train(
     for planned, folder in plans:
         with _stdout_to_stderr():
             run = pipeline.train(planned, folder)
-        print(run.path, flush=True)
+        if ranks.is_leader():
+            print(run.path, flush=True)
 
 
 def resume(run: Path, /, *overrides: str) -> None:
@@ -83,6 +85,8 @@ def evaluate(
     changes = _keys(overrides, reserved=["episodes", "checkpoint"])
     with _stdout_to_stderr():
         score = scoring.evaluate(run, episodes=episodes, checkpoint=checkpoint, **changes)
+    if not ranks.is_leader():
+        return
     if json:
         print(json_format.dumps(dataclasses.asdict(score)))
     elif score.low is None:
@@ -90,6 +94,20 @@ def evaluate(
     else:
         interval = f"95% interval {figure(score.low)} to {figure(score.high)}"
         print(f"{score.metric} {figure(score.mean)} ({interval}) over {score.episodes} episodes")
+
+
+def export(run: Path, /, *, out: Path, checkpoint: str = "best", merge_lora: bool = False) -> None:
+    """Write a language model as a folder that plain transformers loads.
+
+    Args:
+        run: The run's folder.
+        out: The new folder.
+        checkpoint: best, latest, or a checkpoint's folder.
+        merge_lora: Write a whole model with LoRA merged in, instead of the adapter alone.
+    """
+    from corral.runtime import policies
+
+    print(policies.export(run, out, checkpoint=checkpoint, merge_lora=merge_lora))
 
 
 def _keys(overrides: tuple[str, ...], reserved: list[str]) -> dict[str, Any]:

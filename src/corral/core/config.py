@@ -49,6 +49,8 @@ class EvalConfig(Section):
     """What decides the best checkpoint and stop.reward."""
     every_steps: Count = 20_000
     """Steps between evaluations. The end is always evaluated."""
+    at_start: bool = False
+    """Also evaluate before the first step, as a baseline."""
     episodes: Annotated[int, at_least(0)] = 10
     """Episodes in each evaluation during training; 0 for no evaluation."""
 
@@ -126,6 +128,8 @@ class RunConfig(Section):
     def _check_stop_rules(self) -> Self:
         if self.stop.reward is not None and self.eval.episodes == 0:
             raise ValueError("stop.reward is judged by evaluation, so eval.episodes must be at least 1.")
+        if self.eval.at_start and self.eval.episodes == 0:
+            raise ValueError("eval.at_start needs an evaluation, so eval.episodes must be at least 1.")
         for key, value in self.dotted_values():
             if not isinstance(value, Schedule):
                 continue

@@ -1,6 +1,7 @@
 """From a recipe and its overrides to a config."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from corral.core.errors import InputError, suggest
 
 BUILT_IN_FOLDER = Path(__file__).parents[1] / "recipes"
 MAX_EXTENDS = 16
+
+_PATH = re.compile(r"\.\.?/.*|.*\.[A-Za-z]\w*")
 
 Layer = Mapping[str, Any]
 
@@ -88,11 +91,13 @@ def _recipe_layers(recipe: str, folder: Path, children: tuple[Path, ...]) -> lis
 
 
 def _anchored(value: Any, folder: Path) -> Any:
-    """Point `file.py:name` at the file beside the recipe, where there is one."""
+    """Point `file.py:name`, `file.ending` and `./folder` at what lies beside the recipe, if anything does."""
     if isinstance(value, dict):
         return {key: _anchored(item, folder) for key, item in value.items()}
     if isinstance(value, list):
         return [_anchored(item, folder) for item in value]
     if isinstance(value, str) and (file := references.file_of(value)) and (folder / file).is_file():
         return references.anchor(value, folder)
+    if isinstance(value, str) and _PATH.fullmatch(value) and os.path.exists(folder / value):  # noqa: PTH110
+        return str((folder / value).resolve())
     return value

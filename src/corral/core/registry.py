@@ -3,16 +3,28 @@
 from importlib.metadata import entry_points
 from typing import Any
 
-from corral.core.errors import InputError, suggest
+from corral.core.errors import InputError, require_extra, suggest
 from corral.core.references import is_code, resolve, to_text
 
 ENTRY_POINT_GROUP = "corral.algorithms"
 
-ALGORITHMS = {"ppo": "PPO"}
+ALGORITHMS = {"ppo": "PPO", "grpo": "GRPO", "lm_ppo": "LMPPO"}
 """Name to class. `algorithms/<name>/` holds the class in algorithm.py and `<class>Config` in config.py."""
 
-POLICIES = {"actor_critic": "corral.control.policy:ActorCriticPolicy"}
+POLICIES = {
+    "actor_critic": "corral.control.policy:ActorCriticPolicy",
+    "language": "corral.language.policy:LanguagePolicy",
+}
 """The kinds of policy that load without `trust_code`. Checkpoints store these names."""
+
+_EXTRAS = {"grpo": "llm", "lm_ppo": "llm", "language": "llm"}
+_EXTRA_MODULES = {"llm": "peft"}
+
+
+def require_extra_of(name: str) -> None:
+    """Check for the extra that an algorithm or a kind of policy needs, if any."""
+    if extra := _EXTRAS.get(name):
+        require_extra(extra, module=_EXTRA_MODULES[extra], needed_by=name)
 
 
 def algorithm_names() -> list[str]:
@@ -26,6 +38,7 @@ def algorithm_class(algorithm: Any) -> Any:
     elif not isinstance(algorithm, str):
         raise InputError(f"algorithm must be a name or file.py:Class (got {algorithm!r}).")
     elif algorithm in ALGORITHMS:
+        require_extra_of(algorithm)
         found = resolve(f"corral.algorithms.{algorithm}.algorithm:{ALGORITHMS[algorithm]}", "algorithm")
     elif points := entry_points(group=ENTRY_POINT_GROUP, name=algorithm):
         found = resolve(points[algorithm].value, "algorithm")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Tag
+from pydantic import BeforeValidator, Discriminator, Tag
 
 from corral.core.fields import Count, NonNegative, at_least
 from corral.core.section import Section
@@ -41,3 +41,35 @@ Scheduled = Annotated[
     Annotated[NonNegative, Tag("<constant>")] | Annotated[Schedule, Tag("<schedule>")], Discriminator(_branch)
 ]
 """A number, or a schedule."""
+
+
+def _stage_branch(value: Any) -> str:
+    return "<stages>" if isinstance(value, list | tuple | Mapping) else "<constant>"
+
+
+def _in_order(stages: Any) -> Any:
+    try:
+        steps = [int(step) for step, _ in stages]
+    except (TypeError, ValueError):
+        steps = []
+    if isinstance(stages, Mapping) or steps[:1] != [0] or steps != sorted(set(steps)):
+        raise ValueError(
+            "must be a number, or [step, value] pairs that rise from step 0: [[0, 64], [100, 128]]"
+        )
+    return stages
+
+
+Staged = Annotated[
+    Annotated[Count, Tag("<constant>")]
+    | Annotated[tuple[tuple[int, Count], ...], BeforeValidator(_in_order), Tag("<stages>")],
+    Discriminator(_stage_branch),
+]
+"""A whole number, or [step, value] pairs in which each value holds from its step on."""
+
+
+def stages(setting: Staged) -> tuple[tuple[int, int], ...]:
+    return ((0, setting),) if isinstance(setting, int) else setting
+
+
+def staged(setting: Staged, step: int) -> int:
+    return [value for start, value in stages(setting) if start <= step][-1]

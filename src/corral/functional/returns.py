@@ -26,3 +26,20 @@ def generalized_advantages(
     for t in reversed(range(len(rewards) - 1)):
         advantages[t] += decays[t] * advantages[t + 1]
     return advantages
+
+
+def group_advantages(rewards: Tensor, *, leave_one_out: bool, normalize: bool) -> Tensor:
+    """How much better each of one prompt's completions is than the others (Shao et al. 2024).
+
+        A_i = (r_i - mean(r)) / (std(r) + 1e-4)
+
+    `leave_one_out` takes the mean over the others alone (Ahmadian et al. 2024), and `normalize` divides.
+    A reward of NaN is unknown: it is in no mean, and its advantage is 0. Equal rewards give exactly 0.
+    """
+    known = rewards[~rewards.isnan()]
+    if len(known) < 2 or known.min() == known.max():
+        return torch.zeros_like(rewards)
+    advantages = (rewards - known.mean()).nan_to_num()
+    if leave_one_out:
+        advantages *= len(known) / (len(known) - 1)
+    return advantages / (known.std() + 1e-4) if normalize else advantages

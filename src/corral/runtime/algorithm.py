@@ -11,18 +11,26 @@ import numpy as np
 from corral.core.config import RunConfig
 from corral.core.errors import Diverged, InputError
 from corral.core.protocols import Metrics, Outcomes, Policy, State
-from corral.runtime import randomness
+from corral.runtime import randomness, ranks
 from corral.runtime.policies import find_policy
+from corral.runtime.seeds import derive_seed
 
 
 class Algorithm(ABC):
     config_class: ClassVar[type[RunConfig]]
+    is_data_parallel: ClassVar[bool] = False
+    """Whether its ranks share the work under torchrun, and all hold the same state."""
 
     policy: Policy
     """What is being trained. It changes with every `step`."""
 
     def __init__(self, config: Any) -> None:
+        if ranks.count() > 1 and not self.is_data_parallel:
+            raise InputError(f"{type(self).__name__} trains in one process. Run it without torchrun.")
+        ranks.join()
         self.config = config
+        self.selection_seed = derive_seed(config.seed, "selection")
+        """The seed of evaluations during training. Any other gives other episodes."""
         self.steps = 0
         self.updates = 0
         """Optimiser steps really taken."""

@@ -3,11 +3,13 @@
 import inspect
 import os
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from corral.core import references, registry
 from corral.core.errors import InputError, suggest
 from corral.core.log import log
+from corral.runtime import files
 from corral.runtime.checkpoints import MANIFEST, Checkpoint
 from corral.runtime.run import PathLike, RunFolder
 
@@ -20,7 +22,7 @@ def load_policy(
     `checkpoint` is `best`, `latest` or a path. Code that the run names, such as its own network, is imported
     only with `trust_code=True`; or pass the object itself, as in `network=MyNetwork`.
     """
-    found = find_policy(Path(run), checkpoint)
+    found = find_policy(Path(run).expanduser(), checkpoint)
     kind = found.manifest.policy
     if kind not in registry.POLICIES and not references.is_reference(kind):
         raise InputError(f"{found.path} holds a policy of the kind '{kind}', which needs a later Corral.")
@@ -28,11 +30,28 @@ def load_policy(
         raise InputError(
             f"This policy is a {kind}. Loading it runs that code: pass trust_code=True to allow it."
         )
+    registry.require_extra_of(kind)
     policy_class = references.resolve(registry.POLICIES.get(kind, kind), "policy")
     known = set(inspect.signature(policy_class.from_state).parameters) - {"state"}
     for name in code.keys() - known:
         raise InputError(f"load_policy has no argument '{name}' for this policy.{suggest(name, known)}")
     return policy_class.from_state(found.read("policy"), trust_code=trust_code, **code)
+
+
+def export(run: PathLike, out: PathLike, *, checkpoint: PathLike = "best", merge_lora: bool = False) -> Path:
+    """Write a run's policy to the new path `out`, in a form that loads without Corral."""
+    path = Path(out).expanduser()
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise InputError(f"{path} already exists. Give --out a new path.")
+    policy = load_policy(run, checkpoint)
+    if not hasattr(policy, "export"):
+        raise InputError("Only language models can be exported. Use this policy through corral.load_policy.")
+    with files.writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=files.TEMPORARY_PREFIX, dir=path.absolute().parent) as drafts:
+            policy.export(Path(drafts, "export"), merge_lora=merge_lora)
+            Path(drafts, "export").rename(path)
+    return path
 
 
 def find_policy(run: Path, checkpoint: PathLike = "best") -> Checkpoint:

@@ -65,14 +65,14 @@ class Progress(Callback):
     def _describe(self, row: Metrics) -> str:
         stop, headline = self._config.stop, self._config.headline
         speed = (row["steps"] - self._start[0]) / (row["seconds"] - self._start[1])
-        waits = [(stop.steps - row["steps"]) / speed] if stop.steps else []
+        waits = [(stop.steps - row["steps"]) / speed] if stop.steps and speed else []
         waits += [stop.seconds - row["seconds"]] if stop.seconds else []
         parts = [
             f"{row['steps']:,} steps",
             f"{headline.removeprefix('episode_')} {figure(row.get(headline))}",
         ]
         parts += [f"eval {figure(self._score)}"] if self._score is not None else []
-        parts += [f"{speed:,.0f}/s" if speed >= 10 else f"{1 / speed:.2f} s/step"]
+        parts += [f"{speed:,.0f}/s" if speed >= 10 else f"{1 / speed:.2f} s/step"] if speed else []
         parts += [f"{timedelta(seconds=round(min(max(min(waits), 0), 1e12)))} left"] if waits else []
         return "  ".join(parts)
 

@@ -19,7 +19,7 @@ from corral.core.log import warn_once
 from corral.core.protocols import Metrics
 from corral.core.recipes import config_from, read_layer
 from corral.runtime import files
-from corral.runtime.checkpoints import Checkpoints
+from corral.runtime.checkpoints import Checkpoint, Checkpoints
 from corral.runtime.metrics import MetricsFile
 from corral.runtime.provenance import describe_start
 
@@ -131,6 +131,15 @@ class RunFolder:
 
     def stored_config(self) -> dict[str, Any]:
         return read_layer(self._absolute / CONFIG)
+
+    def rewind(self, config: RunConfig, start: Checkpoint | None, damaged: list[Path]) -> None:
+        """Make the folder ready to go on from `start`."""
+        self.checkpoints.tidy(damaged)
+        if start:
+            self.metrics.rewind(start.manifest.steps)
+        else:
+            self.metrics.set_aside()
+        self.write_start(config, start.manifest.steps if start else 0)
 
     def write_start(self, config: RunConfig, steps: int) -> None:
         """Record a start or a resume. The config comes last: with it, the folder is a run."""

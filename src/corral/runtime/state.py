@@ -43,12 +43,12 @@ def _detach_tensors(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> 
     """`value` as JSON, with each tensor moved to `tensors` under its path."""
     if isinstance(value, torch.Tensor | np.ndarray):
         name = path if path not in tensors else f"{path}#{len(tensors)}"
-        # Copies, because safetensors refuses two names for the same memory.
-        if isinstance(value, np.ndarray):
-            tensors[name] = torch.from_numpy(value.copy())
-            return {"$array": name}
-        tensors[name] = value.detach().to("cpu", copy=True).contiguous()
-        return {"$tensor": name}
+        tensor = torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value.detach().cpu()
+        # safetensors refuses two names for the same memory. Copying all would double a large model's memory.
+        memory = tensor.untyped_storage().data_ptr()
+        is_shared = any(memory == other.untyped_storage().data_ptr() for other in tensors.values())
+        tensors[name] = (tensor.clone() if is_shared else tensor).contiguous()
+        return {"$array" if isinstance(value, np.ndarray) else "$tensor": name}
     if isinstance(value, Mapping):
         items = {
             key: _detach_tensors(item, f"{path}/{key}".lstrip("/"), tensors) for key, item in value.items()

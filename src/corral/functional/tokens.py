@@ -1,0 +1,29 @@
+"""Maths over a vocabulary."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def token_log_probs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+    """log softmax(logits / temperature) at `tokens`, in float32. [n, vocabulary] and [n] to [n]."""
+    scaled = logits.float() if temperature == 1 else logits.float() / temperature
+    return -torch.nn.functional.cross_entropy(scaled, tokens, reduction="none")
+
+
+def sample_tokens(logits: Tensor, uniforms: Tensor, temperature: float) -> Tensor:
+    """The token at each row's quantile in `uniforms`, or at temperature 0 the likeliest.
+
+    One number a row makes a row's samples independent of the rows beside it.
+    """
+    if temperature == 0:
+        return logits.argmax(-1)
+    cumulative = (logits.float() / temperature).softmax(-1).cumsum(-1)
+    chosen = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
+    return chosen.squeeze(1).clamp(max=logits.shape[-1] - 1)
+
+
+def pass_at_k(samples: int, passed: int, k: int) -> float:
+    """The chance that `k` of the samples, drawn without replacement, hold a pass (Chen et al. 2021)."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)

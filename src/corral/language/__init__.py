@@ -1,0 +1,1 @@
+"""What language-model algorithms share: models, generation, prompts and rewards."""

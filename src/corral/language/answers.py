@@ -1,0 +1,114 @@
+"""Finding the final answer in a piece of maths, and comparing two answers in bounded time."""
+
+import atexit
+import json
+import re
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from decimal import Decimal
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from corral.core.errors import CorralError, require_extra
+
+MAX_ANSWER_CHARACTERS = 1000
+
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+_NUMBER = re.compile(rf"(-?)\\?\$?({_DIGITS})")
+_LAST_WORD = re.compile(
+    rf"\$\$(?P<display>[^$]+)\$\$|\$(?P<inline>[^$\n]*[^$\s])\$(?!\d)|\\[(\[](?P<bracketed>[^\n]+?)\\[)\]]"
+    rf"|(?P<number>(?:(?<![\w)])-)?\$?(?:{_DIGITS})(?:/\d+)?)"
+)
+_PROSE = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}|(?<![\\A-Za-z])[A-Za-z]+ +[A-Za-z]|[=$\n]|\\[(\[]")
+
+
+def last_box(text: str) -> str | None:
+    """What the last \\boxed{} holds. None if there is none, or if it never closes."""
+    boxes = list(re.finditer(r"\\(?:boxed|fbox)\s*\{", text))
+    if not boxes:
+        return None
+    start, depth = boxes[-1].end(), 1
+    for brace in re.finditer(r"\\.|[{}]", text[start:]):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return text[start : start + brace.start()].strip()
+    return None
+
+
+def final_answer(text: str) -> str | None:
+    """The last box; else what follows ####; else a bare formula; else the last formula or number."""
+    if (box := last_box(text)) is not None:
+        return box
+    # A Markdown heading starts with #### too, so an answer must be on the last line.
+    if "####" in (last_line := text.strip().rpartition("\n")[2]):
+        text = last_line.rpartition("####")[2]
+    text = text.strip().removesuffix(".")[-10 * MAX_ANSWER_CHARACTERS :]
+    if text and not _PROSE.search(text):
+        return text
+    found = list(_LAST_WORD.finditer(text))
+    return found[-1][str(found[-1].lastgroup)].strip() if found else None
+
+
+def reference(answer: Any) -> str | None:
+    """The answer in a cell, which may be a number, a formula or a whole solution."""
+    if answer is None or answer != answer:
+        return None
+    text = format(Decimal(repr(answer)), "f") if type(answer) is float else str(answer)
+    text = text.rpartition("####")[2].strip()
+    return last_box(text) or text.strip("$ ") or None
+
+
+def are_equal(given: str, truth: str) -> bool:
+    if max(len(given), len(truth)) > MAX_ANSWER_CHARACTERS:
+        return given == truth
+    numbers = [_NUMBER.fullmatch(text) for text in (given, truth)]
+    values = {Decimal(number[1] + number[2].replace(",", "")) for number in numbers if number}
+    if given == truth or (all(numbers) and len(values) == 1):
+        return True
+    if all(numbers) and all(value == value.to_integral_value() for value in values):
+        return False
+    return _grader.are_equal(given, truth)
+
+
+class _Grader:
+    """math-verify in a process of its own: nothing inside a process can interrupt a power tower."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[str] | None = None
+        self._lock = threading.Lock()
+        self.are_equal = lru_cache(maxsize=4096)(self._ask)
+        atexit.register(self._stop)
+
+    def _ask(self, given: str, truth: str) -> bool:
+        with self._lock:
+            process = self._process if self._process and self._process.poll() is None else self._start()
+            assert process.stdin and process.stdout
+            print(json.dumps([given, truth]), file=process.stdin, flush=True)
+            verdict = process.stdout.readline()
+            if not verdict:  # It ran out of time, and has ended itself.
+                self._stop()
+            return verdict == "true\n"
+
+    def _start(self) -> "subprocess.Popen[str]":
+        require_extra("llm", module="math_verify", needed_by="math_answer")
+        # -P keeps this folder off its path. A process group of its own keeps Ctrl-C from failing an answer.
+        command = [sys.executable, "-P", str(Path(__file__).with_name("grader.py"))]
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, process_group=0)
+        assert self._process.stdout
+        if self._process.stdout.readline() != "ready\n":
+            raise CorralError("math-verify did not start. Its error is above.")
+        return self._process
+
+    def _stop(self) -> None:
+        if self._process:
+            self._process.kill()
+            with suppress(OSError):
+                self._process.communicate()
+            self._process = None
+
+
+_grader = _Grader()

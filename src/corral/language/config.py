@@ -1,0 +1,249 @@
+"""The keys that every language-model algorithm has."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from corral.core import references
+from corral.core.config import CheckpointConfig, EvalConfig, LogConfig, RunConfig, StopConfig
+from corral.core.errors import suggest
+from corral.core.fields import Arguments, Count, NameOrCode, NonNegative, Positive, at_least, between
+from corral.core.schedule import Scheduled, Staged, stages
+from corral.core.section import Section
+
+BUILT_IN_REWARDS = ("exact_match", "length", "math_answer", "pattern")
+
+
+def _place(value: Any) -> Any:
+    """A file or folder as an absolute path, so that a run resumes from anywhere. A hub name stays."""
+    if not isinstance(value, str | os.PathLike):
+        return value
+    path = os.path.expanduser(value)  # noqa: PTH111
+    return str(Path(path).resolve()) if path and os.path.exists(path) else os.fspath(value)  # noqa: PTH110
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("must not be empty")
+    return text
+
+
+ModelName = Annotated[str, BeforeValidator(_place), AfterValidator(_not_blank)]
+Source = Annotated[NameOrCode, BeforeValidator(_place)]
+
+
+class LoraConfig(Section):
+    shorthand: ClassVar[str] = "rank"
+
+    rank: Annotated[int, between(1, 4096)] | None = None
+    """Train LoRA adapters of this rank; null trains every weight."""
+    alpha: Positive | None = None
+    """The adapters' output is scaled by alpha / rank; null for twice the rank."""
+    modules: tuple[str, ...] | None = None
+    """The layers to adapt, as in [q_proj, v_proj]; null for every linear layer but the last."""
+
+    @model_validator(mode="after")
+    def _check_rank(self) -> Self:
+        if self.rank is None and (self.alpha or self.modules):
+            raise ValueError("needs a rank for its other keys to apply")
+        return self
+
+
+class LanguageModelConfig(Section):
+    shorthand: ClassVar[str] = "name"
+
+    name: ModelName
+    """A Hugging Face causal model: its hub name or its folder."""
+    lora: LoraConfig = Field(default_factory=LoraConfig)
+    bf16: bool = False
+    """Compute in bfloat16. The weights that train stay in float32."""
+    gradient_checkpointing: bool = False
+    """Save memory by computing each layer again in the backward pass."""
+
+
+class DataConfig(Section):
+    shorthand: ClassVar[str] = "path"
+
+    path: Source
+    """A .jsonl, .json, .csv or .parquet file, a hub dataset, or file.py:function that returns rows."""
+    subset: str | None = None
+    """A hub dataset's configuration."""
+    split: str = "train"
+    """A hub dataset's split to train on."""
+    prompt_column: str = "prompt"
+    """The column that holds the prompt: text, or a list of chat messages."""
+    template: str | None = None
+    """Text in which {prompt}, or a column's name in braces, stands for its value."""
+    system_prompt: str | None = None
+    """A system message for each prompt that has none."""
+    chat: bool | None = None
+    """Put text prompts in the model's chat template; null for only when there is a system prompt."""
+    max_prompt_tokens: Count | None = None
+    """Leave out, and count, longer prompts; null for what the model's context leaves room for."""
+    holdout: NonNegative = 0.1
+    """Prompts kept out of training for evaluation, unless data.eval_path is set: a fraction, or a count."""
+    eval_path: Source | None = None
+    """Held-out prompts from a source of their own."""
+    eval_split: str | None = None
+    """Held-out prompts from this split of a hub dataset."""
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.chat is False and self.system_prompt:
+            raise ValueError("has a system_prompt, which needs the chat template: leave chat at null")
+        if self.holdout > 1 and not self.holdout.is_integer():
+            raise ValueError("needs a holdout that is a fraction below 1, or a whole number")
+        return self
+
+
+class RewardConfig(Section):
+    name: NameOrCode | None = None
+    """A built-in's name, or file.py:function."""
+    model: ModelName | None = None
+    """A reward model's hub name or folder, in place of a name."""
+    weight: float = 1.0
+    kwargs: Arguments = Field(default_factory=dict)
+    """More arguments for the function."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """Which column each argument reads, as in {answer: solution}, where their names differ."""
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: Any) -> Any:
+        if name is not None and not references.is_code(name) and name not in BUILT_IN_REWARDS:
+            raise ValueError(
+                f"must be a built-in reward or file.py:function.{suggest(name, BUILT_IN_REWARDS)}"
+            )
+        return name
+
+    @model_validator(mode="after")
+    def _check_one(self) -> Self:
+        if (self.name is None) == (self.model is None):
+            raise ValueError("must have either a name or a model")
+        return self
+
+    def label(self) -> str:
+        return Path(self.model).name if self.model else references.name_of(self.name or "")
+
+
+def _entries(rewards: Any) -> Any:
+    if isinstance(rewards, Mapping) and any(str(key).isdecimal() for key in rewards):
+        raise ValueError("must be given as a whole list, such as [exact_match, {name: length, weight: 0.1}]")
+    listed = rewards if isinstance(rewards, list | tuple) else [rewards]
+    if not listed or rewards == {}:
+        raise ValueError("must name at least one reward")
+    return [entry if isinstance(entry, Mapping | RewardConfig) else {"name": entry} for entry in listed]
+
+
+class LanguageStopConfig(StopConfig):
+    steps: Count | None = 200
+    """Stop after this many batches; null for no limit."""
+
+
+class LanguageCheckpointConfig(CheckpointConfig):
+    every_seconds: NonNegative = 900.0
+    """Time between checkpoints. A new best and the end are always saved."""
+    keep: Count = 2
+    """How many of the latest checkpoints to keep, beside the best."""
+
+
+class LanguageEvalConfig(EvalConfig):
+    metric: str = "reward"
+    """What decides the best checkpoint and stop.reward: reward, pass@K or reward_NAME."""
+    every_steps: Count = 20
+    """Steps between evaluations. The end is always evaluated."""
+    episodes: Annotated[int, at_least(0)] = 32
+    """Held-out prompts in each evaluation during training; 0 for no evaluation."""
+    samples: Annotated[int, between(1, 4096)] = 4
+    """Completions of each held-out prompt, and the largest K of pass@K."""
+    temperature: NonNegative | None = None
+    """0 takes the likeliest tokens; null for the training temperature."""
+    pass_reward: float = 1.0
+    """The reward at which a completion passes."""
+
+    def pass_sizes(self) -> list[int]:
+        return sorted({*(2**power for power in range(self.samples.bit_length())), self.samples})
+
+
+class LanguageLogConfig(LogConfig):
+    samples: Annotated[int, at_least(0)] = 2
+    """Completions to keep in each metrics row."""
+
+
+class LanguageConfig(RunConfig):
+    headline: ClassVar[str] = "reward"
+    fixed_keys: ClassVar[tuple[str, ...]] = (*RunConfig.fixed_keys, "data.holdout")
+
+    lr: Scheduled = 1e-5
+    """The learning rate: a number, or a schedule. LoRA wants about ten times more."""
+    stop: LanguageStopConfig = Field(default_factory=LanguageStopConfig)
+    checkpoint: LanguageCheckpointConfig = Field(default_factory=LanguageCheckpointConfig)
+    eval: LanguageEvalConfig = Field(default_factory=LanguageEvalConfig)
+    log: LanguageLogConfig = Field(default_factory=LanguageLogConfig)
+    model: LanguageModelConfig
+    data: DataConfig
+    rewards: Annotated[tuple[RewardConfig, ...], BeforeValidator(_entries)]
+    """Built-ins' names or file.py:function, as in [math_answer, {name: length, weight: 0.1}]."""
+    prompts_per_step: Annotated[int, between(1, 65_536)] = 8
+    """Prompts in a batch, over all ranks together."""
+    group_size: Staged = 8
+    """Completions of each prompt: a number, or [step, value] pairs."""
+    max_new_tokens: Staged = 256
+    """The longest completion: a number, or [step, value] pairs."""
+    temperature: Positive = 1.0
+    """Of sampling, and so of the probabilities that are trained."""
+    epochs: Count = 1
+    """Passes over each batch."""
+    minibatch_prompts: Count | None = None
+    """Prompts in an update, with all their completions; null for the whole batch."""
+    kl_coef: Scheduled = 0.0
+    """The weight of the KL to the model as it was at first: a number or a schedule."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's decay of the weights that train."""
+    max_grad_norm: Positive | None = 1.0
+    """Scale longer gradients down to this norm; null for no limit."""
+    micro_batch_tokens: Count = 1024
+    """Tokens in one forward and backward pass. It sets memory, and never the gradient."""
+    generation_tokens: Count = 16_384
+    """Rows times their longest possible length in one generated batch. It sets memory."""
+
+    @model_validator(mode="after")
+    def _check_metric(self) -> Self:
+        passes = [f"pass@{k}" for k in self.eval.pass_sizes()]
+        known = ["reward", *passes, *(f"reward_{label}" for label in self.reward_labels())]
+        if self.eval.metric not in known:
+            raise ValueError(f"Unknown eval.metric '{self.eval.metric}'.{suggest(self.eval.metric, known)}")
+        return self
+
+    def reward_labels(self) -> list[str]:
+        labels = [reward.label() for reward in self.rewards]
+        repeats = [labels[:index].count(label) for index, label in enumerate(labels)]
+        return [f"{label}_{n + 1}" if n else label for label, n in zip(labels, repeats, strict=True)]
+
+    def longest_completion(self) -> int:
+        return max(value for _, value in stages(self.max_new_tokens))
+
+    def check(self) -> None:
+        """Local data and reward functions are tried. Nothing is downloaded."""
+        from corral.language.preflight import check_without_model
+
+        super().check()
+        check_without_model(self)
+
+    def for_evaluation(self) -> Self:
+        return super().for_evaluation().replace(kl_coef=0)
+
+    def _task_settings(self) -> list[Any]:
+        rewards = [(reward.label(), reward.weight, reward.kwargs) for reward in self.rewards]
+        data = {**dict(self.data), "path": None, "eval_path": None}
+        sources = [
+            Path(references.name_of(source)).name for source in (self.data.path, self.data.eval_path or "")
+        ]
+        sampling = self.eval.temperature, self.temperature, self.max_new_tokens, self.eval.pass_reward
+        return [*super()._task_settings(), rewards, data, sources, sampling, self.eval.episodes]
+
+    def label(self) -> str:
+        return self.name or f"{super().label()}-{Path(self.model.name).name}"

@@ -1,0 +1,172 @@
+"""The policy of a language-model algorithm."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+
+from corral.core.errors import InputError
+from corral.core.protocols import State
+from corral.language import loading
+from corral.language.config import LanguageModelConfig, LoraConfig
+from corral.language.generation import Generator, LocalGenerator, Request
+from corral.language.models import LanguageModel
+from corral.language.prompts import PromptFormat, Tokens, encode
+
+
+class LanguagePolicy:
+    """A prompt in, the text of a completion out."""
+
+    kind: ClassVar[str] = "language"
+
+    def __init__(
+        self,
+        language_model: LanguageModel,
+        tokenizer: Any,
+        config: LanguageModelConfig,
+        prompt_format: PromptFormat,
+        *,
+        max_new_tokens: int,
+        temperature: float,
+        generation_tokens: int = 16_384,
+    ) -> None:
+        self.language_model = language_model
+        self.model, self.tokenizer = language_model.module, tokenizer
+        self.max_new_tokens, self.temperature = max_new_tokens, temperature
+        self._config, self._format = config, prompt_format
+        sources = (
+            language_model.inner.generation_config,
+            language_model.inner.config.get_text_config(),
+            tokenizer,
+        )
+        ends = (getattr(source, "eos_token_id", None) for source in sources)
+        self.end_tokens = frozenset(int(token) for end in ends if end is not None for token in np.ravel(end))
+        self.generator: Generator = LocalGenerator(language_model, self.end_tokens, generation_tokens)
+
+    def act(
+        self,
+        observation: Any,
+        *,
+        deterministic: bool = True,
+        max_new_tokens: int | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> str:
+        """Complete text, a chat or a row of columns, with the run's template and system prompt."""
+        columns = observation if isinstance(observation, Mapping) else {self._format.column: observation}
+        prompt = encode(self.tokenizer, self._format.content(columns))
+        room = context_length(self.language_model.inner.config) - len(prompt)
+        if room < 1:
+            raise InputError(f"The prompt has {len(prompt):,} tokens, which fill the model's context.")
+        request = Request(prompt, int(np.random.default_rng(rng).integers(2**63)))
+        limit = min(max_new_tokens or self.max_new_tokens, room)
+        return self.decode(
+            self.generator.generate([request], limit, 0 if deterministic else self.temperature)[0]
+        )
+
+    def decode(self, tokens: Tokens) -> str:
+        text = tokens[:-1] if tokens[-1] in self.end_tokens else tokens
+        return self.tokenizer.decode(text, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def export(self, folder: Path, *, merge_lora: bool) -> None:
+        if merge_lora and not self._config.lora.rank:
+            raise InputError(
+                "This run trained every weight, so it has no LoRA to merge. Leave out --merge-lora."
+            )
+        with loading.quietly():
+            (self.model.merge_and_unload() if merge_lora else self.model).save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+    def state_dict(self) -> State:
+        """The weights are the live ones, not copies. With LoRA they are the adapters alone."""
+        with TemporaryDirectory() as folder:
+            for part in (self.tokenizer, self.language_model.inner.config):
+                part.save_pretrained(folder)
+            self.language_model.inner.generation_config.to_json_file(Path(folder, "generation_config.json"))
+            files = {
+                file.name: np.fromfile(file, np.uint8)
+                for file in sorted(Path(folder).iterdir())
+                if file.is_file()
+            }
+        return {
+            "name": self._config.name,
+            "lora": dict(self._config.lora),
+            "format": asdict(self._format),
+            "sampling": {"max_new_tokens": self.max_new_tokens, "temperature": self.temperature},
+            "files": files,
+            "weights": trained_weights(self.model),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        lora = LoraConfig(**state["lora"])
+        if lora != self._config.lora:
+            raise InputError(
+                f"The saved policy does not fit: model.lora was {dict(lora)}. To train it another way, "
+                "`corral export` it, and give that folder as model.name."
+            )
+        if lora.rank and Path(state["name"]).name != Path(self._config.name).name:
+            raise InputError(f"The saved adapters belong to {state['name']}, not to {self._config.name}.")
+        load_trained_weights(self.model, state["weights"])
+
+    @classmethod
+    def from_state(cls, state: State, *, trust_code: bool, model: str | None = None) -> Self:
+        """`model` says where a LoRA run's base model is now, if it has moved."""
+        config = LanguageModelConfig(name=model or state["name"], lora=state["lora"])
+        with TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]), loading.quietly():
+            for name, content in state["files"].items():
+                content.tofile(Path(folder, Path(name).name))
+            tokenizer = loading.load_tokenizer(folder)
+            if config.lora.rank:
+                module = loading.add_lora(loading.load_model(config.name), config.lora)
+            else:
+                architecture = loading.load_config(folder)
+                module = transformers.AutoModelForCausalLM.from_config(
+                    architecture, dtype=torch.float32, trust_remote_code=False
+                ).eval()
+                module.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        load_trained_weights(module, state["weights"])
+        return cls(
+            LanguageModel(module), tokenizer, config, PromptFormat(**state["format"]), **state["sampling"]
+        )
+
+
+def build_model(config: LanguageModelConfig, device: torch.device) -> LanguageModel:
+    # Weights that train stay in float32, where a small update does not round away. Frozen ones need not.
+    module = loading.load_model(
+        config.name, torch.bfloat16 if config.bf16 and config.lora.rank else torch.float32
+    )
+    if config.lora.rank:
+        module = loading.add_lora(module, config.lora)
+    return LanguageModel(
+        module.to(device), bf16=config.bf16, gradient_checkpointing=config.gradient_checkpointing
+    )
+
+
+def context_length(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
+
+
+def trained_weights(module: nn.Module) -> dict[str, Tensor]:
+    """Tied weights once, and no frozen base under LoRA."""
+    if hasattr(module, "peft_config"):
+        return {name: weight.detach() for name, weight in module.named_parameters() if "lora_" in name}
+    stored = module.state_dict().keys()
+    return {
+        name: tensor.detach()
+        for name, tensor in (*module.named_parameters(), *module.named_buffers())
+        if name in stored
+    }
+
+
+def load_trained_weights(module: nn.Module, saved: Mapping[str, Tensor]) -> None:
+    own = trained_weights(module)
+    for name in sorted(own.keys() | saved.keys()):
+        if name not in own or name not in saved or own[name].shape != saved[name].shape:
+            raise InputError(f"The saved weights are of another model than model.name: {name} differs.")
+    for name, weight in own.items():
+        weight.copy_(saved[name])

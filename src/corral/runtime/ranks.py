@@ -1,0 +1,114 @@
+"""Working as one of several processes under torchrun. With one process, each call here simply does its work.
+
+All ranks must make the same calls in the same order. An exception on one rank is raised on all of them.
+"""
+
+import atexit
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from corral.core.errors import CorralError, Diverged, InputError, describe
+from corral.core.log import log
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# A rank may wait out another's long generation. A rank that has died is noticed at once anyway.
+_PATIENCE = timedelta(hours=12)
+
+
+def count() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def index() -> int:
+    return int(os.environ.get("RANK", 0)) if count() > 1 else 0
+
+
+def is_leader() -> bool:
+    return index() == 0
+
+
+def join() -> None:
+    """Connect to the other ranks, once. From here on only the leader speaks."""
+    if count() == 1:
+        return
+    import torch
+    from torch import distributed
+
+    if distributed.is_initialized():
+        return
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    distributed.init_process_group(
+        "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE
+    )
+    atexit.register(distributed.destroy_process_group)
+    if not is_leader():
+        log.setLevel(logging.ERROR)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=_die_with_launcher, args=(os.getppid(),), daemon=True).start()
+
+
+def gather(work: Callable[[], Result]) -> list[Result]:
+    """What `work` returns on each rank."""
+    if count() == 1:
+        return [work()]
+    from torch import distributed
+
+    join()
+    own_error, result, failure = None, None, None
+    try:
+        result = work()
+    except Exception as error:
+        own_error, failure = error, _portable(error)
+    outcomes: list[Any] = [None] * count()
+    distributed.all_gather_object(outcomes, (result, failure))
+    if raised := own_error or next((failure for _, failure in outcomes if failure), None):
+        raise raised
+    return [result for result, _ in outcomes]
+
+
+def lead(work: Callable[[], Result]) -> Result:
+    """Only the leader does `work`, and every rank gets the result."""
+    results: list[Any] = gather(lambda: work() if is_leader() else None)
+    return results[0]
+
+
+def own_share(items: Sequence[Item]) -> Sequence[Item]:
+    return items[len(items) * index() // count() : len(items) * (index() + 1) // count()]
+
+
+def share(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
+    """`work(items)`, with each rank doing its share."""
+    return [result for results in gather(lambda: work(own_share(items))) for result in results]
+
+
+def add_up(tensors: Iterable["Tensor"]) -> None:
+    """Replace each tensor by its sum over the ranks."""
+    if count() > 1:
+        from torch import distributed
+
+        for pending in [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
+            pending.wait()
+
+
+def _portable(error: Exception) -> CorralError:
+    """The error for the other ranks. Not every exception can be pickled."""
+    kind = next((kind for kind in (InputError, Diverged) if isinstance(error, kind)), CorralError)
+    return kind(f"On rank {index()}: {error if isinstance(error, CorralError) else describe(error)}")
+
+
+def _die_with_launcher(launcher: int) -> None:
+    """torchrun's workers outlive a `kill -9` of torchrun, and would keep the run locked."""
+    while os.getppid() == launcher:
+        time.sleep(0.2)
+    os._exit(1)

@@ -1,0 +1,162 @@
+import contextlib
+import csv
+import io
+import json
+from pathlib import Path
+
+import pyarrow
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from pyarrow import parquet
+from tiny import rows, small, write_lines
+
+from corral import InputError
+from corral.language.config import DataConfig
+from corral.language.data import PromptSet
+from corral.language.prompts import PromptFormat
+from corral.language.tables import read_records
+
+ROWS = [
+    {"prompt": 'Café, "two"; lines\nhere', "answer": 7, "code": "025"},
+    {"prompt": "b", "answer": -2, "code": "1"},
+]
+CSV = 'prompt,answer,code\n"Café, ""two""; lines\nhere",7,025\nb,-2,1\n'
+SEMICOLONS = 'prompt;answer;code\n"Café, ""two""; lines\nhere";7;025\nb;-2;1\n'
+LINES = "\n".join(map(json.dumps, ROWS))
+
+
+def read(name, content):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [record.columns for record in read_records(str(Path(name).resolve()), None, "train", "prompt")]
+
+
+def prompt_set(seed=0, **keys):
+    return PromptSet(DataConfig(**{"path": rows, **keys}), seed)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", CSV),
+        ("a.CSV", CSV.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("a.csv", "sep=;\nMy prompts, 2026;;\n\n" + SEMICOLONS + ";;\n\n"),
+        ("a.tsv", SEMICOLONS.replace(";", "\t").replace('""\t', '"";')),
+        ("a.csv", CSV.replace("prompt,answer,code", "prompt, answer ,code,").replace("-2,1", " -2, 1,")),
+        ("a.jsonl", LINES),
+        ("a.jsonl", ("\n" + LINES.replace("\n", "\r\n\r\n") + "\n").encode("utf-8-sig")),
+        ("a.json", json.dumps(ROWS, indent=2)),
+        ("a.json", LINES),
+    ],
+)
+def test_files_as_people_save_them(name, content):
+    assert read(name, content) == ROWS
+
+
+def test_parquet_and_a_dataset_folder(monkeypatch, tmp_path):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    Path("set").mkdir()
+    for split, row in zip(("train", "test"), ROWS, strict=True):
+        parquet.write_table(pyarrow.Table.from_pylist([row]), f"set/{split}.parquet")
+    assert read_records("set/test.parquet", None, "train", "prompt")[0].columns == ROWS[1]
+    prompts = prompt_set(path="set", eval_split="test")
+    assert [prompt.columns for prompt in prompts.training + prompts.held_out] == ROWS
+    with pytest.raises(InputError, match="split 'valid'"):
+        prompt_set(path="set", eval_split="valid")
+
+
+def test_a_single_column_needs_no_quotes_and_a_cell_may_hold_a_chat():
+    assert read("a.csv", "Prompt\nwell, why; not\n") == [{"Prompt": "well, why; not"}]
+    assert prompt_set(path="a.csv", holdout=0).training[0].content == "well, why; not"
+    cell = '"[{""role"": ""user"", ""content"": ""hi""}]"'
+    assert read("a.csv", f"prompt\n{cell}\n") == [{"prompt": [{"role": "user", "content": "hi"}]}]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.text('a ,;"\n\t', max_size=6), min_size=1, max_size=4), st.sampled_from(",;\t"))
+def test_any_text_survives_csv(texts, delimiter):
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter).writerows([["n", "prompt"], *([1, f"x{text}x"] for text in texts)])
+    assert read("a.csv", file.getvalue()) == [{"n": 1, "prompt": f"x{text}x"} for text in texts]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(st.sampled_from([*'{}[]",;:\n\r1 \0', "prompt"])).map("".join),
+    st.sampled_from(["a.csv", "a.json"]),
+)
+def test_any_file_is_read_or_refused(text, name):
+    with contextlib.suppress(InputError):
+        assert all(isinstance(row, dict) for row in read(name, text))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "question,answer\nq,1\n", "line 2: there is no column 'prompt'.*are: question, answer"),
+        ("a.csv", "prompt,answer\nwell, then,1\n", "line 2: 3 cells under 2 headings"),
+        ("a.csv", 'prompt,answer\n"open,1\n', "Check its quotes"),
+        ("a.csv", "prompt,answer\na,1\n,2\n", "line 3: the column 'prompt' is empty"),
+        ("a.csv", "prompt,prompt\na,b\n", "two columns named"),
+        ("a.csv", CSV.encode("cp1252"), "not UTF-8"),
+        ("a.csv", "prompt\n", "has no rows"),
+        ("a.jsonl", '{"prompt": "a"}\n\n{prompt: 1}', "line 3: not valid JSON"),
+        ("a.jsonl", '{"prompt": [{"from": "me"}]}', "line 1: a chat must be"),
+        ("a.jsonl", "[" * 100_000, "too deep"),
+        ("a.json", '["a"]', "must name its columns"),
+        ("a.parquet", "text", "not a Parquet file"),
+        ("a.xlsx", "", "Save it as"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_file_names_the_cause(name, content, message):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    with pytest.raises(InputError, match=message):
+        prompt_set(path=name)
+
+
+def test_templates_fill_columns_and_leave_latex_alone():
+    row = {"q": "1 + {x}", "topic": "sums", "answer": 2}
+    shape = PromptFormat("q", r"{topic}: {prompt} in \boxed{answer} or \boxed{}", None, False)
+    assert shape.content(row) == r"sums: 1 + {x} in \boxed{answer} or \boxed{}"
+    chat = [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "content": "b"},
+        {"role": "user", "content": "c"},
+    ]
+    expected = [{"role": "system", "content": "be brief"}, *chat[:2], {"role": "user", "content": "c!"}]
+    assert PromptFormat("q", "{q}!", "be brief", False).content({"q": chat}) == expected
+    assert chat[2]["content"] == "c"
+    for template, message in (("{topik}", "no column 'topik'"), ("hello", "no place for the prompt")):
+        with pytest.raises(InputError, match=message):
+            PromptFormat("q", template, None, False).content(row)
+
+
+def test_held_out_prompts_are_never_trained_on_whatever_the_seed_order_or_repeats():
+    first = prompt_set(holdout=0.25)
+    second = prompt_set(seed=5, path=write_lines("a.jsonl", rows()[::-1] * 2), holdout=5)
+    held_out = [prompt.content for prompt in first.held_out]
+    assert held_out == [prompt.content for prompt in second.held_out] and len(held_out) == 5
+    assert len(second.training) == 30 and not {prompt.content for prompt in second.training} & set(held_out)
+    chosen, scored = first.for_selection(2), first.for_scoring(100, 2, seed=0)
+    assert sorted(prompt.content for prompt in [*chosen, *scored]) == sorted(held_out)
+
+
+def test_an_eval_file_is_kept_out_of_training(capsys):
+    assert len(prompt_set(eval_path=write_lines("b.jsonl", rows()[:3])).training) == 17
+    assert "3 rows are also held out" in capsys.readouterr().err
+
+
+def test_each_epoch_has_every_prompt_once_in_a_new_order():
+    prompts = prompt_set(holdout=0)
+    first, second = ([prompts.at(20 * epoch + n).columns["answer"] for n in range(20)] for epoch in (0, 1))
+    assert first != second and sorted(first) == sorted(second) == list(range(20))
+
+
+def test_overlong_prompts_are_counted_and_never_cut(llama, capsys):
+    data = {"path": write_lines("a.jsonl", [*rows(), {"prompt": "a" * 84}]), "holdout": 0}
+    trainer = small(llama, data=data).build()
+    assert "1 of 21 prompts have more than 84 tokens" in capsys.readouterr().err
+    assert trainer.step()["overlong_prompts"] == 1 and len(trainer.sampler.prompts.training) == 20
+    with pytest.raises(InputError, match="21 of 21 prompts"):
+        small(llama, data={**data, "max_prompt_tokens": 2}).build()

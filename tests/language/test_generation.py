@@ -1,0 +1,67 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import END, START, TURN_END, small
+
+from corral.functional.tokens import pass_at_k, sample_tokens
+from corral.language.generation import Request
+from corral.language.prompts import encode
+
+
+def plain_sample(module, request, limit, temperature):
+    """No cache, no batch, and none of the model's own generation settings."""
+    tokens = []
+    for uniform in np.random.default_rng(request.seed).random(limit, np.float32):
+        logits = module(torch.tensor([request.prompt + tokens])).logits[0, -1].detach().double()
+        tokens.append(int(((logits / temperature).softmax(-1).cumsum(-1) <= uniform).sum()))
+        if tokens[-1] in (END, TURN_END):
+            break
+    return tokens
+
+
+@pytest.mark.parametrize("budget", [1, 70, 10_000])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "qwen2", "mistral", "bloom"])
+def test_batched_generation_is_plain_sampling(model_of, architecture, budget):
+    policy = small(model_of(architecture), generation_tokens=budget).build().policy
+    prompts = [[START, 5, 6, 7, 8, 9, 10], [START], [START, 20, END]]
+    requests = [Request(prompts[seed // 6], seed) for seed in range(18)]
+    generated = policy.generator.generate(requests, 14, 1.3)
+    assert generated == [plain_sample(policy.model, request, 14, 1.3) for request in requests]
+    assert len(set(map(len, generated))) > 2
+
+
+def test_every_end_token_stops_a_row_and_is_kept_for_training(llama):
+    trainer = small(llama, prompts_per_step=12, group_size=8, temperature=2).build()
+    batch = [item for group in trainer.collect()[1] for item in group]
+    assert {item.tokens[-1] for item in batch if not item.is_truncated} == {END, TURN_END}
+    assert not any({END, TURN_END} & set(item.tokens[:-1]) for item in batch)
+    assert {len(item.tokens) for item in batch if item.is_truncated} == {12}
+
+
+def test_the_start_token_is_there_exactly_once(llama):
+    tokenizer = small(llama).build().policy.tokenizer
+    for content in ("ab", "<s>ab", [{"role": "user", "content": "ab"}]):
+        tokens = encode(tokenizer, content)
+        assert tokens[0] == START and tokens.count(START) == 1
+    assert tokenizer.decode(tokens) == "<s>user:ab<turn>assistant:"
+    begun = [{"role": "user", "content": "ab"}, {"role": "assistant", "content": "so"}]
+    assert tokenizer.decode(encode(tokenizer, begun)) == "<s>user:ab<turn>assistant:so"
+
+
+def test_samples_follow_the_tempered_distribution():
+    logits = torch.tensor([0.1, 0, 0.3, 0.6]).log().expand(1000, 4)
+    quantiles = (torch.arange(1000) + 0.5) / 1000
+    assert sample_tokens(logits, quantiles, 1).bincount().tolist() == [100, 0, 300, 600]
+    assert sample_tokens(logits, quantiles, 0.5).bincount().tolist() == [22, 0, 195, 783]
+    assert set(sample_tokens(logits, quantiles, 0).tolist()) == {3}
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=7), st.integers(1, 7))
+def test_pass_at_k_is_the_share_of_subsets_with_a_pass(passes, k):
+    k = min(k, len(passes))
+    expected = np.mean([any(subset) for subset in itertools.combinations(passes, k)])
+    assert pass_at_k(len(passes), sum(passes), k) == pytest.approx(expected)
