@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--peer-python", required=True, help="a Python with benchmarks/peers.txt installed")
     parser.add_argument("--prompts", required=True, help="GSM8K's test.jsonl")
     parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=3, help="timed in each trial, after one to warm up")
+    parser.add_argument("--steps", type=int, default=2, help="timed in each trial, after one to warm up")
     options = parser.parse_args()
 
     def trial(library: str, steps: int, threads: int, settings: dict) -> Trial:

@@ -227,12 +227,12 @@ def _hooks(config: RunConfig, callbacks: Sequence[Callback]) -> list[Callback]:
 def _review_changes(folder: RunFolder, config: RunConfig) -> None:
     """Refuse the overrides that a resumed run would ignore, and point out one that may surprise."""
     stored = {**folder.stored_config(), "algorithm": references.to_text(config.algorithm)}
-    before, after = dict(type(config).from_dict(stored).dotted_values()), dict(config.dotted_values())
-    for key in config.fixed_keys:
-        if before[key] != after[key]:
+    before = type(config).from_dict(stored)
+    for key, value in before.fixed_values().items():
+        if value != config.fixed_values()[key]:
             raise InputError(
-                f"{key} cannot change in the middle of a run (it is {before[key]}). "
+                f"{key} cannot change in the middle of a run (it is {value}). "
                 f"To start a new run from this policy, train with init_from={folder.shell_path}."
             )
-    if before["stop.steps"] != after["stop.steps"] and (keys := config.run_long_schedules()):
+    if before.stop.steps != config.stop.steps and (keys := config.run_long_schedules()):
         log.info(f"The schedule of {' and '.join(keys)} now stretches over the new stop.steps")

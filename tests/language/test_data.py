@@ -97,6 +97,9 @@ def test_any_file_is_read_or_refused(text, name):
         ("a.csv", "prompt,answer\nwell, then,1\n", "line 2: 3 cells under 2 headings"),
         ("a.csv", 'prompt,answer\n"open,1\n', "Check its quotes"),
         ("a.csv", "prompt,answer\na,1\n,2\n", "line 3: the column 'prompt' is empty"),
+        ("a.csv", "prompt;answer\na;5\nb;2,5\n", "'2,5' may be a decimal"),
+        ("a.csv", "question,kind\nq1,quiz\nq2,prompt\nq3,quiz\n", "no column 'prompt'"),
+        ("a.jsonl", '{"prompt": NaN}', "is empty"),
         ("a.csv", "prompt,prompt\na,b\n", "two columns named"),
         ("a.csv", CSV.encode("cp1252"), "not UTF-8"),
         ("a.csv", "prompt\n", "has no rows"),
@@ -115,6 +118,18 @@ def test_a_bad_file_names_the_cause(name, content, message):
         prompt_set(path=name)
 
 
+def test_cells_lose_nothing():
+    text = "prompt,price,span,any,chat\n\"  def f():\n\",2.50,\"[1, 2]\",\"['a', 'b']\",[{'role': 'user'}]\n"
+    expected = {"prompt": "  def f():\n", "price": "2.50", "span": "[1, 2]", "any": ["a", "b"]}
+    assert read("a.csv", text) == [{**expected, "chat": [{"role": "user"}]}]
+
+
+def test_prompts_that_differ_in_a_templates_column_are_held_out_apart():
+    path = write_lines("a.jsonl", [{"prompt": "add", "input": n} for n in range(50)])
+    prompts = prompt_set(path=path, template="{prompt} {input}")
+    assert (len(prompts.training), len(prompts.held_out)) == (45, 5)
+
+
 def test_templates_fill_columns_and_leave_latex_alone():
     row = {"q": "1 + {x}", "topic": "sums", "answer": 2}
     shape = PromptFormat("q", r"{topic}: {prompt} in \boxed{answer} or \boxed{}", None, False)
@@ -127,7 +142,11 @@ def test_templates_fill_columns_and_leave_latex_alone():
     expected = [{"role": "system", "content": "be brief"}, *chat[:2], {"role": "user", "content": "c!"}]
     assert PromptFormat("q", "{q}!", "be brief", False).content({"q": chat}) == expected
     assert chat[2]["content"] == "c"
-    for template, message in (("{topik}", "no column 'topik'"), ("hello", "no place for the prompt")):
+    for template, message in (
+        ("{topik}", "no column 'topik'"),
+        ("hello", "no place for the prompt"),
+        (r"{q}\n{prompt}", "double quotes"),
+    ):
         with pytest.raises(InputError, match=message):
             PromptFormat("q", template, None, False).content(row)
 

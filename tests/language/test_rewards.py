@@ -1,3 +1,4 @@
+import asyncio
 import json
 from pathlib import Path
 
@@ -20,6 +21,7 @@ GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k/test.jsonl"
     [
         (r"First \boxed{3}, no: \boxed{25}", "025", 1),
         (r"\boxed{27}", 27.0, 1),
+        ("1250", "1\xa0250", 1),
         ("So she pays $1,000.", "1000", 1),
         ("It costs $18 and then $20", "20", 1),
         ("#### 1000", "Twice 500 is <<2*500=1000>>1000\n#### 1,000", 1),
@@ -39,6 +41,20 @@ GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k/test.jsonl"
         (r"\boxed{x+2}", "x+1", 0),
         (r"\boxed{18.5}", "18", 0),
         (r"18 \boxed{19}", "18", 0),
+        (r"The answer is \frac{1}{2}", "0.5", 1),
+        (r"The answer is \frac{1}{2}", "2", 0),
+        (r"The answer is 2\sqrt{3}.", r"\sqrt{12}", 1),
+        ("The answer is 2^10", "1024", 1),
+        ("The answer is 1e5", "100000", 1),
+        ("The answer is \N{MINUS SIGN}5", "-5", 1),
+        ("So:\n\\[\n\\frac{1}{2}\n\\]", "1/2", 1),
+        ("So $25 + 6 = 31$.", "31", 1),
+        ("**72**", 72, 1),
+        ("It's 72", 72, 1),
+        ("A: 72", 72, 1),
+        ("#### 72\nI checked it 2 times.", 72, 1),
+        (r"\boxed{72}", "She sold 48 + 24 clips, so 72 in all.", 1),
+        (r"\boxed{0.0000001}", "0.0000004", 0),
         ("I do not know", "18", 0),
         ("", "18", 0),
         ("18", None, None),
@@ -96,11 +112,12 @@ def test_the_other_built_ins():
 
 @pytest.mark.parametrize("system_prompt", [None, "be brief"])
 def test_a_function_written_for_trl_works_unchanged(llama, system_prompt):
-    calls = []
+    calls, loops = [], set()
 
     async def reward(
         prompts, completions, completion_ids, answer, trainer_state, log_metric, log_extra, **kwargs
     ):
+        loops.add(asyncio.get_running_loop())
         calls.append((prompts, completions, answer, trainer_state.global_step))
         log_metric("rows", len(prompts))
         log_extra("truth", answer)
@@ -117,7 +134,7 @@ def test_a_function_written_for_trl_works_unchanged(llama, system_prompt):
         16,
         answer[0],
     )
-    assert metrics["reward"] == metrics["completion_length"]
+    assert metrics["reward"] == metrics["completion_length"] and len(loops) == 1
     if system_prompt:
         assert [message["role"] for message in prompts[0] + completions[0]] == ["system", "user", "assistant"]
     else:
@@ -176,6 +193,8 @@ def test_a_broken_reward_names_itself_and_the_row(llama, reward, message):
     [
         ("math_anser", "Did you mean 'math_answer'"),
         ([], "at least one"),
+        ({"name": "pattern", "kwargs": {"regex": "("}}, "regex .* is not valid"),
+        ({"name": "length", "columns": {"target": "answer"}}, "Give it in kwargs"),
         ("pattern", "needs 'regex'"),
         ({"name": "length", "kwargs": {"targt": 3}}, "Did you mean 'target'"),
         ({"name": "length", "wieght": 3}, "Unknown key"),

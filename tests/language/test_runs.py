@@ -137,6 +137,8 @@ assert "corral" not in sys.modules
 
 def test_init_from_another_run(llama, model_of):
     source = corral.train(small(llama))
+    with pytest.raises(InputError, match=r"model\.name cannot change"):
+        corral.resume(source, model=model_of("qwen2"), stop={"steps": 9})
     assert torch.equal(
         weights(small(llama, "lm_ppo", init_from=source).build().policy), weights(corral.load_policy(source))
     )
@@ -173,6 +175,8 @@ def test_code_that_comes_with_a_model_is_never_run(llama, tmp_path):
         ("data.split=test", "only to a hub dataset"),
         ("model.name=/absent/model", "cannot load"),
         ("model.lora={rank: 2, modules: [q_prj]}", "Did you mean 'q_proj'"),
+        ("model.lora={rank: 2, modules: [lm_head]}", "could not be merged"),
+        ("overlong_penalty=2", "only with overlong_tokens"),
         ("rewards.0.weight=2", "whole list"),
     ],
 )

@@ -180,6 +180,9 @@ class RunConfig(Section):
         if references.is_code(self.algorithm):
             self.algorithm_class()
 
+    def fixed_values(self) -> dict[str, Any]:
+        return {key: value for key, value in self.dotted_values() if key in self.fixed_keys}
+
     def for_evaluation(self) -> Self:
         """The same policy and task, without the cost of what only training needs."""
         return self.replace(init_from=None)

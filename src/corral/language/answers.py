@@ -16,13 +16,19 @@ from corral.core.errors import CorralError, require_extra
 
 MAX_ANSWER_CHARACTERS = 1000
 
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+_TOLERANCE = Decimal("1e-9")
+_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][+-]?\d{1,2}(?!\d))?"
 _NUMBER = re.compile(rf"(-?)\\?\$?({_DIGITS})")
-_LAST_WORD = re.compile(
-    rf"\$\$(?P<display>[^$]+)\$\$|\$(?P<inline>[^$\n]*[^$\s])\$(?!\d)|\\[(\[](?P<bracketed>[^\n]+?)\\[)\]]"
-    rf"|(?P<number>(?:(?<![\w)])-)?\$?(?:{_DIGITS})(?:/\d+)?)"
+_BRACES = r"\{(?:[^{}]|\{[^{}]*\})*\}"
+_FACTOR = rf"(?:{_DIGITS}|\\(?:[dt]?frac|sqrt|pi)(?![a-z])(?:{_BRACES})*)"
+# A formula between delimiters, or a number with the fractions, roots and powers that cling to it.
+_FORMULA = re.compile(
+    r"\$\$(?P<display>[^$]+)\$\$|\$(?P<inline>[^$\n]*[^$\s])\$(?!\d)|\\[(\[](?P<bracketed>[^$]{1,999}?)\\[)\]]"
+    rf"|(?P<bare>(?:(?<![\w)])-)?\$?{_FACTOR}(?:(?:[/^]-?|(?=\\)){_FACTOR}|\^{_BRACES})*)"
 )
-_PROSE = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}|(?<![\\A-Za-z])[A-Za-z]+ +[A-Za-z]|[=$\n]|\\[(\[]")
+_MARKED = re.compile(rf"#### *(-?\$?{_DIGITS}) *$", re.MULTILINE)
+_WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}")
+_PROSE = re.compile(rf"{_WORD.pattern}|(?<![\\A-Za-z])[A-Za-z]+[ ':]+[A-Za-z\d]|[=$\n]|\\[(\[]")
 
 
 def last_box(text: str) -> str | None:
@@ -42,13 +48,16 @@ def final_answer(text: str) -> str | None:
     """The last box; else what follows ####; else a bare formula; else the last formula or number."""
     if (box := last_box(text)) is not None:
         return box
-    # A Markdown heading starts with #### too, so an answer must be on the last line.
+    text = re.sub(r"\*\*(.+?)\*\*", r"\1", text.replace("\N{MINUS SIGN}", "-"))  # Without Markdown's bold.
+    # A Markdown heading starts with #### too, so above the last line only a number counts.
     if "####" in (last_line := text.strip().rpartition("\n")[2]):
         text = last_line.rpartition("####")[2]
+    elif marked := _MARKED.findall(text):
+        return marked[-1]
     text = text.strip().removesuffix(".")[-10 * MAX_ANSWER_CHARACTERS :]
     if text and not _PROSE.search(text):
         return text
-    found = list(_LAST_WORD.finditer(text))
+    found = list(_FORMULA.finditer(text))
     return found[-1][str(found[-1].lastgroup)].strip() if found else None
 
 
@@ -58,19 +67,21 @@ def reference(answer: Any) -> str | None:
         return None
     text = format(Decimal(repr(answer)), "f") if type(answer) is float else str(answer)
     text = text.rpartition("####")[2].strip()
-    return last_box(text) or text.strip("$ ") or None
+    if re.fullmatch(r"-?\d{1,3}(\s\d{3})+(\.\d+)?", text):  # Thousands, as a spreadsheet may space them.
+        return "".join(text.split())
+    is_solution = len(_WORD.findall(text)) > 2 and not text.startswith("\\")
+    return (final_answer(text) if is_solution else last_box(text)) or text.strip("$ ") or None
 
 
 def are_equal(given: str, truth: str) -> bool:
     if max(len(given), len(truth)) > MAX_ANSWER_CHARACTERS:
         return given == truth
     numbers = [_NUMBER.fullmatch(text) for text in (given, truth)]
-    values = {Decimal(number[1] + number[2].replace(",", "")) for number in numbers if number}
-    if given == truth or (all(numbers) and len(values) == 1):
-        return True
-    if all(numbers) and all(value == value.to_integral_value() for value in values):
-        return False
-    return _grader.are_equal(given, truth)
+    if len(values := [Decimal(n[1] + n[2].replace(",", "")) for n in numbers if n]) == 2:
+        # math-verify rounds to six places, which would make all tiny numbers equal.
+        are_whole = all(value == value.to_integral_value() for value in values)
+        return abs(values[0] - values[1]) <= (0 if are_whole else abs(values[1]) * _TOLERANCE)
+    return given == truth or _grader.are_equal(given, truth)
 
 
 class _Grader:

@@ -233,6 +233,10 @@ class LanguageConfig(RunConfig):
         super().check()
         check_without_model(self)
 
+    def fixed_values(self) -> dict[str, Any]:
+        # The model may move, but not change: it is also the reference and the tokenizer.
+        return {**super().fixed_values(), "model.name": Path(self.model.name).name}
+
     def for_evaluation(self) -> Self:
         return super().for_evaluation().replace(kl_coef=0)
 

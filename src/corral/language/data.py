@@ -14,7 +14,7 @@ from corral.core.errors import InputError
 from corral.core.log import log, warn_once
 from corral.language.config import DataConfig
 from corral.language.prompts import Content, PromptFormat, Tokens, encode
-from corral.language.tables import find_column, is_remote, read_records
+from corral.language.tables import is_remote, read_records
 from corral.runtime.seeds import derive_seed
 
 
@@ -24,7 +24,7 @@ class Prompt:
     columns: dict[str, Any]
     content: Content
     digest: bytes
-    """Of the prompt column alone, so that another template holds out the same rows."""
+    """Of what it takes from its row, so that a reworded template holds out the same rows."""
     tokens: Tokens = field(default_factory=list)
 
 
@@ -140,7 +140,7 @@ def _read(config: DataConfig, source: Any, split: str) -> list[Prompt]:
     for place, columns in read_records(source, config.subset, split, config.prompt_column):
         with _at(place):
             content = shape.content(columns)
-        raw = json.dumps(columns[str(find_column(config.prompt_column, columns))], default=str)
+        raw = json.dumps(shape.source(columns), default=str)
         prompts.append(Prompt(place, columns, content, hashlib.sha256(raw.encode()).digest()))
     return prompts
 

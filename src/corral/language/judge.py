@@ -4,8 +4,10 @@ import asyncio
 import copy
 import inspect
 import math
+import re
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
@@ -59,8 +61,20 @@ class Reward:
                     f"The reward {label} needs '{wanted}', but the columns are: {', '.join(columns)}. "
                     f"Give its entry `columns: {{{name}: COLUMN}}`, or `kwargs: {{{name}: VALUE}}`."
                 )
-        if is_built_in:  # Their options are keyword-only, and no column may set one by sharing its name.
-            self._columns = {n: c for n, c in self._columns.items() if n == "answer"}
+        if is_built_in:
+            self._check_built_in(entry)
+
+    def _check_built_in(self, entry: RewardConfig) -> None:
+        """Their options are single values: no column may set one, not even by sharing its name."""
+        self._columns = {name: column for name, column in self._columns.items() if name == "answer"}
+        for name in entry.columns.keys() - {"answer"}:
+            raise InputError(
+                f"The reward {self.label} cannot read '{name}' from a column. Give it in kwargs."
+            )
+        try:
+            re.compile(str(self._kwargs.get("regex", "")))
+        except re.error as error:
+            raise InputError(f"The regex of the reward {self.label} is not valid: {error}.") from error
 
     def __call__(self, batch: Sequence[Completion], state: SimpleNamespace) -> list[float | None]:
         try:
@@ -119,10 +133,7 @@ class Reward:
             **{**wanted, **{n: copy.deepcopy(wanted[n]) for n in wanted.keys() & rows.keys()}}
         )
         if inspect.iscoroutine(result):
-            with ThreadPoolExecutor(
-                1
-            ) as thread:  # This thread may have a running loop, as a notebook's does.
-                return thread.submit(asyncio.run, result).result()
+            return asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
         return result
 
     def _fails_alone(self, item: Completion, state: SimpleNamespace) -> bool:
@@ -163,6 +174,14 @@ def judge(rewards: Sequence[Reward], groups: Sequence[Group], state: SimpleNames
 def mean_of(values: Sequence[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a reward's clients and locks belong to the loop that first used them."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 def _describe(item: Completion) -> str:

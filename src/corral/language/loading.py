@@ -57,6 +57,12 @@ def add_lora(model: Any, lora: LoraConfig) -> Any:
             raise InputError(
                 f"model.lora.modules: there is no layer '{wanted}'.{suggest(wanted, sorted(layers))}"
             )
+        if wanted == next(
+            name for name, module in model.named_modules() if module is model.get_output_embeddings()
+        ):
+            raise InputError(
+                f"model.lora.modules: {wanted} often shares its weights, so it could not be merged."
+            )
     try:
         return peft.get_peft_model(model, settings).eval()
     except ValueError as error:

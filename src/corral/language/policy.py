@@ -19,6 +19,8 @@ from corral.language.generation import Generator, LocalGenerator, Request
 from corral.language.models import LanguageModel
 from corral.language.prompts import PromptFormat, Tokens, encode
 
+_MOVED_BASE = "The adapters need their base model (in Python, pass model= if it has moved)"
+
 
 class LanguagePolicy:
     """A prompt in, the text of a completion out."""
@@ -63,6 +65,8 @@ class LanguagePolicy:
         room = context_length(self.language_model.inner.config) - len(prompt)
         if room < 1:
             raise InputError(f"The prompt has {len(prompt):,} tokens, which fill the model's context.")
+        if max_new_tokens is not None and max_new_tokens < 1:
+            raise InputError(f"max_new_tokens must be at least 1 (got {max_new_tokens}).")
         request = Request(prompt, int(np.random.default_rng(rng).integers(2**63)))
         limit = min(max_new_tokens or self.max_new_tokens, room)
         return self.decode(
@@ -122,7 +126,7 @@ class LanguagePolicy:
                 content.tofile(Path(folder, Path(name).name))
             tokenizer = loading.load_tokenizer(folder)
             if config.lora.rank:
-                module = loading.add_lora(loading.load_model(config.name), config.lora)
+                module = loading.add_lora(loading.load_model(config.name, key=_MOVED_BASE), config.lora)
             else:
                 architecture = loading.load_config(folder)
                 module = transformers.AutoModelForCausalLM.from_config(

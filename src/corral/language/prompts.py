@@ -25,6 +25,20 @@ class PromptFormat:
     system_prompt: str | None
     chat: bool
 
+    def __post_init__(self) -> None:
+        if self.template and re.search(r"\\n(?![a-z])", self.template):
+            raise InputError(
+                "data.template holds a backslash and an n. For a line break, put it in double quotes."
+            )
+        if self.template is not None and not any(_PLACEHOLDER.findall(self.template)):
+            raise InputError("data.template has no place for the prompt. Put {prompt} in it.")
+
+    def source(self, columns: Mapping[str, Any]) -> Any:
+        """All that a prompt takes from its row."""
+        prompt = _value(columns, self.column, "data.prompt_column")
+        names = sorted(set(_PLACEHOLDER.findall(self.template or "")) - {"", "prompt", self.column})
+        return [prompt, *(_value(columns, name, "data.template") for name in names)] if names else prompt
+
     def content(self, columns: Mapping[str, Any]) -> Content:
         prompt = _value(columns, self.column, "data.prompt_column")
         if isinstance(prompt, list):
@@ -55,13 +69,15 @@ class PromptFormat:
 
         if self.template is None:
             return prompt
-        if not any(_PLACEHOLDER.findall(self.template)):
-            raise InputError("data.template has no place for the prompt. Put {prompt} in it.")
         return _PLACEHOLDER.sub(replacement, self.template)
 
 
 def encode(tokenizer: Any, content: Content) -> Tokens:
     """With the model's start token exactly once, if it has one."""
+    if re.search(
+        "[\ud800-\udfff]", content if isinstance(content, str) else "".join(m["content"] for m in content)
+    ):
+        raise InputError("the prompt holds half of a character, such as a cut emoji. Remove it.")
     if isinstance(content, str):
         has_start = bool(tokenizer.bos_token) and content.startswith(tokenizer.bos_token)
         return tokenizer.encode(content, add_special_tokens=not has_start, verbose=False)
@@ -83,7 +99,7 @@ def _value(columns: Mapping[str, Any], name: str, key: str) -> Any:
     found = find_column(name, columns)
     if found is None:
         raise InputError(f"there is no column '{name}' ({key}). The columns are: {', '.join(columns)}.")
-    if columns[found] is None:
+    if columns[found] is None or columns[found] != columns[found]:  # NaN is how a table says empty.
         raise InputError(f"the column '{found}' is empty. Fill it in, or remove the row.")
     return columns[found]
 

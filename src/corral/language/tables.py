@@ -1,5 +1,6 @@
 """Reading rows of prompts from a file, a function or the hub."""
 
+import ast
 import csv
 import io
 import json
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from corral.core import references
 from corral.core.errors import InputError, describe, suggest
+from corral.core.log import log
 
 MAX_FILE_BYTES = 2**32
 MAX_CELL_CHARACTERS = 2**24
@@ -18,6 +20,7 @@ MAX_LINES_ABOVE_HEADER = 20
 
 _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+|[\w-]+")
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?")
+_LOCAL_NUMBER = re.compile(r"-?[\d.\s]+(,\d+)?")
 
 
 class Record(NamedTuple):
@@ -131,16 +134,28 @@ def _read_csv(file: Path, prompt_column: str) -> Iterator[Record]:
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise InputError(f"{file} has two columns named '{repeated[0]}'. Rename one.")
     for line, cells in rows:
+        if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+            log.warning(
+                f"{file}, line {line}: a quoted cell spans tabs and lines. A stray quote may join rows."
+            )
         if any(map(str.strip, cells[len(header) :])):
             raise InputError(
                 f"{file}, line {line}: {len(cells)} cells under {len(header)} headings. "
                 f"Put double quotes around text that holds {delimiter!r}."
             )
     columns = {
-        name: _typed([cells[at].strip() if at < len(cells) else "" for _, cells in rows])
+        name: _typed([cells[at] if at < len(cells) else "" for _, cells in rows])
         for at, name in enumerate(header)
         if name
     }
+    for name, values in columns.items():
+        texts = [value for value in values if isinstance(value, str)]
+        if delimiter == ";" and all(map(_LOCAL_NUMBER.fullmatch, texts)) and "," in "".join(texts):
+            example = next(text for text in texts if "," in text)
+            raise InputError(
+                f"{file}: in the column '{name}', '{example}' may be a decimal, thousands or a list. "
+                "Write numbers as in 1250.5, and a list with a space after each comma."
+            )
     for index, (line, _) in enumerate(rows):
         yield Record(f"{file.name}, line {line}", {name: values[index] for name, values in columns.items()})
 
@@ -150,19 +165,36 @@ def _find_header(text: str, prompt_column: str) -> tuple[int, str]:
     lines = text.split("\n", MAX_LINES_ABOVE_HEADER + 1)[: MAX_LINES_ABOVE_HEADER + 1]
     for number, line in enumerate(lines):
         delimiter = max(",;\t", key=line.count)
-        if find_column(prompt_column, [cell.strip(' "') for cell in line.split(delimiter)]):
+        cells = [cell.strip(' "') for cell in line.split(delimiter)]
+        # A title fills fewer cells than the header. A line as full as this one was the real header.
+        above = [sum(bool(cell.strip()) for cell in title.split(delimiter)) for title in lines[:number]]
+        if find_column(prompt_column, cells) and max(above, default=0) < max(len(cells), 2):
             # One column alone has no delimiter, and its text may hold any of them.
             return number, delimiter if delimiter in line else "\x1f"
     return 0, max(",;\t", key=lines[0].count)
 
 
 def _typed(cells: list[str]) -> list[Any]:
-    """A column of plain numbers becomes numbers, and one of JSON lists becomes lists. "025" stays text."""
-    filled = [cell for cell in cells if cell]
-    if all(map(_PLAIN_NUMBER.fullmatch, filled)) or all(cell.startswith("[{") for cell in filled):
-        with suppress(ValueError, RecursionError):
-            return [json.loads(cell) if cell else None for cell in cells]
-    return [cell or None for cell in cells]
+    """A column becomes numbers, or lists, if all its cells are. "025" and "2.50" stay text."""
+    for parse in (_number, _listed):
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            return [parse(cell.strip()) if cell.strip() else None for cell in cells]
+    return [cell if cell.strip() else None for cell in cells]
+
+
+def _number(cell: str) -> int | float:
+    if _PLAIN_NUMBER.fullmatch(cell) and str(number := json.loads(cell)) == cell:
+        return number
+    raise ValueError(cell)
+
+
+def _listed(cell: str) -> list[Any]:
+    """Messages or texts, as JSON or as pandas writes them. [1, 2] may be an interval, so it is not one."""
+    if not re.fullmatch(r"""\[\s*[{"'].*\]""", cell, re.DOTALL):
+        raise ValueError(cell)
+    with suppress(ValueError):
+        return json.loads(cell)
+    return list(ast.literal_eval(cell))
 
 
 def _record(place: str, row: Any) -> Record:

@@ -38,12 +38,14 @@ def load_policy(
     return policy_class.from_state(found.read("policy"), trust_code=trust_code, **code)
 
 
-def export(run: PathLike, out: PathLike, *, checkpoint: PathLike = "best", merge_lora: bool = False) -> Path:
+def export(
+    run: PathLike, out: PathLike, *, checkpoint: PathLike = "best", merge_lora: bool = False, **code: Any
+) -> Path:
     """Write a run's policy to the new path `out`, in a form that loads without Corral."""
     path = Path(out).expanduser()
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise InputError(f"{path} already exists. Give --out a new path.")
-    policy = load_policy(run, checkpoint)
+    policy = load_policy(run, checkpoint, **code)
     if not hasattr(policy, "export"):
         raise InputError("Only language models can be exported. Use this policy through corral.load_policy.")
     with files.writing(path):

@@ -52,6 +52,8 @@ class GRPOConfig(LanguageConfig):
             raise ValueError("group_size must be at least 2: GRPO compares completions of one prompt.")
         if (self.overlong_tokens or 0) > min(length for _, length in stages(self.max_new_tokens)):
             raise ValueError("overlong_tokens must be at most max_new_tokens.")
+        if self.overlong_penalty != 1 and not self.settings(self.longest_completion()).overlong_tokens:
+            raise ValueError("overlong_penalty applies only with overlong_tokens.")
         return self
 
     def settings(self, max_new_tokens: int) -> Settings:
