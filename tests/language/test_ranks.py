@@ -107,7 +107,8 @@ def test_a_two_rank_run_is_killed_and_resumed(llama):
     failed = torchrun("-m", "corral", "resume", "run", f"rewards={rewards}", "eval.episodes=0")
     assert "The reward fragile failed" in failed.communicate(timeout=300)[1]
     assert logged_steps() == list(range(1, steps + 2))
-    alone = corral.train(config.replace(stop={"steps": steps + 1}))
+    corral.resume("run", rewards=config.rewards, stop={"steps": steps + 2})  # On one rank, this time.
+    alone = corral.train(config.replace(stop={"steps": steps + 2}))
     torch.testing.assert_close(
         *(weights(corral.load_policy(run, "latest")) for run in ("run", alone)), atol=2e-5, rtol=0
     )

@@ -1,12 +1,12 @@
 """What GRPO and PPO for language models have in common: everything but their advantages and their loss."""
 
 import copy
-import math
 import time
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -18,7 +18,7 @@ from corral.core.protocols import Metrics, Outcomes, State
 from corral.core.schedule import Schedule, staged
 from corral.functional.losses import approximate_kl
 from corral.language import loading
-from corral.language.config import LanguageConfig
+from corral.language.config import LanguageConfig, RewardConfig
 from corral.language.data import Group, PromptSet, prompt_format
 from corral.language.judge import Reward
 from corral.language.models import LanguageModel
@@ -29,7 +29,7 @@ from corral.language.sampler import Sampler
 from corral.runtime import ranks
 from corral.runtime.algorithm import Algorithm
 from corral.runtime.hardware import choose_device, limit_threads
-from corral.runtime.updates import take_updates, total_loss
+from corral.runtime.updates import shuffled_minibatches, take_updates, total_loss
 
 
 class LanguageAlgorithm(Algorithm):
@@ -44,31 +44,9 @@ class LanguageAlgorithm(Algorithm):
         self.device = choose_device(config.device)
         # What can be wrong with the data and the rewards shows before the model takes its time to load.
         prompts = PromptSet(config.data, config.seed)
-        rewards = [
-            Reward(
-                label,
-                entry,
-                prompts.column_names(),
-                RewardModel(entry.model, self.device, **entry.kwargs) if entry.model else None,
-            )
-            for entry, label in zip(config.rewards, config.reward_labels(), strict=True)
-        ]
-        room = context_length(loading.load_config(config.model.name)) - config.longest_completion()
-        if room < 1:
-            context = room + config.longest_completion()
-            raise InputError(
-                f"max_new_tokens must leave room for a prompt in the model's {context:,} tokens."
-            )
+        rewards = list(map(partial(self._reward, prompts), config.reward_labels(), config.rewards))
         tokenizer = loading.load_tokenizer(config.model.name)
-        prompts.tokenize(tokenizer, min(config.data.max_prompt_tokens or room, room))
-        if config.eval.episodes and not prompts.held_out:
-            raise InputError(
-                "No prompt is held out. Set data.holdout or data.eval_path, or else eval.episodes=0."
-            )
-
-        if (selected := len(prompts.for_selection(config.eval.episodes))) < config.eval.episodes:
-            log.info(f"Evaluations during training use {selected} prompts: half of those that are held out")
-
+        self._fit_prompts(prompts, tokenizer)
         self.model = build_model(config.model, self.device)
         if not self.model.shares_prompts:
             log.info(
@@ -91,6 +69,21 @@ class LanguageAlgorithm(Algorithm):
         )
         self._reference = self._load_reference()
         self._follow_schedules()
+
+    def _reward(self, prompts: PromptSet, label: str, entry: RewardConfig) -> Reward:
+        model = RewardModel(entry.model, self.device, **entry.kwargs) if entry.model else None
+        return Reward(label, entry, prompts.column_names(), model)
+
+    def _fit_prompts(self, prompts: PromptSet, tokenizer: Any) -> None:
+        config = self.config
+        context = context_length(loading.load_config(config.model.name))
+        if (room := context - config.longest_completion()) < 1:
+            raise InputError(f"max_new_tokens must leave room for a prompt in {context:,} tokens of context.")
+        prompts.tokenize(tokenizer, min(config.data.max_prompt_tokens or room, room))
+        if config.eval.episodes and not prompts.held_out:
+            raise InputError("No prompt is held out. Set data.holdout or data.eval_path, or eval.episodes=0.")
+        if (selected := len(prompts.for_selection(config.eval.episodes))) < config.eval.episodes:
+            log.info(f"Evaluations during training use {selected} prompts: half of those that are held out")
 
     @abstractmethod
     def loss(self, batch: Batch, prediction: Prediction) -> Mapping[str, Tensor] | Tensor:
@@ -145,13 +138,8 @@ class LanguageAlgorithm(Algorithm):
 
     def minibatches(self, groups: Sequence[list[Row]]) -> list[list[Row]]:
         """The rows of each update of every epoch. A group is never split between updates."""
-        count = math.ceil(len(groups) / (self.config.minibatch_prompts or len(groups) or 1))
-        orders = [self.rng.permutation(len(groups)) for _ in range(self.config.epochs)]
-        parts = [
-            order[i * len(groups) // count : (i + 1) * len(groups) // count]
-            for order in orders
-            for i in range(count)
-        ]
+        limit = self.config.minibatch_prompts or self.config.prompts_per_step
+        parts = shuffled_minibatches(self.rng, len(groups), limit, self.config.epochs)
         return [[row for index in sorted(part) for row in groups[index]] for part in parts]
 
     def update(self, minibatches: Iterator[list[Row]], target_kl: float | None = None) -> Metrics:
@@ -163,9 +151,8 @@ class LanguageAlgorithm(Algorithm):
         """Leave the gradient of the rows' weighted loss in the parameters. No split can change a sum."""
         self.optimizer.zero_grad()
         sums: dict[str, float] = defaultdict(float, loss=0.0, kl=0.0, clip_fraction=0.0)
-        for own in ranks.gather(
-            lambda: self._backward(ranks.own_share(rows), sum(len(r.tokens) for r in rows))
-        ):
+        total_tokens = sum(len(row.tokens) for row in rows)
+        for own in ranks.gather(lambda: self._backward(ranks.own_share(rows), total_tokens)):
             for name, value in own.items():
                 sums[name] += value
         parameters = self._parameters()

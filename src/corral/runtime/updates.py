@@ -1,9 +1,10 @@
 """The loop over a batch's minibatches, which every engine and on-policy algorithm shares."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,17 @@ from corral.core.protocols import Metrics
 from corral.runtime.algorithm import Algorithm
 
 Minibatch = TypeVar("Minibatch")
+
+
+def shuffled_minibatches(
+    rng: np.random.Generator, size: int, limit: int, epochs: int
+) -> Iterator[np.ndarray]:
+    """The indices of each minibatch of every epoch. Even sizes leave no tiny, noisy last one."""
+    count = math.ceil(size / limit)
+    for _ in range(epochs):
+        order = rng.permutation(size)
+        for index in range(count):
+            yield order[index * size // count : (index + 1) * size // count]
 
 
 def take_updates(

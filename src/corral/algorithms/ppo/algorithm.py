@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
@@ -33,7 +33,7 @@ from corral.core.protocols import Metrics, Outcomes, State
 from corral.functional.losses import approximate_kl, clipped_surrogate_loss, value_loss
 from corral.runtime.algorithm import Algorithm
 from corral.runtime.seeds import derive_seed
-from corral.runtime.updates import take_updates, total_loss
+from corral.runtime.updates import shuffled_minibatches, take_updates, total_loss
 
 ADAM_EPSILON = 1e-5
 
@@ -164,25 +164,12 @@ class PPO(Algorithm):
             self._engine = self._torch
         is_fused = isinstance(self._engine, FusedEngine)
         gradient = self._fused_gradient if is_fused else self._torch_gradient
-        minibatches = self._minibatches(len(batch.returns))
-        learning = take_updates(
-            self,
-            minibatches,
-            partial(gradient, batch),
-            partial(self._engine.step, self.lr),
-            self.config.target_kl,
-        )
+        config, step = self.config, partial(self._engine.step, self.lr)
+        minibatches = shuffled_minibatches(self.rng, len(batch.returns), config.minibatch_size, config.epochs)
+        learning = take_updates(self, minibatches, partial(gradient, batch), step, config.target_kl)
         spread = batch.returns.var(dtype=np.float64)
         unexplained = (batch.returns - batch.values).var(dtype=np.float64)
         return {**learning, "explained_variance": float(1 - unexplained / spread) if spread > 0 else None}
-
-    def _minibatches(self, size: int) -> Iterator[ndarray]:
-        """The rows of each minibatch of every epoch. Even sizes leave no tiny, noisy last one."""
-        count = math.ceil(size / self.config.minibatch_size)
-        for _ in range(self.config.epochs):
-            order = self.rng.permutation(size)
-            for index in range(count):
-                yield order[index * size // count : (index + 1) * size // count]
 
     def _torch_gradient(self, batch: Batch[ndarray], rows: ndarray) -> dict[str, float]:
         minibatch = Batch(*(self._torch.tensor(array[rows]) for array in batch))
