@@ -25,7 +25,7 @@ loss_average: token
 micro_batch_tokens: 32_768
 generation_tokens: 1_048_576
 stop:
-  steps: 1750
+  steps: 1750  # An estimate, as is the step at which groups grow. The length schedule is the published one.
 eval:
   episodes: 128
   samples: 8
