@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from corral.core import references
 from corral.core.config import RunConfig
-from corral.core.errors import CorralError, InputError, Interrupted, suggest
+from corral.core.errors import CorralError, InputError, Interrupted
 from corral.core.log import log
-from corral.core.protocols import Metrics
+from corral.core.protocols import Metrics, outcomes_of
 from corral.runtime import ranks
 from corral.runtime.callbacks import Callback
 from corral.runtime.checkpoints import Checkpoint
@@ -159,11 +159,10 @@ class _Loop:
         """Add an evaluation to `row`. Each plays the same episodes, so that scores can be compared."""
         settings, started = self.config.eval, self.seconds
         outcomes = self.algorithm.evaluate(settings.episodes, self.algorithm.selection_seed)
-        if settings.metric not in outcomes:
-            raise InputError(f"Unknown eval.metric '{settings.metric}'.{suggest(settings.metric, outcomes)}")
+        score = fmean(outcomes_of(settings.metric, outcomes))
         row |= {f"eval_{name}": fmean(values) for name, values in outcomes.items()}
         row |= {"seconds": self._tick(), "evaluation_seconds": self.seconds - started}
-        if not math.isfinite(score := row[f"eval_{settings.metric}"]):
+        if not math.isfinite(score):
             raise CorralError(f"The evaluation's {settings.metric} is {score}.")
         return score
 
@@ -227,9 +226,9 @@ def _hooks(config: RunConfig, callbacks: Sequence[Callback]) -> list[Callback]:
 def _review_changes(folder: RunFolder, config: RunConfig) -> None:
     """Refuse the overrides that a resumed run would ignore, and point out one that may surprise."""
     stored = {**folder.stored_config(), "algorithm": references.to_text(config.algorithm)}
-    before = type(config).from_dict(stored)
+    before, wanted = type(config).from_dict(stored), config.fixed_values()
     for key, value in before.fixed_values().items():
-        if value != config.fixed_values()[key]:
+        if value != wanted[key]:
             raise InputError(
                 f"{key} cannot change in the middle of a run (it is {value}). "
                 f"To start a new run from this policy, train with init_from={folder.shell_path}."

@@ -9,7 +9,8 @@ from pathlib import Path
 from statistics import NormalDist, fmean, stdev
 from typing import Any
 
-from corral.core.errors import InputError, suggest
+from corral.core.errors import InputError
+from corral.core.protocols import outcomes_of
 from corral.runtime.policies import find_policy
 from corral.runtime.randomness import preserved_globals
 from corral.runtime.run import PathLike, RunFolder
@@ -51,10 +52,8 @@ def evaluate(
         algorithm.steps = found.manifest.steps  # Schedules stand where they did.
         outcomes = algorithm.evaluate(episodes, derive_seed(config.seed, "held out"))
     metric = config.eval.metric
-    if metric not in outcomes:
-        raise InputError(f"Unknown eval.metric '{metric}'.{suggest(metric, outcomes)}")
+    low, high = mean_interval(outcomes_of(metric, outcomes))
     means = {name: fmean(values) for name, values in outcomes.items()}
-    low, high = mean_interval(outcomes[metric])
     return Score(
         means[metric], low, high, len(outcomes[metric]), metric, means, str(found.path), found.manifest.steps
     )

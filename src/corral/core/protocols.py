@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Protocol, Self
 
+from corral.core.errors import InputError, suggest
+
 State = dict[str, Any]
 """Nested dicts and lists of tensors, arrays and JSON values: what can be stored without pickling."""
 
@@ -11,6 +13,12 @@ Metrics = dict[str, Any]
 
 Outcomes = Mapping[str, Sequence[float]]
 """An evaluation: for each metric, a value an episode."""
+
+
+def outcomes_of(metric: str, outcomes: Outcomes) -> Sequence[float]:
+    if metric not in outcomes:
+        raise InputError(f"Unknown eval.metric '{metric}'.{suggest(metric, outcomes)}")
+    return outcomes[metric]
 
 
 class Policy(Protocol):

@@ -44,7 +44,9 @@ class LanguageAlgorithm(Algorithm):
         self.device = choose_device(config.device)
         # What can be wrong with the data and the rewards shows before the model takes its time to load.
         prompts = PromptSet(config.data, config.seed)
-        rewards = list(map(partial(self._reward, prompts), config.reward_labels(), config.rewards))
+        rewards = list(
+            map(partial(self._reward, prompts.column_names()), config.reward_labels(), config.rewards)
+        )
         tokenizer = loading.load_tokenizer(config.model.name)
         self._fit_prompts(prompts, tokenizer)
         self.model = build_model(config.model, self.device)
@@ -70,9 +72,9 @@ class LanguageAlgorithm(Algorithm):
         self._reference = self._load_reference()
         self._follow_schedules()
 
-    def _reward(self, prompts: PromptSet, label: str, entry: RewardConfig) -> Reward:
+    def _reward(self, columns: list[str], label: str, entry: RewardConfig) -> Reward:
         model = RewardModel(entry.model, self.device, **entry.kwargs) if entry.model else None
-        return Reward(label, entry, prompts.column_names(), model)
+        return Reward(label, entry, columns, model)
 
     def _fit_prompts(self, prompts: PromptSet, tokenizer: Any) -> None:
         config = self.config

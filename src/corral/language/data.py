@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,7 +13,7 @@ from corral.core.errors import InputError
 from corral.core.log import log, warn_once
 from corral.language.config import DataConfig
 from corral.language.prompts import Content, PromptFormat, Tokens, encode
-from corral.language.tables import is_remote, read_records
+from corral.language.tables import is_dataset, read_records
 from corral.runtime.seeds import derive_seed
 
 
@@ -58,8 +57,7 @@ class PromptSet:
         self._seed = seed
         self._orders: dict[int, list[int]] = {}
         self.overlong = 0
-        is_dataset = _is_dataset(config.path)
-        if not is_dataset and (
+        if not is_dataset(config.path) and (
             config.subset or config.split != "train" or (config.eval_split and not config.eval_path)
         ):
             raise InputError("data.subset, data.split and data.eval_split apply only to a hub dataset.")
@@ -129,10 +127,6 @@ class PromptSet:
             warn_once(f"Only {len(fresh):,} held-out prompts played no part in choosing the best checkpoint.")
         pool = fresh or self.held_out
         return [pool[index] for index in np.random.default_rng(seed).permutation(len(pool))[:count]]
-
-
-def _is_dataset(source: Any) -> bool:
-    return is_remote(source) or (isinstance(source, str) and os.path.isdir(source))  # noqa: PTH112
 
 
 def _read(config: DataConfig, source: Any, split: str) -> list[Prompt]:

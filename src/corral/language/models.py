@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,25 +17,10 @@ from corral.functional.tokens import token_log_probs
 from corral.language import attention
 from corral.language.batching import in_batches
 from corral.language.prompts import Tokens
+from corral.language.rows import Row
 
 MAX_LOGITS = 2**25
 """Logits held at once: 128 MB."""
-
-
-class HasTokens(Protocol):
-    @property
-    def prompt(self) -> Tokens: ...
-
-    @property
-    def tokens(self) -> Tokens: ...
-
-
-RowType = TypeVar("RowType", bound=HasTokens)
-
-
-class TokenRow(NamedTuple):
-    prompt: Tokens
-    tokens: Tokens
 
 
 class Reading(NamedTuple):
@@ -61,7 +46,7 @@ class LanguageModel:
     def precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16) if self.is_bf16 else nullcontext()
 
-    def read(self, rows: Sequence[HasTokens], temperature: float) -> Reading:
+    def read(self, rows: Sequence[Row], temperature: float) -> Reading:
         with self.precision():
             return (
                 self._read_shared(rows, temperature)
@@ -69,7 +54,7 @@ class LanguageModel:
                 else self._read_plain(rows, temperature)
             )
 
-    def states(self, rows: Sequence[HasTokens]) -> Tensor:
+    def states(self, rows: Sequence[Row]) -> Tensor:
         """`read(rows).states`, without the cost of the vocabulary where that can be spared."""
         with self.precision():
             return self._shared_states(rows) if self.shares_prompts else self._read_plain(rows, 1.0).states
@@ -81,17 +66,17 @@ class LanguageModel:
             input_ids=tokens, position_ids=positions, attention_mask=unused_mask, use_cache=False, plan=plan
         ).last_hidden_state
 
-    def micro_batches(self, rows: Sequence[RowType], budget: int) -> Iterator[list[RowType]]:
+    def micro_batches(self, rows: Sequence[Row], budget: int) -> Iterator[list[Row]]:
         """Cut rows up so that a pass sees at most `budget` tokens, or one row."""
         return in_batches(rows, lambda batch: self._cost(batch) <= budget)
 
-    def _cost(self, rows: Sequence[HasTokens]) -> int:
+    def _cost(self, rows: Sequence[Row]) -> int:
         if not self.shares_prompts:
             return len(rows) * max(len(row.prompt) + len(row.tokens) for row in rows)
         prompts = [prompt for prompt, _ in groupby(rows, lambda row: row.prompt)]
         return sum(map(len, prompts)) + sum(len(row.tokens) for row in rows)
 
-    def _shared_states(self, rows: Sequence[HasTokens]) -> Tensor:
+    def _shared_states(self, rows: Sequence[Row]) -> Tensor:
         tokens: Tokens = []
         positions: list[int] = []
         predicting: list[int] = []
@@ -110,7 +95,7 @@ class LanguageModel:
         )
         return states.squeeze(0).index_select(0, self._tensor(predicting))
 
-    def _read_shared(self, rows: Sequence[HasTokens], temperature: float) -> Reading:
+    def _read_shared(self, rows: Sequence[Row], temperature: float) -> Reading:
         def log_probs(states: Tensor, tokens: Tensor) -> Tensor:
             return token_log_probs(self.head(states), tokens, temperature)
 
@@ -123,7 +108,7 @@ class LanguageModel:
         each = partial(_checkpointed, log_probs) if len(tokens) > size else log_probs
         return Reading(torch.cat(list(map(each, states.split(size), tokens.split(size)))), states)
 
-    def _read_plain(self, rows: Sequence[HasTokens], temperature: float) -> Reading:
+    def _read_plain(self, rows: Sequence[Row], temperature: float) -> Reading:
         """Any architecture: whole rows, padded on the right, where no real token can see the padding."""
         inputs = [self._tensor(row.prompt + row.tokens[:-1]) for row in rows]
         attended = pad_sequence([torch.ones_like(row) for row in inputs], batch_first=True)
@@ -149,7 +134,7 @@ class LanguageModel:
         kinds = set(getattr(config, "layer_types", None) or ["local" if is_local else "full_attention"])
         if kinds != {"full_attention"} or not self.inner.is_backend_compatible():
             return False
-        rows = [TokenRow([1, 2, 3], [4, 5, 6]), TokenRow([1, 2, 3], [7, 8]), TokenRow([9], [2, 1])]
+        rows = [Row([1, 2, 3], [4, 5, 6]), Row([1, 2, 3], [7, 8]), Row([9], [2, 1])]
         expected, original = self._read_plain(rows, 1.0), self.inner.config._attn_implementation
         tolerance = 1e-3 if self.inner.dtype == torch.float32 else 5e-2
         try:

@@ -35,10 +35,15 @@ def is_remote(source: Any) -> bool:
     return bool(_HUB_NAME.fullmatch(source)) and Path(source).suffix.lower() not in _READERS
 
 
+def is_dataset(source: Any) -> bool:
+    """On the hub, or in a folder laid out as it is there."""
+    return is_remote(source) or (isinstance(source, str) and Path(source).is_dir())
+
+
 def read_records(source: Any, subset: str | None, split: str, prompt_column: str) -> list[Record]:
     if references.is_code(source):
         records = _from_function(source)
-    elif is_remote(source) or Path(source).is_dir():
+    elif is_dataset(source):
         records = _from_hub(source, subset, split)
     else:
         records = _from_file(Path(source), prompt_column)
