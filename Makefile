@@ -4,7 +4,7 @@ PEERS ?= .venv-peers
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo install test lint benchmark-ppo benchmark-grpo scores
+.PHONY: demo install test lint benchmark-ppo benchmark-workers benchmark-grpo scores
 
 demo: $(VENV)/.core
 	run="$$($(BIN)/corral train ppo-cartpole)" && $(BIN)/corral eval "$$run"
@@ -22,6 +22,10 @@ lint: $(VENV)/.dev
 
 benchmark-ppo: $(VENV)/.all $(PEERS)/.peers
 	$(BIN)/python benchmarks/ppo_speed.py --peer-python $(PEERS)/bin/python
+
+benchmark-workers: $(VENV)/.all $(PEERS)/.peers
+	$(BIN)/python benchmarks/workers_speed.py --peer-python $(PEERS)/bin/python
+	$(BIN)/python benchmarks/straggler.py
 
 benchmark-grpo: $(VENV)/.all $(PEERS)/.peers
 	@test -f "$(GSM8K)" || { echo "Give GSM8K's test.jsonl: make benchmark-grpo GSM8K=FILE"; exit 2; }

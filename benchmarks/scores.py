@@ -11,6 +11,8 @@ CASES = {
     "ppo-cartpole": ("ppo-cartpole", {}),
     "ppo-pendulum": ("ppo-pendulum", {}),
     "ppo-halfcheetah": ("ppo-halfcheetah", {}),
+    "a3c-cartpole": ("a3c-cartpole", {}),
+    "a3c-cartpole-ray": ("a3c-cartpole", {"workers.backend": "ray"}),
     "ppo-acrobot-defaults": (
         "ppo",
         {"env": "Acrobot-v1", "stop.steps": 198_656},

@@ -1,11 +1,14 @@
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
-from corral import PPOConfig
+from corral import A3CConfig, PPOConfig
 
 TOYS = Path(__file__).with_name("toys.py")
 CORRAL = [sys.executable, "-m", "corral"]
@@ -25,6 +28,12 @@ SMALL = {
 def small(**changes):
     """A config with batches of 32 steps and 4 updates, which stops after 3 batches."""
     return PPOConfig(**SMALL).replace(**changes)
+
+
+def small_a3c(**changes):
+    """A config without workers, whose steps are 2 gradients of 16 rows, and which stops after 3 steps."""
+    shared = {key: SMALL[key] for key in ("env", "model", "stop", "eval", "log")}
+    return A3CConfig(**shared, workers=0, rollout_steps=8, report_steps=32).replace(**changes)
 
 
 def toy(name, **kwargs):
@@ -56,6 +65,24 @@ def assert_same_state(left, right, path=""):
         assert left.dtype == right.dtype and torch.equal(left, right), path
     else:
         np.testing.assert_array_equal(left, right, err_msg=path, strict=isinstance(left, np.ndarray))
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return result
+
+
+def survivors(processes):
+    """Those of psutil's `processes` that still run."""
+
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return list(filter(is_alive, processes))
 
 
 def snapshot(folder):

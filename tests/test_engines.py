@@ -58,7 +58,7 @@ def test_training_agrees(env, option):
 @every_case
 def test_gradients_agree_far_from_the_policy_that_acted(env, option):
     algorithm, _ = pair(env, option)
-    batch = algorithm._to_batch(algorithm._sampler.collect(algorithm._engine, 32))
+    batch = algorithm._to_batch(algorithm._sampler.collect(algorithm._engine, 32)[0], 1)
     algorithm._optimizer.parameters.add_(0.2 * torch.randn_like(algorithm._optimizer.parameters))
     rows = np.random.default_rng(0).permutation(64)[:50]
     expected = algorithm._torch_gradient(batch, rows)

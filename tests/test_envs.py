@@ -77,9 +77,11 @@ def test_a_batch_of_only_reset_steps_is_never_logged():
 @pytest.mark.parametrize("mode", MODES)
 def test_a_time_limit_bootstraps_from_the_final_observation(mode, engine):
     algorithm = small(env=toy("counters", mode=mode), engine=engine).build()
-    rollout = algorithm._sampler.collect(algorithm._engine, 12)
+    rollout, _ = algorithm._sampler.collect(algorithm._engine, 12)
     goes_on = rollout.valid & ~rollout.terminated
-    expected = algorithm._torch.values(rollout.observations[goes_on] + np.float32([0, 1]))
+    expected = algorithm._torch.values(
+        rollout.observations[goes_on] + np.float32([0, 1]), rollout.memory[goes_on]
+    )
     assert (rollout.ended & goes_on).any()
     np.testing.assert_allclose(rollout.next_values[goes_on], expected, atol=1e-5)
 

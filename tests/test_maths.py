@@ -149,7 +149,7 @@ def test_observations_are_standardised_and_clipped():
 def test_rewards_are_scaled_by_their_discounted_sums_within_episodes():
     rewards, ended = np.array([[2.0], [2], [0], [4]]), np.array([[False], [True], [False], [False]])
     valid = np.array([[True], [True], [False], [True]])
-    scaled = RewardScaler(1, gamma=0.5).update_and_scale(rewards, ended, valid)
+    scaled = RewardScaler(gamma=0.5).update_and_scale(rewards, ended, valid)
     np.testing.assert_allclose(scaled, rewards / math.sqrt((2**2 + 3**2 + 4**2) / 3))
 
 

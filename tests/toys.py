@@ -1,6 +1,8 @@
 """Small real envs, networks and algorithms whose right answers can be worked out by hand."""
 
 import os
+import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -8,7 +10,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from corral import PPO
+from corral import A3C, PPO
 
 
 class Counter(gym.Env):
@@ -199,6 +201,70 @@ class Bandit(gym.Env):
         return np.ones(1, np.float32), float(action), True, False, {"is_success": action == 1}
 
 
+class Recall(gym.Env):
+    """Shows -1 or 1, then `delay` blanks. The last action pays 1 if it names the sign: 0.5 without memory."""
+
+    observation_space = spaces.Box(-1, 1, (2,), np.float32)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, delay=3):
+        self.delay = delay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.t = int(self.np_random.integers(2)), 0
+        return np.float32([2 * self.cue - 1, 0]), {}
+
+    def step(self, action):
+        self.t += 1
+        is_over = self.t > self.delay
+        return (
+            np.float32([0, self.t == self.delay]),
+            float(is_over and action == self.cue),
+            is_over,
+            False,
+            {},
+        )
+
+
+class Spot(gym.Env):
+    """One step, which pays 1 for naming the quarter of a noisy picture that has a bright spot.
+
+    With `flip`, a number beside the picture says whether to name the opposite quarter.
+    """
+
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, flip=False):
+        self.flip = flip
+        picture = spaces.Box(0, 255, (14, 18, 3), np.uint8)
+        self.observation_space = spaces.Dict(camera=picture, flip=spaces.Box(0, 1)) if flip else picture
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        picture = self.np_random.integers(60, size=(14, 18, 3), dtype=np.uint8)
+        quarter, row, column, is_flipped = self.np_random.integers([4, 5, 7, 1 + self.flip])
+        row, column = row + 7 * (quarter // 2), column + 9 * (quarter % 2)
+        picture[row : row + 3, column : column + 3, 1] = 255
+        self.answer = 3 - quarter if is_flipped else quarter
+        self.observation = {"camera": picture, "flip": np.float32([is_flipped])} if self.flip else picture
+        return self.observation, {}
+
+    def step(self, action):
+        return self.observation, float(action == self.answer), True, False, {}
+
+
+class Gate(Counter):
+    """The process that steps it first waits for as long as the file `closed` exists."""
+
+    def step(self, action):
+        with open("first", "a") as file:  # noqa: PTH123
+            file.write(f"{os.getpid()}\n" * (file.tell() == 0))
+        while Path("first").read_text().split()[0] == str(os.getpid()) and Path("closed").exists():
+            time.sleep(0.02)
+        return super().step(action)
+
+
 class Gated(torch.nn.Module):
     def __init__(self, inputs, outputs, width=8):
         super().__init__()
@@ -214,5 +280,10 @@ class Gated(torch.nn.Module):
 class Contrarian(PPO):
     """Seeks the lowest return."""
 
+    def loss(self, batch, prediction):
+        return super().loss(batch._replace(advantages=-batch.advantages), prediction)
+
+
+class ContrarianA3C(A3C):
     def loss(self, batch, prediction):
         return super().loss(batch._replace(advantages=-batch.advantages), prediction)

@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from corral.algorithms.a3c.algorithm import A3C as A3C
+    from corral.algorithms.a3c.config import A3CConfig as A3CConfig
     from corral.algorithms.grpo.algorithm import GRPO as GRPO
     from corral.algorithms.grpo.config import GRPOConfig as GRPOConfig
     from corral.algorithms.lm_ppo.algorithm import LMPPO as LMPPO
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that configs and `--help` never wait for torch.
 _MODULES = {
+    "A3C": "algorithms.a3c.algorithm",
+    "A3CConfig": "algorithms.a3c.config",
     "GRPO": "algorithms.grpo.algorithm",
     "GRPOConfig": "algorithms.grpo.config",
     "LMPPO": "algorithms.lm_ppo.algorithm",

@@ -1,18 +1,42 @@
 """The keys that every control algorithm has."""
 
 import re
+from contextlib import closing
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from corral.core import references
-from corral.core.config import EvalConfig, RunConfig
-from corral.core.fields import Arguments, Code, Count, Fraction, NameOrCode, between
+from corral.core.config import EvalConfig, RunConfig, WorkersConfig
+from corral.core.fields import Arguments, Code, Count, Fraction, NameOrCode, NonNegative, Positive, between
+from corral.core.schedule import Scheduled
 from corral.core.section import Section
 
 _DEFAULT_HIDDEN = (64, 64)
 
+MAX_BATCH = 2**24
+
 EnvCount = Annotated[int, between(1, 65_536)]
+Width = Annotated[int, between(1, 16_384)]
+
+
+def _check_convolution(layer: Any) -> Any:
+    def is_within(number: Any, low: int, high: int) -> bool:
+        return type(number) is int and low <= number <= high
+
+    match layer:
+        case [channels, kernel, stride, *padding] if len(padding) < 2:
+            sides = kernel if isinstance(kernel, list | tuple) and len(kernel) == 2 else [kernel]
+            sizes = [is_within(size, 1, 64) for size in (*sides, stride)]
+            if is_within(channels, 1, 4096) and all(sizes) and all(is_within(p, 0, 64) for p in padding):
+                return channels, kernel if len(sides) == 1 else tuple(sides), stride, *padding
+    raise ValueError(
+        "must be [channels, kernel, stride] or [channels, kernel, stride, padding], as in [[32, 3, 2]], "
+        "with 1 to 4,096 channels and sizes up to 64"
+    )
+
+
+Convolution = Annotated[tuple[Any, ...], BeforeValidator(_check_convolution)]
 
 
 class EnvConfig(Section):
@@ -23,13 +47,13 @@ class EnvConfig(Section):
     kwargs: Arguments = Field(default_factory=dict)
     """Arguments for the env or its factory."""
     num_envs: EnvCount = 8
-    """Copies of the env that step together."""
+    """Copies of the env that step together, in each worker if there are workers."""
     action_masks: bool = True
     """Obey the env's action masks, if it gives any."""
 
 
 class ModelConfig(Section):
-    hidden: Annotated[tuple[Annotated[int, between(1, 16_384)], ...], Field(max_length=64)] = _DEFAULT_HIDDEN
+    hidden: Annotated[tuple[Width, ...], Field(max_length=64)] = _DEFAULT_HIDDEN
     """The widths of the MLP's hidden layers."""
     activation: Literal["tanh", "relu"] = "tanh"
     """The MLP's activation: tanh or relu."""
@@ -37,6 +61,12 @@ class ModelConfig(Section):
     """Your own torch module in place of the MLP, built as network(inputs, outputs, **kwargs)."""
     kwargs: Arguments = Field(default_factory=dict)
     """Arguments for model.network."""
+    convolutions: Annotated[tuple[Convolution, ...], Field(max_length=64)] | None = None
+    """The layers that read images, each [channels, kernel, stride]; null to choose by the image's size."""
+    image_activation: Literal["relu", "elu"] = "relu"
+    """The activation of the layers that read images: relu or elu."""
+    image_features: Width | None = 512
+    """The width of a dense layer after the convolutions; null for none."""
 
     @model_validator(mode="after")
     def _check_one_network(self) -> Self:
@@ -48,6 +78,18 @@ class ModelConfig(Section):
                 "[64, 64] and tanh, and give the network's arguments in model.kwargs"
             )
         return self
+
+    def image_keys_set(self) -> list[str]:
+        keys = ("image_activation", "image_features")
+        changed = [key for key in keys if getattr(self, key) != ModelConfig.model_fields[key].default]
+        return [f"model.{key}" for key in ["convolutions"] * bool(self.convolutions) + changed]
+
+
+class ActorCriticConfig(ModelConfig):
+    lstm: Annotated[int, between(1, 4096)] | None = None
+    """The size of an LSTM that gives the policy a memory of its episode; null for none."""
+    log_std: Annotated[float, between(-10, 2)] = -0.5
+    """The first log standard deviation of Box actions, where -1 to 1 spans a bounded range."""
 
 
 class ControlEvalConfig(EvalConfig):
@@ -67,6 +109,7 @@ class ControlConfig(RunConfig):
     env: EnvConfig
     model: ModelConfig = Field(default_factory=ModelConfig)
     eval: ControlEvalConfig = Field(default_factory=ControlEvalConfig)
+    workers: WorkersConfig = Field(default_factory=WorkersConfig)
     engine: Literal["auto", "fused", "torch"] = "auto"
     """fused runs MLPs on a CPU as compiled kernels, torch runs anything, and auto picks."""
     gamma: Fraction = 0.99
@@ -86,13 +129,14 @@ class ControlConfig(RunConfig):
         from corral.control.envs import make_envs  # Gymnasium is slow to import.
 
         super().check()
-        if self.init_from or self.model.network or self.device not in ("auto", "cpu"):  # These need torch.
-            self.replace(engine="torch").build().close()
-        else:
-            make_envs(self.env, self.env.num_envs, self.seed).close()
+        self.workers.check()
+        with closing(make_envs(self.env, self.env.num_envs, self.seed)) as envs:
+            has_vision = bool(envs.observation_codec.images or self.model.image_keys_set())
+        if has_vision or self.init_from or self.model.network or self.device not in ("auto", "cpu"):
+            self.replace(workers=WorkersConfig(), env={"num_envs": 1}).build().close()  # These need torch.
 
     def for_evaluation(self) -> Self:
-        return super().for_evaluation().replace(engine="torch", env={"num_envs": 1})
+        return super().for_evaluation().replace(engine="torch", env={"num_envs": 1}, workers=WorkersConfig())
 
     def _task_settings(self) -> list[Any]:
         env = references.name_of(self.env.id), sorted(self.env.kwargs.items())
@@ -101,3 +145,35 @@ class ControlConfig(RunConfig):
     def label(self) -> str:
         env = re.split(r"[:/]", references.name_of(self.env.id))[-1]
         return self.name or f"{super().label()}-{env}"
+
+
+class OnPolicyConfig(ControlConfig):
+    """The keys of an actor-critic that learns from its own latest rollouts."""
+
+    fixed_keys: ClassVar[tuple[str, ...]] = (*ControlConfig.fixed_keys, "model.log_std", "normalize_rewards")
+
+    model: ActorCriticConfig = Field(default_factory=ActorCriticConfig)
+    clip_rewards: bool = False
+    """Learn from rewards clipped to between -1 and 1. Reported returns stay the env's own."""
+    normalize_rewards: bool = True
+    """Scale rewards so that values are near 1. Reported returns stay the env's own."""
+    normalize_advantages: bool = True
+    """Standardise each batch's advantages."""
+    rollout_steps: Count = 256
+    """Steps of each env in a batch."""
+    gae_lambda: Fraction = 0.95
+    """Advantages from one step (0) to whole returns (1)."""
+    value_coef: NonNegative = 0.5
+    """The weight of the squared error of values."""
+    entropy_coef: Scheduled = 0.0
+    """The weight of the entropy bonus: a number or a schedule."""
+    max_grad_norm: Positive | None = 0.5
+    """Scale longer gradients down to this norm; null for no limit."""
+
+    @model_validator(mode="after")
+    def _check_rollouts(self) -> Self:
+        if self.rollout_steps * self.env.num_envs * max(self.workers.count, 1) > MAX_BATCH:
+            raise ValueError(f"rollout_steps times the number of envs must be at most {MAX_BATCH:,}.")
+        if self.engine == "fused" and self.model.lstm:
+            raise ValueError("engine=fused runs only the built-in MLP, not model.lstm. Use engine=auto.")
+        return self

@@ -1,20 +1,20 @@
 """The two engines that run an actor-critic. Both take and return NumPy arrays, and give the same results."""
 
 import math
-from contextlib import AbstractContextManager
-from typing import Any
 
 import numpy as np
 import torch
 from numpy import ndarray
-from torch import Tensor, nn
+from torch import Tensor
 
-from corral.control.config import ControlConfig
+from corral.control.config import ControlConfig, OnPolicyConfig
 from corral.control.networks import MLP, ActorCritic
 from corral.control.optimizer import BETA1, BETA2, FlatAdam
+from corral.control.policy import ActorCriticPolicy
+from corral.core.errors import InputError
 from corral.functional.returns import generalized_advantages
 from corral.fused import actor_critic, adam, mlp, returns
-from corral.runtime.hardware import choose_device, limit_threads
+from corral.runtime.hardware import choose_device
 
 # Below this many multiplications in a minibatch's forward pass, a second thread saves little or nothing.
 _WORK_FOR_THREADS = 30_000_000
@@ -25,26 +25,30 @@ class TorchEngine:
 
     name = "torch"
 
-    def __init__(self, network: ActorCritic, optimizer: FlatAdam) -> None:
-        self.network = network
+    def __init__(self, policy: ActorCriticPolicy, optimizer: FlatAdam) -> None:
+        self.network = policy.network
         self.optimizer = optimizer
         self.device = optimizer.state.device
+        self._inputs = policy.inputs
 
     def tensor(self, array: ndarray) -> Tensor:
         return torch.as_tensor(array, device=self.device)
 
     @torch.no_grad()
-    def act(self, observations: ndarray, masks: ndarray, noise: ndarray) -> tuple[ndarray, ...]:
-        """Sampled actions, their log-probabilities, and the values of the observations."""
-        inputs = self.tensor(observations)
-        distribution = self.network.distribution(inputs, self.tensor(masks))
+    def act(
+        self, observations: ndarray, masks: ndarray, noise: ndarray, memory: ndarray
+    ) -> tuple[ndarray, ...]:
+        """Sampled actions, their log-probabilities, the values of the observations, and the next memory."""
+        features, next_memory = self.network.features(self._inputs(observations), self.tensor(memory))
+        distribution = self.network.distribution(features, self.tensor(masks))
         actions = distribution.sample(self.tensor(noise))
-        results = actions, distribution.log_prob(actions), self.network.values(inputs)
+        results = actions, distribution.log_prob(actions), self.network.values(features), next_memory
         return tuple(result.cpu().numpy() for result in results)
 
     @torch.no_grad()
-    def values(self, observations: ndarray) -> ndarray:
-        return self.network.values(self.tensor(observations)).cpu().numpy()
+    def values(self, observations: ndarray, memory: ndarray) -> ndarray:
+        features, _ = self.network.features(self._inputs(observations), self.tensor(memory))
+        return self.network.values(features).cpu().numpy()
 
     def advantages(self, *arrays: ndarray, gamma: float, gae_lambda: float) -> ndarray:
         """See `functional.returns.generalized_advantages`."""
@@ -80,10 +84,12 @@ class FusedEngine:
         )
         self._compile()
 
-    def act(self, observations: ndarray, masks: ndarray, noise: ndarray) -> tuple[ndarray, ...]:
-        return actor_critic.act(self.network, observations, masks, noise)
+    def act(
+        self, observations: ndarray, masks: ndarray, noise: ndarray, memory: ndarray
+    ) -> tuple[ndarray, ...]:
+        return *actor_critic.act(self.network, observations, masks, noise), memory
 
-    def values(self, observations: ndarray) -> ndarray:
+    def values(self, observations: ndarray, memory: ndarray) -> ndarray:
         network = self.network
         return mlp.forward(network.parameters, network.critic, network.relu, observations)[-1][:, 0]
 
@@ -105,8 +111,8 @@ class FusedEngine:
         """Call each kernel on no data, so that compiling is not counted as training time."""
         floats, flags = np.zeros((0, 0), np.float32), np.zeros((0, 0), bool)
         observations = np.zeros((0, self.network.actor[0, 2]), np.float32)
-        self.act(observations, flags, floats)
-        self.values(observations)
+        self.act(observations, flags, floats, floats)
+        self.values(observations, floats)
         self.advantages(floats, floats, floats, flags, flags, gamma=1.0, gae_lambda=1.0)
         adam.clipped_step(np.zeros((4, 1), np.float32), 1, 1.0, BETA1, BETA2, 1.0, 1.0)
 
@@ -114,24 +120,31 @@ class FusedEngine:
 Engine = TorchEngine | FusedEngine
 
 
-def control_device(config: ControlConfig) -> torch.device:
+def control_device(config: ControlConfig, network: ActorCritic) -> torch.device:
     """An MLP stays on the CPU unless asked: at its usual size, a GPU's launches cost more than its maths."""
-    is_mlp = config.model.network is None
-    return choose_device("cpu" if config.device == "auto" and is_mlp else config.device)
+    is_small = config.model.network is None and not network.vision.stacks
+    return choose_device("cpu" if config.device == "auto" and is_small else config.device)
 
 
-def why_not_fused(config: ControlConfig, device: torch.device) -> str | None:
+def why_not_fused(config: OnPolicyConfig, has_images: bool, device: torch.device) -> str | None:
     if config.engine == "torch":
         return "engine=torch"
-    if config.model.network is not None:
-        return "model.network is not the built-in MLP"
-    return None if device.type == "cpu" else "the fused engine runs only on a CPU"
+    if has_images and config.engine == "fused":
+        raise InputError("engine=fused reads no images, and this env gives some. Use engine=auto.")
+    reasons = {
+        "model.network is not the built-in MLP": config.model.network is not None,
+        "the env gives images": has_images,
+        "the model has an LSTM": bool(config.model.lstm),
+        "the fused engine runs only on a CPU": device.type != "cpu",
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def thread_limit(config: ControlConfig, network: nn.Module, batch_size: int) -> AbstractContextManager[Any]:
+def thread_count(config: ControlConfig, network: ActorCritic, batch_size: int) -> int | None:
     """A fixed rule, because a timed choice could change the rounding, and so the result, of one seed."""
-    is_small = batch_size * sum(parameter.numel() for parameter in network.parameters()) < _WORK_FOR_THREADS
-    return limit_threads(config.threads or (1 if is_small and config.model.network is None else None))
+    work = sum(parameter.numel() for parameter in network.parameters()) + network.vision.multiplications
+    is_small = batch_size * work < _WORK_FOR_THREADS and config.model.network is None
+    return config.threads or (1 if is_small else None)
 
 
 def gradients_agree(network: ActorCritic, reference: Tensor, candidate: Tensor) -> bool:

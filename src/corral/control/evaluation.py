@@ -38,9 +38,10 @@ def _one_episode_each(
 ) -> list[Episode]:
     """Each env's first episode. Taking the first episodes to end instead would favour short ones."""
     waiting = set(range(min(wanted, envs.count)))
-    played = []
+    played, memory = [], policy.blank_memory(envs.count)
     for _ in range(max_steps):
-        for episode in envs.step(policy.act_flat(envs.observations, envs.masks, rng)).episodes:
+        actions, memory = policy.act_flat(envs.observations, envs.masks, memory, rng)
+        for episode in envs.step(actions).episodes:
             if episode.env in waiting:
                 waiting.remove(episode.env)
                 played.append(episode)

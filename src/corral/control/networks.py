@@ -8,7 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from corral.control.actions import ActionCodec
-from corral.control.config import ModelConfig
+from corral.control.config import ActorCriticConfig, ModelConfig
+from corral.control.memory import Memory
+from corral.control.observations import ObservationCodec
+from corral.control.vision import Vision
 from corral.core import references
 from corral.core.errors import InputError, describe
 from corral.functional.distributions import Categorical, Distribution, Gaussian
@@ -34,27 +37,37 @@ class MLP(nn.Module):
 
 
 class ActorCritic(nn.Module):
-    """Separate networks for the distribution over actions and for the value."""
+    """Separate networks for the distribution over actions and for the value, on features that they share."""
 
-    def __init__(self, inputs: int, actions: ActionCodec, model: ModelConfig, log_std: float) -> None:
+    def __init__(
+        self, observations: ObservationCodec, actions: ActionCodec, model: ActorCriticConfig
+    ) -> None:
         super().__init__()
         self.sizes = actions.sizes
+        self.vision = Vision(observations, model)
+        self.memory = Memory(self.vision.outputs, model.lstm)
         # A small last layer starts the policy near uniform.
-        self.actor = build_network(model, inputs, actions.outputs, output_gain=0.01)
-        self.critic = build_network(model, inputs, 1, output_gain=1.0)
-        self.log_std = nn.Parameter(torch.full((0 if self.sizes else actions.outputs,), log_std))
+        self.actor = build_network(model, self.memory.outputs, actions.outputs, output_gain=0.01)
+        self.critic = build_network(model, self.memory.outputs, 1, output_gain=1.0)
+        self.log_std = nn.Parameter(torch.full((0 if self.sizes else actions.outputs,), model.log_std))
         # With dropout or batch statistics, an update would not see the policy that acted.
         self.eval()
 
-    def distribution(self, observations: Tensor, masks: Tensor) -> Distribution:
+    def features(
+        self, observations: Tensor, memory: Tensor, follows: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """What the actor and the critic read, and the memory after it. See `Memory.forward`."""
+        return self.memory(self.vision(observations), memory, follows)
+
+    def distribution(self, features: Tensor, masks: Tensor) -> Distribution:
         """`masks` is [batch, outputs], or [batch, 0] when every action is legal."""
-        outputs = self.actor(observations)
+        outputs = self.actor(features)
         if self.sizes:
             return Categorical(outputs, self.sizes, masks if masks.shape[1] else None)
         return Gaussian(outputs, self.log_std)
 
-    def values(self, observations: Tensor) -> Tensor:
-        return self.critic(observations).squeeze(-1)
+    def values(self, features: Tensor) -> Tensor:
+        return self.critic(features).squeeze(-1)
 
 
 def build_network(model: ModelConfig, inputs: int, outputs: int, output_gain: float) -> nn.Module:

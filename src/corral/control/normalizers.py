@@ -1,12 +1,17 @@
 """Running statistics that keep observations and rewards near unit scale."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy import ndarray
 
+from corral.control.images import Image
 from corral.core.protocols import State
 
 _EPSILON = 1e-8
-_CLIP = np.float32(10)
+CLIP = np.float32(10)
+# A picture that has hardly moved so far must not be magnified without end. Pixels run from 0 to 1.
+_LEAST_PIXEL_VARIANCE = 1e-4
 
 
 class Moments:
@@ -39,14 +44,19 @@ class Moments:
 
 
 class ObservationNormalizer(Moments):
-    """Standardises to within 10 deviations. Calling it changes no statistic."""
+    """Standardises to within 10 deviations. Calling it changes no statistic.
 
-    def __init__(self, size: int) -> None:
+    Each pixel loses its own mean, which removes a still background. But an image has one scale, so that
+    a thing looks the same wherever it is.
+    """
+
+    def __init__(self, size: int, images: Sequence[Image] = ()) -> None:
         super().__init__((size,))
+        self._images = images
         self._refresh()
 
     def __call__(self, observations: ndarray) -> ndarray:
-        return np.minimum(np.maximum((observations - self._shift) * self._scale, -_CLIP), _CLIP)
+        return np.minimum(np.maximum((observations - self.shift) * self.scale, -CLIP), CLIP)
 
     def _add(self, count: int, mean: ndarray, variance: ndarray) -> None:
         super()._add(count, mean, variance)
@@ -57,8 +67,11 @@ class ObservationNormalizer(Moments):
         self._refresh()
 
     def _refresh(self) -> None:
-        self._shift = self.mean.astype(np.float32)
-        self._scale = (1 / np.sqrt(self.variance + _EPSILON)).astype(np.float32)
+        variance = self.variance + _EPSILON
+        for image in self._images:
+            variance[image.span] = variance[image.span].mean() + _LEAST_PIXEL_VARIANCE
+        self.shift = self.mean.astype(np.float32)
+        self.scale = (1 / np.sqrt(variance)).astype(np.float32)
 
 
 class RewardScaler(Moments):
@@ -67,20 +80,22 @@ class RewardScaler(Moments):
     The usual standard deviation is 0 for a constant return, and needs a clip that can change the best policy.
     """
 
-    def __init__(self, env_count: int, gamma: float) -> None:
+    def __init__(self, gamma: float) -> None:
         super().__init__(())
         self._gamma = gamma
-        self._sums = np.zeros(env_count)
+        self.latest = Moments(())
+        self.start_episodes()
+
+    def start_episodes(self) -> None:
+        self._sums: ndarray | float = 0.0
 
     def update_and_scale(self, rewards: ndarray, ended: ndarray, valid: ndarray) -> ndarray:
-        """Each argument is [time, envs]."""
+        """Each argument is [time, envs]. What they add to the statistics is kept as `latest`."""
         sums, decays = np.empty(rewards.shape), self._gamma * ~ended
         for t in range(len(rewards)):
             sums[t] = self._sums + rewards[t]
             self._sums = sums[t] * decays[t]
-        self.update(sums[valid])
+        self.latest = Moments(())
+        self.latest.update(sums[valid])
+        self.merge(self.latest)
         return rewards / np.sqrt(self.variance + self.mean**2 + _EPSILON**2)
-
-    def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
-        self._sums = np.zeros_like(self._sums)  # The envs start new episodes.

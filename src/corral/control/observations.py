@@ -1,32 +1,64 @@
-"""From an env's observations to the rows of floats that a network reads."""
+"""From an env's observations to the rows that are stored, and that a network reads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 from numpy import ndarray
 
+from corral.control.images import Image, as_image, channels_last
 from corral.control.spaces import space_to_state
 from corral.core.errors import InputError
 
 
 class ObservationCodec:
-    """Flattens as `gymnasium.spaces.flatten` does, a batch at a time, always into new float32 memory."""
+    """Flattens as `gymnasium.spaces.flatten` does, a batch at a time, always into new memory.
+
+    A row is float32, with the channels of an image last. If the space has uint8 images, a row is uint8
+    instead: the bytes of the floats, and then the pixels.
+    """
 
     def __init__(self, space: Space) -> None:
         space_to_state(space)  # Refuses a space that could not be flattened or saved.
         self.space = space
         self.size = spaces.flatdim(space)
+        """How many numbers a network reads."""
+        self.float_count = 0
+        self.images: list[Image] = []
+        leaves = [(path, part, as_image(part)) for path, part in _leaves(space, ())]
+        self._leaves = sorted(leaves, key=lambda leaf: bool(leaf[2] and leaf[2].brightest))
+        start = 0
+        for _, part, image in self._leaves:
+            self.images += [image._replace(start=start)] if image else []
+            start += spaces.flatdim(part)
+            self.float_count = self.float_count if image and image.brightest else start
+        self.has_pixels = self.float_count < self.size
+
+    def zeros(self, count: int) -> ndarray:
+        if self.has_pixels:
+            return np.zeros((count, self.size + 3 * self.float_count), np.uint8)
+        return np.zeros((count, self.size), np.float32)
+
+    def floats(self, rows: ndarray) -> ndarray:
+        """All but the pixels, as a view."""
+        return rows[..., : 4 * self.float_count].view(np.float32) if self.has_pixels else rows
 
     def flatten(self, observation: Any) -> ndarray:
-        """One observation as [size]."""
+        """One observation as a row."""
         return self.flatten_batch(_as_batch(self.space, observation))[0]
 
     def flatten_batch(self, batch: Any) -> ndarray:
-        """Observations laid out as a vector env gives them, as [batch, size]."""
+        """Observations laid out as a vector env gives them, as a row each."""
         try:
-            return _flatten(self.space, batch)
+            parts = []
+            for path, space, image in self._leaves:
+                values = batch
+                for key in path:
+                    values = values[key]
+                rows = _flatten_image(space, image, values) if image else _flatten(space, values)
+                parts.append(rows.view(np.uint8) if self.has_pixels else rows)
+            return np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
         except (ValueError, TypeError, LookupError) as error:
             raise InputError(f"An observation does not fit the space {self.space}: {error}") from error
 
@@ -37,6 +69,25 @@ class ObservationCodec:
             return (observations if many else _as_batch(self.space, observations)), many
         except (ValueError, TypeError, LookupError) as error:
             raise InputError(f"An observation does not fit the space {self.space}: {error!r}") from error
+
+
+def _leaves(space: Space, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Space]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in _parts(space):
+            yield from _leaves(part, (*path, key))
+    else:
+        yield path, space
+
+
+def _flatten_image(space: Space, image: Image, batch: Any) -> ndarray:
+    frames = np.asarray(batch)
+    if frames.shape[1:] != space.shape:
+        raise ValueError(f"its shape is {frames.shape[1:]}, not {space.shape}")
+    if not image.brightest:
+        return channels_last(frames.astype(np.float32))
+    if frames.dtype != np.uint8 and not np.isin(frames, np.arange(256)).all():
+        raise ValueError("its pixels are not whole numbers from 0 to 255")
+    return channels_last(frames.astype(np.uint8, copy=False))
 
 
 def _flatten(space: Space, batch: Any) -> ndarray:
@@ -51,8 +102,6 @@ def _flatten(space: Space, batch: Any) -> ndarray:
         columns = np.reshape(batch, (len(batch), -1)).T
         choices = zip(columns, space.start.flat, space.nvec.flat, strict=True)
         return np.concatenate([_one_hot(*choice) for choice in choices], axis=1)
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        return np.concatenate([_flatten(part, batch[key]) for key, part in _parts(space)], axis=1)
     return np.array([spaces.flatten(space, item) for item in batch], np.float32)
 
 

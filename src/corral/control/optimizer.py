@@ -30,8 +30,9 @@ class FlatAdam:
         self._views: dict[Tensor, Tensor] = {}
         for parameter, start in zip(trained, starts, strict=True):
             span = slice(start, start + parameter.numel())
-            parameter.data = self.parameters[span].view(parameter.shape).copy_(parameter.data)
-            self._views[parameter] = self.gradients[span].view(parameter.shape)
+            layout = parameter.shape, torch.empty_like(parameter).stride()  # Channels-last stays so.
+            parameter.data = self.parameters[span].as_strided(*layout).copy_(parameter.data)
+            self._views[parameter] = self.gradients[span].as_strided(*layout)
         self.clear_gradients()
 
     def clear_gradients(self) -> None:

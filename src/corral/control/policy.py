@@ -6,14 +6,16 @@ import numpy as np
 import torch
 from gymnasium import Space
 from numpy import ndarray
+from torch import Tensor
 
 from corral.control.actions import BoxActions, DiscreteActions, action_codec
-from corral.control.config import ModelConfig
+from corral.control.config import ActorCriticConfig
 from corral.control.envs.base import MASK_KEY
 from corral.control.networks import ActorCritic
-from corral.control.normalizers import ObservationNormalizer
+from corral.control.normalizers import CLIP, ObservationNormalizer
 from corral.control.observations import ObservationCodec
 from corral.control.spaces import layout, space_from_state, space_to_state
+from corral.control.vision import unpack_pixels
 from corral.core import references
 from corral.core.errors import Diverged, InputError
 from corral.core.log import warn_once
@@ -30,11 +32,10 @@ class ActorCriticPolicy:
         self,
         observation_space: Space,
         action_space: Space,
-        model: ModelConfig,
+        model: ActorCriticConfig,
         *,
         normalize_observations: bool,
         mask_source: str | None,
-        log_std: float = 0.0,
     ) -> None:
         self.observation_space = observation_space
         self.action_space = action_space
@@ -42,8 +43,23 @@ class ActorCriticPolicy:
         self._actions = action_codec(action_space)
         self._model = model
         self._mask_source = mask_source
-        self.normalizer = ObservationNormalizer(self._observations.size) if normalize_observations else None
-        self.network = ActorCritic(self._observations.size, self._actions, model, log_std)
+        size, images = self._observations.size, self._observations.images
+        self.normalizer = ObservationNormalizer(size, images) if normalize_observations else None
+        self.network = ActorCritic(self._observations, self._actions, model)
+        self._memory: ndarray | None = None
+
+    @property
+    def is_recurrent(self) -> bool:
+        return self._model.lstm is not None
+
+    def reset(self, ended: Any = None) -> None:
+        """Forget the episode so far: in every env, or in those of a batch that `ended` marks."""
+        if ended is None or self._memory is None:
+            self._memory = None
+        elif np.size(ended) == len(self._memory):
+            self._memory[np.ravel(ended).astype(bool)] = 0
+        else:
+            raise InputError(f"reset() takes a flag for each of the {len(self._memory)} envs, or nothing.")
 
     def act(
         self,
@@ -56,48 +72,85 @@ class ActorCriticPolicy:
         """The action for one observation, or the actions for a batch as a vector env lays it out.
 
         `mask` marks the legal actions, unless the observation holds it. `rng` seeds a sampled action.
+        A recurrent policy remembers what it has seen, until `reset`.
         """
-        observations, masks, many = self._inputs(observation, mask)
-        actions = self.act_flat(observations, masks, None if deterministic else np.random.default_rng(rng))
+        observations, masks, many = self._flatten(observation, mask)
+        memory = self.blank_memory(len(observations)) if self._memory is None else self._memory
+        if len(memory) != len(observations):
+            raise InputError(
+                f"This policy remembers {len(memory)} envs, and was given {len(observations)} observations. "
+                "Call reset() first."
+            )
+        sampling = None if deterministic else np.random.default_rng(rng)
+        actions, memory = self.act_flat(observations, masks, memory, sampling)
+        self._memory = memory if self.is_recurrent else None
         return actions if many else self._actions.split(actions)[0]
 
     @torch.no_grad()
-    def log_prob(self, observation: Any, action: Any, *, mask: Any = None) -> Any:
+    def log_prob(self, observation: Any, action: Any, *, mask: Any = None, starts: Any = None) -> Any:
         """The log-probability that a sampled action reaches the env as `action`, for one or for a batch.
 
         In a Box this is a density in the env's units, and at a bound the mass of the tail clipped to it.
+        A recurrent policy takes a batch of steps in their order, where `starts` marks each episode's first.
         """
-        observations, masks, many = self._inputs(observation, mask)
+        observations, masks, many = self._flatten(observation, mask)
         if np.size(action) != len(observations) * self._actions.width:
             raise InputError(f"Give one action of {self.action_space} for each observation.")
-        distribution, codec = self._distribution(observations, masks), self._actions
+        follows = None
+        if self.is_recurrent:
+            if starts is None or np.size(starts) != len(observations) or not np.ravel(starts)[0]:
+                raise InputError(
+                    "A recurrent policy's probabilities depend on the episode so far. Give its steps in "
+                    "order from the first, with starts=[True, False, ...]."
+                )
+            follows = self._tensor(~np.ravel(starts).astype(bool))
+        distribution, _ = self._distribution(observations, masks, self.blank_memory(len(masks)), follows)
+        codec = self._actions
         if isinstance(codec, BoxActions):
             assert isinstance(distribution, Gaussian)
             log_probs = _box_log_probs(distribution, codec, action)
         else:
             rows = codec.from_env(action)
             inside = ((rows >= 0) & (rows < codec.sizes) & (rows % 1 == 0)).all(axis=1)
-            known = torch.as_tensor(np.where(inside[:, None], rows, 0), device=self.network.log_std.device)
+            known = self._tensor(np.where(inside[:, None], rows, 0))
             log_probs = np.where(inside, distribution.log_prob(known).cpu().numpy(), -np.inf)
         return log_probs.astype(np.float64) if many else float(log_probs[0])
 
     @torch.no_grad()
-    def act_flat(self, observations: ndarray, masks: ndarray, rng: np.random.Generator | None) -> ndarray:
-        """Actions for flattened observations, sampled if there is an `rng`."""
-        distribution = self._distribution(observations, masks)
+    def act_flat(
+        self, observations: ndarray, masks: ndarray, memory: ndarray, rng: np.random.Generator | None
+    ) -> tuple[ndarray, ndarray]:
+        """Actions for flattened observations, sampled if there is an `rng`, and the next memory."""
+        distribution, next_memory = self._distribution(observations, masks, memory)
         if rng is None:
             rows = distribution.mode()
         else:
-            noise = self._actions.noise(rng, len(observations))
-            rows = distribution.sample(torch.as_tensor(noise, device=self.network.log_std.device))
-        return self._actions.to_env(checked_actions(rows.cpu().numpy()))
+            rows = distribution.sample(self._tensor(self._actions.noise(rng, len(observations))))
+        return self._actions.to_env(checked_actions(rows.cpu().numpy())), next_memory.cpu().numpy()
+
+    def blank_memory(self, count: int) -> ndarray:
+        return np.zeros((count, self.network.memory.width), np.float32)
 
     def normalize(self, observations: ndarray) -> ndarray:
-        return self.normalizer(observations) if self.normalizer else observations
+        """Rows with pixels stay bytes, and `inputs` normalises them as they are used."""
+        if self.normalizer and not self._observations.has_pixels:
+            return self.normalizer(observations)
+        return observations
+
+    def inputs(self, observations: ndarray) -> Tensor:
+        """What the network reads, from the rows that `normalize` gave."""
+        rows = self._tensor(observations)
+        if not self._observations.has_pixels:
+            return rows
+        numbers = unpack_pixels(rows, self._observations)
+        if self.normalizer:
+            numbers.sub_(self._tensor(self.normalizer.shift)).mul_(self._tensor(self.normalizer.scale))
+            numbers.clamp_(-float(CLIP), float(CLIP))
+        return numbers
 
     def state_dict(self) -> State:
         network = self._model.network and references.to_text(self._model.network)
-        shape = {name: getattr(self._model, name) for name in ModelConfig.model_fields}
+        shape = {name: getattr(self._model, name) for name in ActorCriticConfig.model_fields}
         return {
             "observation_space": space_to_state(self.observation_space),
             "action_space": space_to_state(self.action_space),
@@ -111,13 +164,14 @@ class ActorCriticPolicy:
         observation_space = space_from_state(state["observation_space"])
         if layout(observation_space) == layout(self.observation_space):
             observation_space = self.observation_space
+        saved_model, own_model = (
+            _architecture(ActorCriticConfig(**state["model"])),
+            _architecture(self._model),
+        )
         pairs = {
             "the observation space": (observation_space, self.observation_space),
             "the action space": (space_from_state(state["action_space"]), self.action_space),
-            "model.hidden": (list(state["model"]["hidden"]), list(self._model.hidden)),
-            "model.activation": (state["model"]["activation"], self._model.activation),
-            "model.kwargs": (state["model"]["kwargs"], self._model.kwargs),
-            "model.network": (_name(state["model"]["network"]), _name(self._model.network)),
+            **{f"model.{key}": (saved_model[key], own_model[key]) for key in own_model},
             "normalize_observations": (state["normalizer"] is not None, self.normalizer is not None),
         }
         for name, (saved, wanted) in pairs.items():
@@ -143,22 +197,27 @@ class ActorCriticPolicy:
             policy = cls(
                 space_from_state(state["observation_space"]),
                 space_from_state(state["action_space"]),
-                ModelConfig(**state["model"]),
+                ActorCriticConfig(**state["model"]),
                 normalize_observations=state["normalizer"] is not None,
                 mask_source=state["mask_source"],
             )
         policy.load_state_dict(state)
         return policy
 
-    def _distribution(self, observations: ndarray, masks: ndarray) -> Distribution:
-        device = self.network.log_std.device
-        inputs = torch.as_tensor(self.normalize(observations), device=device)
-        return self.network.distribution(inputs, torch.as_tensor(masks, device=device))
+    def _tensor(self, array: ndarray) -> Tensor:
+        return torch.as_tensor(array, device=self.network.log_std.device)
 
-    def _inputs(self, observation: Any, mask: Any) -> tuple[ndarray, ndarray, bool]:
+    def _distribution(
+        self, observations: ndarray, masks: ndarray, memory: ndarray, follows: Tensor | None = None
+    ) -> tuple[Distribution, Tensor]:
+        inputs = self.inputs(self.normalize(observations))
+        features, next_memory = self.network.features(inputs, self._tensor(memory), follows)
+        return self.network.distribution(features, self._tensor(masks)), next_memory
+
+    def _flatten(self, observation: Any, mask: Any) -> tuple[ndarray, ndarray, bool]:
         batch, many = self._observations.batched(observation)
         observations = self._observations.flatten_batch(batch)
-        if not np.isfinite(observations).all():
+        if not np.isfinite(self._observations.floats(observations)).all():
             raise InputError("The observation holds NaN or infinity.")
         if mask is None and self._mask_source == "observation":
             mask = observation[MASK_KEY]
@@ -174,8 +233,10 @@ class ActorCriticPolicy:
         return observations, masks, many
 
 
-def _name(network: Any) -> str | None:
-    return network and references.name_of(network)
+def _architecture(model: ActorCriticConfig) -> dict[str, Any]:
+    """The keys that weights depend on, as a user writes them."""
+    keys = model.model_dump(mode="json", include=set(ActorCriticConfig.model_fields) - {"network", "log_std"})
+    return {**keys, "network": model.network and references.name_of(model.network)}
 
 
 def checked_actions(rows: ndarray) -> ndarray:

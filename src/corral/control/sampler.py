@@ -1,37 +1,53 @@
 """Collecting on-policy experience."""
 
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy import ndarray
 
 from corral.control.engines import Engine
-from corral.control.envs import Envs
+from corral.control.envs import Envs, Episode
 from corral.control.normalizers import Moments
 from corral.control.policy import ActorCriticPolicy, checked_actions
+from corral.control.vision import unpack_pixels
 from corral.core.protocols import Metrics, State
 
 RECENT_EPISODES = 100
+_FRAMES_AT_ONCE = 64
 
 
-@dataclass(frozen=True)
-class Rollout:
+class Rollout(NamedTuple):
     """Each array is [time, envs, ...]."""
 
     observations: ndarray
-    """As the network saw them."""
+    """As `policy.normalize` gave them."""
+    next_values: ndarray
+    """Of the state that each step led to, before any reset."""
     masks: ndarray
+    memory: ndarray
+    """Before the step."""
     actions: ndarray
     """As sampled, before any scaling or clipping."""
     log_probs: ndarray
     values: ndarray
-    next_values: ndarray
-    """Of the state that each step led to, before any reset."""
     rewards: ndarray
     terminated: ndarray
     ended: ndarray
     valid: ndarray
+
+    @classmethod
+    def side_by_side(cls, rollouts: Sequence["Rollout"]) -> "Rollout":
+        return cls(*(np.concatenate(arrays, axis=1) for arrays in zip(*rollouts, strict=True)))
+
+
+class Sightings(NamedTuple):
+    """What a rollout adds to a run's statistics."""
+
+    episodes: list[Episode]
+    observations: Moments
 
 
 class EpisodeStatistics:
@@ -41,9 +57,10 @@ class EpisodeStatistics:
         self.count = 0
         self._recent: deque[tuple[float, int]] = deque(maxlen=RECENT_EPISODES)
 
-    def add(self, reward: float, length: int) -> None:
-        self.count += 1
-        self._recent.append((reward, length))
+    def add(self, episodes: Iterable[Episode]) -> None:
+        for episode in episodes:
+            self.count += 1
+            self._recent.append((episode.reward, episode.length))
 
     def metrics(self) -> Metrics:
         reward, length = np.mean(self._recent, axis=0).tolist() if self._recent else (None, None)
@@ -60,50 +77,51 @@ class EpisodeStatistics:
 class Sampler:
     def __init__(self, envs: Envs, policy: ActorCriticPolicy, rng: np.random.Generator) -> None:
         self.envs = envs
-        self.episodes = EpisodeStatistics()
         self._policy = policy
         self._rng = rng
-        self._last_seen = Moments((envs.observation_codec.size,))
+        self._memory = policy.blank_memory(envs.count)
 
-    def collect(self, engine: Engine, steps: int) -> Rollout:
-        """Step every env `steps` times.
+    def reset(self, seed: int) -> None:
+        self.envs.reset(seed)
+        self._memory = self._policy.blank_memory(self.envs.count)
 
-        The normaliser takes in a rollout only when the next begins. So a rollout has one scale, and
-        whatever is evaluated or saved in between sees observations as its last update did.
-        """
-        if self._policy.normalizer:
-            self._policy.normalizer.merge(self._last_seen)
-            self._last_seen = Moments(self._last_seen.mean.shape)
+    def collect(self, engine: Engine, steps: int) -> tuple[Rollout, Sightings]:
+        """Step every env `steps` times."""
         envs, codec, normalize = self.envs, self.envs.action_codec, self._policy.normalize
-        rows, cut_off = [], []
+        is_recurrent = self._policy.is_recurrent
+        rows, episodes, cut_off = [], [], []
         for t in range(steps):
-            raw, masks = envs.observations, envs.masks
-            observations = normalize(raw)
-            actions, log_probs, values = engine.act(observations, masks, codec.noise(self._rng, envs.count))
+            raw, masks, memory = envs.observations, envs.masks, self._memory
+            observations, noise = normalize(raw), codec.noise(self._rng, envs.count)
+            actions, log_probs, values, self._memory = engine.act(observations, masks, noise, memory)
             step = envs.step(codec.to_env(checked_actions(actions)))
             outcome = step.rewards, step.terminated, step.ended, step.valid
-            rows.append((raw, observations, masks, actions, log_probs, values, *outcome))
+            rows.append((raw, masks, memory, actions, log_probs, values, *outcome))
             for episode in step.episodes:
-                self.episodes.add(episode.reward, episode.length)
-                if not step.terminated[episode.env]:
-                    cut_off.append((t, episode.env, step.next_observations[episode.env]))
+                episodes.append(episode)
+                if not step.terminated[env := episode.env]:
+                    cut_off.append((t, env, step.next_observations[env], self._memory[env].copy()))
+            if is_recurrent:
+                self._memory[[episode.env for episode in step.episodes]] = 0
+                self._memory[~step.valid] = 0
 
-        raw, observations, masks, actions, log_probs, values, *outcomes = map(
-            np.array, zip(*rows, strict=True)
-        )
-        if not outcomes[-1].any():  # One step, in which every env only reset.
+        raw, masks, memory, actions, log_probs, values, *outcomes = map(np.array, zip(*rows, strict=True))
+        if not (valid := outcomes[-1]).any():  # One step, in which every env only reset.
             return self.collect(engine, steps)
-        if self._policy.normalizer:
-            self._last_seen.update(raw[outcomes[-1]])
-        next_values = np.concatenate([values[1:], engine.values(normalize(envs.observations))[None]])
+        last_values = engine.values(normalize(envs.observations), self._memory)
+        next_values = np.concatenate([values[1:], last_values[None]])
         if cut_off:  # A time limit is no ending: the value of the state it cut off still counts.
-            times, indices, finals = map(np.array, zip(*cut_off, strict=True))
-            next_values[times, indices] = engine.values(normalize(finals))
-        return Rollout(observations, masks, actions, log_probs, values, next_values, *outcomes)
+            times, indices, finals, final_memory = map(np.array, zip(*cut_off, strict=True))
+            next_values[times, indices] = engine.values(normalize(finals), final_memory)
+        rollout = Rollout(normalize(raw), next_values, masks, memory, actions, log_probs, values, *outcomes)
+        return rollout, Sightings(episodes, self._moments_of(raw, valid))
 
-    def state_dict(self) -> State:
-        return {"episodes": self.episodes.state_dict(), "last_seen": self._last_seen.state_dict()}
-
-    def load_state_dict(self, state: State) -> None:
-        self.episodes.load_state_dict(state["episodes"])
-        self._last_seen.load_state_dict(state["last_seen"])
+    def _moments_of(self, observations: ndarray, valid: ndarray) -> Moments:
+        codec = self.envs.observation_codec
+        moments = Moments((codec.size if self._policy.normalizer else 0,))
+        if self._policy.normalizer and codec.has_pixels:
+            for frames in torch.from_numpy(observations[valid]).split(_FRAMES_AT_ONCE):
+                moments.update(unpack_pixels(frames, codec).numpy())
+        elif self._policy.normalizer:
+            moments.update(observations[valid])
+        return moments

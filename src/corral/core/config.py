@@ -4,12 +4,12 @@ import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from corral.core import references, registry, yaml
-from corral.core.errors import InputError
+from corral.core.errors import InputError, require_extra
 from corral.core.fields import Count, NameOrCode, NonNegative, Positive, at_least, between
 from corral.core.schedule import Schedule, Scheduled
 from corral.core.section import Section
@@ -64,6 +64,33 @@ class LogConfig(Section):
     """Also send metrics to Weights & Biases."""
     wandb_project: str = "corral"
     """The Weights & Biases project."""
+
+
+class WorkersConfig(Section):
+    shorthand: ClassVar[str] = "count"
+
+    count: Annotated[int, between(0, 1024)] = 0
+    """Processes that step envs; 0 steps them in the run's own."""
+    backend: Literal["process", "ray"] = "process"
+    """process for this machine, or ray for a Ray cluster."""
+    address: str | None = None
+    """The Ray cluster to join, as host:port or auto; null starts Ray on this machine."""
+    timeout_seconds: Annotated[float, between(0.1, 1e6)] = 300.0
+    """A worker that takes longer than this over one rollout is taken to hang, and is replaced."""
+    max_restarts: Annotated[int, at_least(0)] = 3
+    """How many times each worker may be replaced before the run fails."""
+
+    @model_validator(mode="after")
+    def _check_backend(self) -> Self:
+        if self.address is not None and self.backend != "ray":
+            raise ValueError("has an address, which needs workers.backend=ray")
+        if self.backend == "ray" and not self.count:
+            raise ValueError("on Ray need a workers.count of at least 1")
+        return self
+
+    def check(self) -> None:
+        if self.backend == "ray":
+            require_extra("ray", module="ray", needed_by="workers.backend=ray")
 
 
 class RunConfig(Section):

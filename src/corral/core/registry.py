@@ -8,7 +8,7 @@ from corral.core.references import is_code, resolve, to_text
 
 ENTRY_POINT_GROUP = "corral.algorithms"
 
-ALGORITHMS = {"ppo": "PPO", "grpo": "GRPO", "lm_ppo": "LMPPO"}
+ALGORITHMS = {"ppo": "PPO", "a3c": "A3C", "grpo": "GRPO", "lm_ppo": "LMPPO"}
 """Name to class. `algorithms/<name>/` holds the class in algorithm.py and `<class>Config` in config.py."""
 
 POLICIES = {

@@ -49,7 +49,11 @@ class Algorithm(ABC):
         except InputError as error:
             raise InputError(f"init_from: {error}") from error
         algorithm = cls(config)
-        algorithm.policy.load_state_dict(start)
+        try:
+            algorithm.policy.load_state_dict(start)
+        except BaseException:
+            algorithm.close()
+            raise
         return algorithm
 
     @abstractmethod

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 
 import torch
 from threadpoolctl import ThreadpoolController
@@ -32,6 +33,13 @@ def limit_threads(count: int | None) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def set_threads(count: int) -> None:
+    """For a process that is Corral's own."""
+    torch.set_num_threads(count)
+    _thread_pools().limit(limits=count, user_api="blas")
+
+
 @cache
 def _thread_pools() -> ThreadpoolController:
+    import_module("scipy.linalg")  # The controller sees only what is loaded, and kernels use SciPy's BLAS.
     return ThreadpoolController()

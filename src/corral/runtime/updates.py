@@ -1,7 +1,7 @@
 """The loop over a batch's minibatches, which every engine and on-policy algorithm shares."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -16,12 +16,18 @@ Minibatch = TypeVar("Minibatch")
 
 
 def shuffled_minibatches(
-    rng: np.random.Generator, size: int, limit: int, epochs: int
+    rng: np.random.Generator, size: int, limit: int, epochs: int, follows: np.ndarray | None = None
 ) -> Iterator[np.ndarray]:
-    """The indices of each minibatch of every epoch. Even sizes leave no tiny, noisy last one."""
+    """The indices of each minibatch of every epoch. Even sizes leave no tiny, noisy last one.
+
+    A row that `follows` marks stays behind the row before it.
+    """
     count = math.ceil(size / limit)
     for _ in range(epochs):
         order = rng.permutation(size)
+        if follows is not None:
+            leaders = np.maximum.accumulate(np.where(follows, 0, np.arange(size)))
+            order = np.argsort(order[leaders], kind="stable")
         for index in range(count):
             yield order[index * size // count : (index + 1) * size // count]
 
@@ -42,22 +48,24 @@ def take_updates(
     for minibatch in minibatches:
         metrics = gradient(minibatch)
         seen.append(metrics)
-        if not math.isfinite(metrics["loss"]):
-            raise _diverged("loss", algorithm, metrics)
+        check_finite(metrics["loss"], "loss", algorithm, metrics)
         if target_kl is not None and metrics["kl"] > target_kl:
             break
         norms.append(step())
-        if not math.isfinite(norms[-1]):
-            raise _diverged("loss's gradient", algorithm, metrics)
+        check_finite(norms[-1], "loss's gradient", algorithm, metrics)
         algorithm.updates += 1
-    names = dict.fromkeys(name for metrics in seen for name in metrics)
     return {
-        **{name: sum(metrics.get(name, 0.0) for metrics in seen) / len(seen) for name in names},
+        **mean_metrics(seen),
         "last_kl": seen[-1]["kl"] if seen else None,
         "early_stop": len(norms) < len(seen),
         "batch_updates": len(norms),
         "grad_norm": sum(norms) / len(norms) if norms else None,
     }
+
+
+def mean_metrics(seen: Sequence[Mapping[str, float]]) -> Metrics:
+    names = dict.fromkeys(name for metrics in seen for name in metrics)
+    return {name: sum(metrics.get(name, 0.0) for metrics in seen) / len(seen) for name in names}
 
 
 def total_loss(
@@ -73,9 +81,11 @@ def total_loss(
     return loss, {**{f"{name}_loss": mean for name, mean in means.items() if name}, "loss": loss}
 
 
-def _diverged(source: str, algorithm: Algorithm, metrics: Mapping[str, float]) -> Diverged:
+def check_finite(number: float, source: str, algorithm: Algorithm, metrics: Mapping[str, float]) -> None:
+    if math.isfinite(number):
+        return
     terms = ", ".join(f"{name}={value:.3g}" for name, value in metrics.items() if name.endswith("loss"))
-    return Diverged(
+    raise Diverged(
         f"The {source} is NaN or infinite at update {algorithm.updates + 1:,} ({terms}). "
         "Try a lower lr, or check the loss and the scale of rewards."
     )

@@ -23,7 +23,7 @@ def gradient(
     entropy_coef: float,
 ) -> tuple[float, ...]:
     """Write the gradient of the mean loss over `rows` into the network, and return `METRICS`."""
-    observations, masks, actions, old_log_probs, old_values, advantages, returns = batch
+    observations, masks, actions, old_log_probs, old_values, advantages, returns, _, _ = batch
     seen = actor_critic.forward(network, take(observations, rows), take(masks, rows), take(actions, rows))
     by_log_prob, by_value = np.empty(len(rows), float32), np.empty(len(rows), float32)
     share = 1 / max(len(rows), 1)
@@ -51,12 +51,3 @@ def gradient(
     actor_critic.backward(network, seen, by_log_prob, -share * entropy_coef, by_value)
     terms = share * policy_loss, share * value_loss, -share * entropy_coef * entropy
     return (*terms, terms[0] + terms[1] + terms[2], share * kl, share * clipped_rows, share * entropy)
-
-
-def compile_for(network: Network) -> None:
-    """Run on no rows, so that compiling is not counted as training time."""
-    observations = np.zeros((0, network.actor[0, 2]), float32)
-    masks, actions, column = np.zeros((0, 0), bool), np.zeros((0, 0), float32), np.zeros(0, float32)
-    gradient(
-        network, (observations, masks, actions, *[column] * 4), np.zeros(0, np.int64), 0.0, 0.0, 0.0, 0.0
-    )

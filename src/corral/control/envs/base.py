@@ -47,7 +47,7 @@ class Envs(ABC):
         self.is_open = True
         self.observation_codec = ObservationCodec(observation_space)
         self.action_codec = action_codec(action_space)
-        self.observations = np.zeros((count, self.observation_codec.size), np.float32)
+        self.observations = self.observation_codec.zeros(count)
         self.masks = np.ones((count, 0), bool)
         """[count, outputs], or [count, 0] for an env without masks."""
         self.mask_source: str | None = None
@@ -67,7 +67,7 @@ class Envs(ABC):
         step, successes = self._step(actions)
         _check_finite(step.rewards, "reward", self.lengths)
         if step.next_observations is not self.observations:
-            _check_finite(step.next_observations, "observation", self.lengths)
+            _check_finite(self.observation_codec.floats(step.next_observations), "observation", self.lengths)
         self._check_next_inputs()
         self.returns += step.rewards
         self.lengths += step.valid
@@ -112,7 +112,7 @@ class Envs(ABC):
             )
 
     def _check_next_inputs(self) -> None:
-        _check_finite(self.observations, "observation", self.lengths)
+        _check_finite(self.observation_codec.floats(self.observations), "observation", self.lengths)
         if self.mask_source and not (legal := self._choices.has_legal_action(self.masks)).all():
             raise CorralError(
                 f"Env {legal.argmin()} allows no action: its action mask is missing or all zero, "

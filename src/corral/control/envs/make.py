@@ -11,6 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from corral.control.config import EnvConfig
+from corral.control.envs import atari
 from corral.control.envs.base import Envs
 from corral.control.envs.serial import SerialEnvs
 from corral.control.envs.vector import VectorEnvs
@@ -57,7 +58,11 @@ def _wrap(make: Callable[[], Any], count: int, obey_masks: bool) -> Envs:
     identities = {id(env.unwrapped) for env in made}
     if len(identities) < len(made) or any(key in _owners and _owners[key].is_open for key in identities):
         raise InputError("env.id returned the same env twice. It must build a new one on each call.")
-    envs = VectorEnvs(first, obey_masks) if isinstance(first, VectorEnv) else SerialEnvs(made, obey_masks)
+    envs: Envs
+    if isinstance(first, VectorEnv):
+        envs = (atari.AtariEnvs if atari.is_ale(first) else VectorEnvs)(first, obey_masks)
+    else:
+        envs = SerialEnvs(made, obey_masks)
     _owners.update(dict.fromkeys(identities, envs))
     return envs
 
@@ -69,7 +74,9 @@ def _factory(config: EnvConfig, count: int) -> Callable[[], Any]:
 
 
 def _registered(config: EnvConfig, count: int) -> Callable[[], Any]:
-    spec = _find_spec(str(config.id))
+    spec = find_spec(str(config.id))
+    if atari.is_game(spec):
+        return atari.maker(spec, count, config.kwargs)
     if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
         require_extra("mujoco", module="mujoco", needed_by=spec.id)
         _quieten_mujoco()
@@ -80,10 +87,12 @@ def _registered(config: EnvConfig, count: int) -> Callable[[], Any]:
     return partial(gymnasium.make, spec, **config.kwargs)
 
 
-def _find_spec(env_id: str) -> EnvSpec:
+def find_spec(env_id: str) -> EnvSpec:
     module, _, name = env_id.rpartition(":")
     if module:  # Gymnasium's `module:Name-v0` imports the module that registers the env.
         references.import_source(module, "env.id")
+    if name not in gymnasium.registry:
+        atari.register_if_meant(name)
     if name not in gymnasium.registry:
         raise InputError(
             f"Unknown env '{name}'.{suggest(name, gymnasium.registry)} Write an env that another package "

@@ -1,0 +1,1 @@
+"""Asynchronous Advantage Actor-Critic."""

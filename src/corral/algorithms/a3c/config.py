@@ -1,0 +1,37 @@
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from corral.control.config import OnPolicyConfig
+from corral.core.config import WorkersConfig
+from corral.core.fields import Count, NameOrCode, at_least, between
+from corral.core.schedule import Scheduled
+
+
+class A3CWorkersConfig(WorkersConfig):
+    count: Annotated[int, between(0, 1024)] = 2
+    """Processes that step envs and compute gradients; 0 does both in the run's own, which is A2C."""
+
+
+class A3CConfig(OnPolicyConfig):
+    """Asynchronous Advantage Actor-Critic."""
+
+    algorithm: NameOrCode = "a3c"
+    """a3c, or your own subclass of A3C as file.py:Class."""
+    workers: A3CWorkersConfig = Field(default_factory=A3CWorkersConfig)
+    lr: Scheduled = 1e-3
+    """The learning rate: a number, or a schedule such as {start: 1e-3, end: 0}."""
+    normalize_advantages: bool = False
+    """Standardise the advantages of each gradient's rollout."""
+    rollout_steps: Count = 20
+    """Steps of each env in the fragment that one gradient is computed from."""
+    max_staleness: Annotated[int, at_least(0)] | None = None
+    """Drop a gradient if more updates than this were taken since its weights; null keeps all."""
+    report_steps: Count = 2_000
+    """Steps between rows of metrics, and so between chances to evaluate, save or stop."""
+
+    @model_validator(mode="after")
+    def _check_workers_device(self) -> Self:
+        if self.workers.count and self.device not in ("auto", "cpu"):
+            raise ValueError(f"A3C's workers compute on the CPU. To use {self.device}, set workers.count=0.")
+        return self

@@ -1,0 +1,90 @@
+"""Atari games, through ale-py's own vector env and its preprocessing."""
+
+import importlib.util
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
+from numpy import ndarray
+
+from corral.control.envs.base import Step
+from corral.control.envs.vector import VectorEnvs
+from corral.core.errors import InputError, require_extra
+from corral.core.log import warn_once
+
+_REFUSED = {
+    "reward_clipping": "would hide the game's score. Set clip_rewards=true instead",
+    "batch_size": "would step only some of the envs. Use workers.count instead",
+}
+
+
+def register_if_meant(name: str) -> None:
+    if name.startswith("ALE/") or "NoFrameskip-" in name:
+        require_extra("atari", module="ale_py", needed_by=name)
+    if importlib.util.find_spec("ale_py"):
+        importlib.import_module("ale_py")
+
+
+def is_game(spec: EnvSpec) -> bool:
+    return str(spec.entry_point).startswith("ale_py.")
+
+
+def is_ale(env: VectorEnv) -> bool:
+    return type(env.unwrapped).__module__.startswith("ale_py.")
+
+
+def maker(spec: EnvSpec, count: int, kwargs: Mapping[str, Any]) -> Callable[[], VectorEnv]:
+    import ale_py
+
+    game = re.sub(r"NoFrameskip$", "", spec.name)
+    if spec.namespace != "ALE" and game == spec.name:
+        raise InputError(f"{spec.id} skips frames at random, which is not supported. Use ALE/{game}-v5.")
+    for key, trouble in _REFUSED.items():
+        if kwargs.get(key):
+            raise InputError(f"env.kwargs.{key} {trouble}.")
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    sticky = spec.kwargs["repeat_action_probability"]
+    settings = {"repeat_action_probability": sticky, **kwargs, "reward_clipping": False}
+    ends_with_life = settings.pop("episodic_life", False)
+
+    def make() -> VectorEnv:
+        env = gymnasium.make_vec(f"ALE/{game}-v5", count, **settings)
+        return _LifeEnds(env) if ends_with_life else env
+
+    return make
+
+
+class _LifeEnds(gymnasium.vector.VectorWrapper):
+    """Says when a life is lost. ale-py's `episodic_life` would also make each life's score an episode's."""
+
+    def reset(self, **arguments: Any) -> Any:
+        observations, info = self.env.reset(**arguments)
+        self._lives = info["lives"].copy()
+        return observations, info
+
+    def step(self, actions: ndarray) -> Any:
+        *results, info = self.env.step(actions)
+        self.lost, self._lives = info["lives"] < self._lives, info["lives"].copy()
+        return *results, info
+
+
+class AtariEnvs(VectorEnvs):
+    def __init__(self, env: VectorEnv, obey_masks: bool) -> None:
+        super().__init__(env, obey_masks)
+        settings = env.unwrapped.spec.kwargs if env.unwrapped.spec else {}
+        if settings.get("reward_clipping", True):
+            warn_once(
+                "ale-py's vector env clips rewards unless it is given reward_clipping=False, and returns "
+                "are then not the game's score. To learn from clipped rewards, set clip_rewards=true."
+            )
+
+    def _step(self, actions: ndarray) -> tuple[Step, dict[int, bool | None]]:
+        step, successes = super()._step(actions)
+        if isinstance(self._env, _LifeEnds):
+            lost = np.logical_and(self._env.lost, step.valid)
+            step = step._replace(terminated=step.terminated | lost, ended=step.ended | lost)
+        return step, successes

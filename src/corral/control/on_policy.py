@@ -1,0 +1,294 @@
+"""What PPO and A3C share: an actor-critic, its rollouts, and the gradient of its loss in either engine."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from corral.control import batches
+from corral.control.batches import Batch, Prediction
+from corral.control.config import OnPolicyConfig
+from corral.control.engines import (
+    Engine,
+    FusedEngine,
+    TorchEngine,
+    control_device,
+    gradients_agree,
+    thread_count,
+    why_not_fused,
+)
+from corral.control.envs import Envs, make_envs
+from corral.control.evaluation import evaluate_policy
+from corral.control.normalizers import Moments, RewardScaler
+from corral.control.optimizer import FlatAdam
+from corral.control.policy import ActorCriticPolicy
+from corral.control.replicas import start_replicas
+from corral.control.sampler import EpisodeStatistics, Rollout, Sampler, Sightings
+from corral.core.errors import InputError
+from corral.core.log import log
+from corral.core.protocols import Outcomes, State
+from corral.runtime.algorithm import Algorithm
+from corral.runtime.hardware import limit_threads
+from corral.runtime.seeds import derive_seed
+from corral.runtime.updates import total_loss
+
+ADAM_EPSILON = 1e-5
+
+
+class Snapshot(NamedTuple):
+    """All that a worker needs of the learner, to act and to compute a gradient as the learner would."""
+
+    parameters: ndarray
+    constants: dict[str, ndarray]
+    """The network's buffers and frozen parameters."""
+    observation_moments: State | None
+    reward_moments: State
+    steps: int
+    updates: int
+    resumed_at: int
+
+
+class OnPolicy(Algorithm):
+    """Each worker holds a replica: the same class, built without workers and with a seed of its own."""
+
+    config: OnPolicyConfig
+    policy: ActorCriticPolicy
+    _kernel_loss: ClassVar[Callable[..., Any]]
+    """The one loss that the algorithm's kernel stands for."""
+
+    def __init__(self, config: OnPolicyConfig) -> None:
+        super().__init__(config)
+        count = 1 if config.workers.count else config.env.num_envs  # With workers, only to see the spaces.
+        envs = make_envs(config.env, count, derive_seed(config.seed, "envs"))
+        with ExitStack() as unless_stepped_here:
+            unless_stepped_here.callback(envs.close)
+            self._build_learner(envs)
+            if not config.workers.count:
+                unless_stepped_here.pop_all()
+        _describe(envs, count)
+        self._workers = start_replicas(type(self), config) if config.workers.count else None
+
+    def _build_learner(self, envs: Envs) -> None:
+        config = self.config
+        self.policy = ActorCriticPolicy(
+            envs.observation_codec.space,
+            envs.action_codec.space,
+            config.model,
+            normalize_observations=config.normalize_observations,
+            mask_source=envs.mask_source,
+        )
+        network = self.policy.network.to(self._choose_device())
+        self._optimizer = FlatAdam(network, ADAM_EPSILON, config.max_grad_norm)
+        self._constants = {
+            name: t for name, t in network.state_dict(keep_vars=True).items() if not t.requires_grad
+        }
+        self._sampler = Sampler(envs, self.policy, self.rng)
+        self._episodes = EpisodeStatistics()
+        self._reward_scaler = RewardScaler(config.gamma)
+        self._last_seen = Moments((envs.observation_codec.size,))
+        self._resumed_at = 0
+        self._follow_schedules()
+        self._torch = TorchEngine(self.policy, self._optimizer)
+        self._engine = self._choose_engine(envs)
+        self._is_kernel_checked = False
+
+    @abstractmethod
+    def loss(self, batch: Batch[Tensor], prediction: Prediction) -> Mapping[str, Tensor] | Tensor: ...
+
+    @abstractmethod
+    def _fused_gradient(self, batch: Batch[ndarray], rows: ndarray) -> dict[str, float]:
+        """As `_torch_gradient`, through the algorithm's kernel."""
+
+    def _diagnostics(self, batch: Batch[Tensor], prediction: Prediction) -> dict[str, Tensor]:
+        return {"entropy": prediction.entropies.mean()}
+
+    def _choose_device(self) -> torch.device:
+        return control_device(self.config, self.policy.network)
+
+    def _follow_schedules(self) -> None:
+        self.lr = self.config.scheduled(self.config.lr, self.steps)
+        self.entropy_coef = self.config.scheduled(self.config.entropy_coef, self.steps)
+
+    def _threads(self, batch_size: int) -> AbstractContextManager[None]:
+        return limit_threads(thread_count(self.config, self.policy.network, batch_size))
+
+    # Rollouts
+
+    def _collect(self) -> tuple[Rollout, Sightings]:
+        self._update_normalizer()
+        return self._sampler.collect(self._engine, self.config.rollout_steps)
+
+    def _note(self, sightings: Sightings) -> None:
+        self._episodes.add(sightings.episodes)
+        self._last_seen.merge(sightings.observations)
+
+    def _update_normalizer(self) -> None:
+        """The normaliser takes in a rollout only when the next begins.
+
+        So a rollout has one scale, and what is evaluated or saved in between sees what its last update saw.
+        """
+        if self.policy.normalizer and self._last_seen.count:
+            self.policy.normalizer.merge(self._last_seen)
+            self._last_seen = Moments(self._last_seen.mean.shape)
+
+    def _to_batch(self, rollout: Rollout, sequence_steps: int) -> Batch[ndarray]:
+        config = self.config
+        rewards = rollout.rewards.clip(-1, 1) if config.clip_rewards else rollout.rewards
+        if config.normalize_rewards:
+            rewards = self._reward_scaler.update_and_scale(rewards, rollout.ended, rollout.valid)
+        advantages = self._engine.advantages(
+            rewards.astype(np.float32),
+            rollout.values,
+            rollout.next_values,
+            rollout.terminated,
+            rollout.ended,
+            gamma=config.gamma,
+            gae_lambda=config.gae_lambda,
+        )
+        batch = batches.to_batch(rollout, advantages, sequence_steps)
+        if config.normalize_advantages and len(advantages := batch.advantages) > 1:
+            return batch._replace(advantages=(advantages - advantages.mean()) / (advantages.std() + 1e-8))
+        return batch
+
+    # Workers
+
+    def _snapshot(self) -> Snapshot:
+        self._update_normalizer()
+        normalizer = self.policy.normalizer
+        return Snapshot(
+            self._optimizer.parameters.cpu().numpy(),
+            {name: tensor.cpu().numpy() for name, tensor in self._constants.items()},
+            normalizer.state_dict() if normalizer else None,
+            self._reward_scaler.state_dict(),
+            self.steps,
+            self.updates,
+            self._resumed_at,
+        )
+
+    def _adopt(self, snapshot: Snapshot) -> None:
+        """Bring a replica up to date."""
+        if snapshot.resumed_at != self._resumed_at:  # A resumed run must not replay its first episodes.
+            self._start_episodes(snapshot.resumed_at)
+            self.rng.bit_generator.state = np.random.PCG64([self.config.seed, snapshot.resumed_at]).state
+        self._optimizer.parameters.numpy()[:] = snapshot.parameters
+        for name, values in snapshot.constants.items():
+            self._constants[name].numpy()[...] = values
+        if self.policy.normalizer and snapshot.observation_moments:
+            self.policy.normalizer.load_state_dict(snapshot.observation_moments)
+        self._reward_scaler.load_state_dict(snapshot.reward_moments)
+        self.steps, self.updates = snapshot.steps, snapshot.updates
+        self._follow_schedules()
+
+    # Gradients
+
+    def _gradient_function(self, batch: Batch[ndarray], size: int) -> Callable[..., dict[str, float]]:
+        """The fused one only for as long as it gives the gradient of `loss`. `size` is a minibatch's."""
+        self._check_parameters()
+        is_fused = isinstance(self._engine, FusedEngine)
+        if is_fused and (reason := self._edit() or self._kernel_mismatch(batch, size)):
+            log.warning(f"Engine: torch from here on ({reason})")
+            self._engine, is_fused = self._torch, False
+        return self._fused_gradient if is_fused else self._torch_gradient
+
+    def _check_parameters(self) -> None:
+        if not self._optimizer.covers(self.policy.network):
+            raise InputError(
+                "The network has gained parameters that would not train. Define them in model.network."
+            )
+
+    def _torch_gradient(self, batch: Batch[ndarray], rows: ndarray) -> dict[str, float]:
+        """Leave the gradient of the loss over `rows` in the parameters, and return its metrics."""
+        observations, *others = batches.take(batch, rows)
+        minibatch = Batch(self.policy.inputs(observations), *map(self._torch.tensor, others))
+        network = self.policy.network
+        features, _ = network.features(minibatch.observations, minibatch.memory, minibatch.follows)
+        distribution = network.distribution(features, minibatch.masks)
+        log_probs = distribution.log_prob(minibatch.actions)
+        prediction = Prediction(log_probs, distribution.entropy(), network.values(features))
+        loss, means = total_loss(self.loss(minibatch, prediction), Tensor.mean)
+        self._optimizer.clear_gradients()
+        loss.backward()
+        with torch.no_grad():
+            means |= self._diagnostics(minibatch, prediction)
+        return {name: mean.item() for name, mean in means.items()}
+
+    def _choose_engine(self, envs: Envs) -> Engine:
+        codec, device = envs.observation_codec, self._torch.device
+        has_images = codec.has_pixels or bool(self.policy.network.vision.stacks)
+        if reason := why_not_fused(self.config, has_images, device) or self._edit():
+            log.info(f"Engine: torch on {device} ({reason})")
+            return self._torch
+        log.info("Engine: fused")
+        self._engine = FusedEngine(self.policy.network, self._optimizer)
+        # A call on no rows, so that compiling is not counted as training time.
+        self._fused_gradient(batches.empty(codec.size), np.zeros(0, np.int64))
+        return self._engine
+
+    def _edit(self) -> str | None:
+        """A change to the algorithm that the fused engine would ignore."""
+        if getattr(self.loss, "__func__", None) is not type(self)._kernel_loss:
+            return f"{type(self).__name__} overrides the loss"
+        is_all_trained = all(parameter.requires_grad for parameter in self.policy.network.parameters())
+        return None if is_all_trained else "some parameters are frozen"
+
+    def _kernel_mismatch(self, batch: Batch[ndarray], size: int) -> str | None:
+        """Once, compute a minibatch's gradient in both engines, to catch an edit to the loss's source."""
+        if self._is_kernel_checked:
+            return None
+        self._is_kernel_checked = True
+        rows = np.arange(min(len(batch.returns), size))
+        # At first every ratio is 1 and no value has moved. Jitter brings any clipped branches into play.
+        jitter = np.random.default_rng(0).standard_normal((2, len(batch.returns)), np.float32) / 2
+        probe = batch._replace(log_probs=batch.log_probs + jitter[0], values=batch.values + jitter[1])
+        self._torch_gradient(probe, rows)
+        reference = self._optimizer.gradients.clone()
+        self._fused_gradient(probe, rows)
+        agree = gradients_agree(self.policy.network, reference, self._optimizer.gradients)
+        return None if agree else "the fused kernel's gradient is not that of the loss"
+
+    # The lifecycle
+
+    def evaluate(self, episodes: int, seed: int) -> Outcomes:
+        with self._threads(min(episodes, self.config.eval.num_envs)):
+            return evaluate_policy(self.policy, self.config, episodes, seed)
+
+    def state_dict(self) -> State:
+        return {
+            **super().state_dict(),
+            "optimizer": self._optimizer.state_dict(),
+            "reward_scaler": self._reward_scaler.state_dict(),
+            "sampler": {"episodes": self._episodes.state_dict(), "last_seen": self._last_seen.state_dict()},
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._start_episodes(state["steps"])
+        super().load_state_dict(state)
+        self._optimizer.load_state_dict(state["optimizer"])
+        self._reward_scaler.load_state_dict(state["reward_scaler"])
+        self._episodes.load_state_dict(state["sampler"]["episodes"])
+        self._last_seen.load_state_dict(state["sampler"]["last_seen"])
+
+    def _start_episodes(self, resumed_at: int) -> None:
+        self._resumed_at = resumed_at
+        self._reward_scaler.start_episodes()
+        if self._workers:
+            self._workers.drain()
+        else:
+            self._sampler.reset(derive_seed(self.config.seed, "envs", resumed_at))
+
+    def close(self) -> None:
+        (self._workers or self._sampler.envs).close()
+
+
+def _describe(envs: Envs, asked_for: int) -> None:
+    if envs.count != asked_for:
+        log.info(f"The factory's vector env has a size of its own, {envs.count}, in place of env.num_envs")
+    if envs.mask_source:
+        log.info(f"Obeying the action masks from the env's {envs.mask_source}")
+    for image in envs.observation_codec.images:
+        log.info(f"Reading an image: height {image.height}, width {image.width}, channels {image.channels}")

@@ -1,0 +1,156 @@
+"""Workers as Ray actors."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, ClassVar
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+import psutil
+import ray
+from ray.exceptions import RayError
+
+from corral.core.errors import InputError, describe
+from corral.core.log import log
+from corral.runtime.workers.guard import guard
+from corral.runtime.workers.host import Host
+from corral.runtime.workers.links import WORKER_ENVIRONMENT, Lost
+
+_SECONDS_TO_CONNECT = 5
+_OBJECT_STORE_BYTES = 2**30  # Ray's own default is a third of the machine's memory.
+
+
+class RayLink:
+    def __init__(self, cpus: int) -> None:
+        self.actor: Any = ray.remote(num_cpus=cpus, scheduling_strategy="SPREAD")(Host).remote()
+        self.answer: Any = None
+
+    def send(self, method: str, arguments: tuple[Any, ...]) -> None:
+        self.answer = self.actor.call.remote(method, arguments)
+
+    def receive(self) -> Any:
+        try:
+            return ray.get(self.answer)
+        except RayError as error:
+            if isinstance(error, ray.exceptions.ActorDiedError) and "ModuleNotFoundError" in str(error):
+                raise InputError(
+                    f"Install the run's packages on every node of the cluster. {error}"
+                ) from error
+            raise Lost(f"was lost with its process or its node ({type(error).__name__})") from error
+
+    def kill(self) -> None:
+        ray.kill(self.actor)
+
+
+class RayBackend:
+    """Uses the program's own connection if it has one. Otherwise one lasts while any pool is open."""
+
+    _users: ClassVar[set["RayBackend"]] = set()
+    _connection: ClassVar[ExitStack] = ExitStack()
+
+    def __init__(self, address: str | None, count: int) -> None:
+        is_programs_own = ray.is_initialized() and not self._users
+        if not ray.is_initialized():
+            with _own_signal_handler():
+                self._connection.enter_context(_joined(address) if address else _started_here())
+        if not is_programs_own:
+            self._users.add(self)
+        if address and count > (free := ray.available_resources().get("CPU", 0)):
+            log.warning(f"The cluster has {free:g} free CPUs for {count} workers. Waiting for it to grow.")
+        self._is_shared = address is not None
+
+    def launch(self, is_replacement: bool) -> RayLink:
+        # A replacement reserves no CPU, so that it can start on what is left of a full cluster.
+        return RayLink(cpus=int(self._is_shared and not is_replacement))
+
+    def wait(self, links: Sequence[RayLink], seconds: float) -> list[RayLink]:
+        # Ray names the first ready answer in the order given, which is oldest first.
+        ready, _ = ray.wait([link.answer for link in links], timeout=seconds)
+        return [link for link in links if link.answer in ready]
+
+    def close(self, links: Sequence[RayLink], seconds: float) -> None:
+        with suppress(RayError):
+            if links:
+                ray.wait(
+                    [link.actor.close.remote() for link in links], num_returns=len(links), timeout=seconds
+                )
+            for link in links:
+                link.kill()
+        if self._users == {self}:
+            self._connection.close()
+        self._users.discard(self)
+
+
+@contextmanager
+def on_loopback_only() -> Iterator[None]:
+    """Ray nodes that start in here listen on loopback, and contact nothing else.
+
+    No setting stops a head's API server from probing cloud metadata addresses, so it is not started.
+    """
+    with (
+        patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0"),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        patch("ray._private.services.start_api_server", return_value=(None, None)),
+    ):
+        yield
+
+
+@contextmanager
+def _started_here() -> Iterator[None]:
+    ours = set(psutil.Process().children(recursive=True))
+    # By default Ray's workers yield to every other program on the machine.
+    defaults = {**WORKER_ENVIRONMENT, "RAY_worker_niceness": "0"}
+    with on_loopback_only(), patch.dict(os.environ, {**defaults, **os.environ}):
+        ray.init(
+            "local",
+            num_cpus=0,
+            num_gpus=0,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+        )
+    # When a driver is killed, Ray's agents linger for a minute.
+    with guard(
+        child.pid for child in psutil.Process().children(recursive=True) if child not in ours
+    ) as watch:
+        try:
+            yield
+        finally:
+            watch.kill()
+            ray.shutdown()
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    try:
+        if address != "auto":  # Ray would go on trying for minutes.
+            place = urlsplit(address if "://" in address else f"//{address}")
+            if not (place.hostname and place.port):
+                raise ValueError("it must be host:port or auto")
+            socket.create_connection((place.hostname, place.port), _SECONDS_TO_CONNECT).close()
+        ray.init(address, logging_level=logging.ERROR)
+    except Exception as error:
+        raise InputError(
+            f"Cannot join a Ray cluster at workers.address={address} ({describe(error)}). "
+            "Start one with `ray start --head`, or set workers.address=null to run Ray on this machine."
+        ) from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _own_signal_handler() -> Iterator[None]:
+    """Ray's handler for SIGTERM would end the run without saving it."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,135 @@
+"""Calling workers, and replacing those that die or hang."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import cloudpickle
+
+from corral.core.config import WorkersConfig
+from corral.core.errors import CorralError, InputError, describe
+from corral.core.log import log
+from corral.core.protocols import Metrics
+from corral.runtime.workers.host import START, Failure
+from corral.runtime.workers.links import Backend, Lost
+from corral.runtime.workers.sources import Sources
+
+_SECONDS_TO_START = 120  # On top of the timeout, to import torch and compile on a busy machine.
+_SECONDS_TO_CLOSE = 3
+
+
+class Workers:
+    """Each holds what `build(settings, worker, restarts)` returns, and runs one of its methods at a time."""
+
+    def __init__(self, config: WorkersConfig, build: Callable[..., Any], settings: Mapping[str, Any]) -> None:
+        self._config = config
+        self._sources = Sources.gather(settings.values())
+        try:
+            self._recipe = cloudpickle.dumps((build, settings))
+        except Exception as error:
+            raise InputError(
+                f"The run's code cannot be sent to workers ({describe(error)}). Define the env, the network "
+                "and the algorithm at the top level of a file."
+            ) from error
+        self._backend = _open_backend(config)
+        self._links: dict[int, Any] = {}
+        self._restarts = [0] * config.count
+        self._deadlines: dict[int, float] = {}
+        """Of each call under way, oldest first."""
+        self._starting: set[int] = set()
+        log.info(f"Starting {config.count} {config.backend} worker{'s' * (config.count > 1)}")
+        try:
+            for worker in range(config.count):
+                self._launch(worker)
+            self.drain()
+        except BaseException:
+            self.close()
+            raise
+
+    def idle(self) -> list[int]:
+        return [worker for worker in self._links if worker not in self._deadlines]
+
+    def submit(self, worker: int, method: str, *arguments: Any) -> None:
+        """Start a call on an idle worker."""
+        self._links[worker].send(method, arguments)
+        self._deadlines[worker] = time.monotonic() + self._config.timeout_seconds
+
+    def next_done(self) -> tuple[int, Any]:
+        """The next worker to fall idle, and its result: None if it was replaced, and the call was lost."""
+        while True:
+            late = min(self._deadlines, key=self._deadlines.__getitem__)
+            seconds_left = self._deadlines[late] - time.monotonic()
+            ready = self._backend.wait([self._links[w] for w in self._deadlines], max(seconds_left, 0))
+            if seconds_left <= 0 and self._links[late] not in ready:
+                self._replace(late, "did not start in time" if late in self._starting else self._hang())
+            elif ready:
+                worker = next(worker for worker in self._deadlines if self._links[worker] in ready)
+                try:
+                    return worker, self._receive(worker)
+                except Lost as loss:
+                    self._replace(worker, str(loss))
+
+    def map(self, method: str, *arguments: Any) -> list[Any]:
+        """Make the same call on every worker, and again on one that had to be replaced."""
+        self.drain()
+        results: dict[int, Any] = {}
+        while len(results) < len(self._links):
+            for worker in set(self.idle()) - results.keys():
+                self.submit(worker, method, *arguments)
+            worker, result = self.next_done()
+            if result is not None:
+                results[worker] = result
+        return [results[worker] for worker in self._links]
+
+    def drain(self) -> None:
+        """Wait for the calls under way, and drop their results."""
+        while self._deadlines:
+            self.next_done()
+
+    def metrics(self) -> Metrics:
+        return {"worker_restarts": sum(self._restarts)}
+
+    def close(self) -> None:
+        links, self._links = list(self._links.values()), {}
+        self._backend.close(links, _SECONDS_TO_CLOSE)
+
+    def _launch(self, worker: int) -> None:
+        self._links[worker] = self._backend.launch(is_replacement=self._restarts[worker] > 0)
+        self.submit(worker, START, self._sources, self._recipe, worker, self._restarts[worker])
+        self._deadlines[worker] += _SECONDS_TO_START
+        self._starting.add(worker)
+
+    def _receive(self, worker: int) -> Any:
+        del self._deadlines[worker]
+        self._starting.discard(worker)
+        result = self._links[worker].receive()
+        if isinstance(result, Failure):
+            raise result.kind(f"In worker {worker}: {result.text}")
+        return result
+
+    def _hang(self) -> str:
+        return f"gave no answer within workers.timeout_seconds={self._config.timeout_seconds:g}"
+
+    def _replace(self, worker: int, cause: str) -> None:
+        self._deadlines.pop(worker, None)
+        self._links[worker].kill()
+        limit = self._config.max_restarts
+        if self._restarts[worker] >= limit:
+            raise CorralError(
+                f"Worker {worker} {cause}, and has used up workers.max_restarts={limit}. "
+                "To see the fault in this process, set workers.count=0."
+            )
+        self._restarts[worker] += 1
+        log.warning(f"Worker {worker} {cause}. Replacing it ({self._restarts[worker]} of {limit} times).")
+        self._launch(worker)
+
+
+def _open_backend(config: WorkersConfig) -> Backend[Any]:
+    config.check()
+    if config.backend == "ray":
+        from corral.runtime.workers.cluster import RayBackend
+
+        return RayBackend(config.address, config.count)
+    from corral.runtime.workers.processes import ProcessBackend
+
+    return ProcessBackend()

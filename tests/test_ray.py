@@ -1,0 +1,97 @@
+"""Real Ray nodes, on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import closing
+from ipaddress import ip_address
+from pathlib import Path
+from statistics import fmean
+
+import psutil
+import pytest
+import ray
+from helpers import CORRAL, small_a3c, survivors, wait_until
+from ray.cluster_utils import Cluster
+
+from corral import InputError
+from corral.runtime.workers.cluster import on_loopback_only
+
+
+@pytest.fixture(autouse=True)
+def own_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))  # Ray keeps its token there.
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # Or the tests that run beside these starve its workers.
+
+
+def test_training_goes_on_and_learns_after_a_node_is_killed(tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("own").mkdir()
+    Path("own/physics.py").write_text("NAME = 'CartPole-v1'\n")
+    Path("own/task.py").write_text(
+        "import gymnasium, physics\ndef make(num_envs): return gymnasium.make_vec(physics.NAME, num_envs)\n"
+    )
+    # Without this, the head waits half a minute before it believes that a node has died.
+    impatient = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+    node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 2**27}
+    with on_loopback_only():
+        cluster = Cluster(
+            True, head_node_args={**node, "include_dashboard": False, "_system_config": impatient}
+        )
+        try:
+            doomed = cluster.add_node(**node)
+            workers = {"count": 2, "backend": "ray", "address": cluster.address}
+            env = {"id": "own/task.py:make", "num_envs": 8}
+            config = small_a3c(env=env, workers=workers, model={"hidden": [64, 64]}, stop={"steps": None})
+            with closing(config.replace(rollout_steps=20, report_steps=800, lr=2e-3).build()) as a3c:
+                before = a3c.step()
+                assert len(ray.nodes()) == 2 and "CPU" not in ray.available_resources()
+
+                Path("own").rename("moved")  # From here on, no node has the user's files.
+                cluster.remove_node(doomed, allow_graceful=False)
+                is_back = wait_until(
+                    lambda: (r := a3c.step())["worker_restarts"] and all(r["worker_gradients"]), 200
+                )
+                wait_until(lambda: a3c.step()["episode_return"] > 150, 200)
+                Path("moved").rename("own")
+                score = fmean(a3c.evaluate(10, seed=0)["return"])
+            assert not ray.is_initialized()
+        finally:
+            cluster.shutdown()
+    assert is_back and before["episode_return"] < 40 and score > 150
+    assert "was lost with its process or its node" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_local_instance_stays_on_loopback_and_ends_with_the_run(number):
+    settings = [
+        "env=CartPole-v1",
+        "workers.count=1",
+        "workers.backend=ray",
+        "stop.steps=null",
+        "engine=torch",
+    ]
+    algorithm = "a3c" if number == signal.SIGKILL else "ppo"
+    with subprocess.Popen([*CORRAL, "train", algorithm, *settings, "--out", "run"]) as driver:
+        try:
+            wait_until(Path("run/metrics.jsonl").exists, 200)
+            family = psutil.Process(driver.pid).children(recursive=True)
+            hosts = {end.ip for p in family for c in p.net_connections() for end in (c.laddr, c.raddr) if end}
+            os.kill(driver.pid, number)
+            driver.wait(60)
+        finally:
+            driver.kill()
+    assert hosts and all(ip_address(host.removeprefix("::ffff:")).is_loopback for host in hosts)
+    wait_until(lambda: not survivors(family), 20)
+    if number == signal.SIGTERM:
+        assert driver.returncode == 143 and list(Path("run/checkpoints").glob("step-*"))
+
+
+def test_an_address_without_a_cluster_is_refused():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        for address in (f"127.0.0.1:{reserved.getsockname()[1]}", "127.0.0.1"):
+            with pytest.raises(InputError, match="Cannot join a Ray cluster"):
+                small_a3c(workers={"count": 1, "backend": "ray", "address": address}).build()
