@@ -1,4 +1,4 @@
-"""A3C and PPO from pixels beside Stable-Baselines3, and what a second worker gains: `make benchmark-workers`."""
+"""A3C and PPO from pixels beside Stable-Baselines3, and what a second worker gains."""
 
 import argparse
 import sys
