@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
+AGILERL ?= .venv-agilerl
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo install test lint benchmark-ppo benchmark-workers benchmark-grpo scores
+.PHONY: demo install test lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo scores
 
 demo: $(VENV)/.core
 	run="$$($(BIN)/corral train ppo-cartpole)" && $(BIN)/corral eval "$$run"
@@ -26,6 +27,9 @@ benchmark-ppo: $(VENV)/.all $(PEERS)/.peers
 benchmark-workers: $(VENV)/.all $(PEERS)/.peers
 	$(BIN)/python benchmarks/workers_speed.py --peer-python $(PEERS)/bin/python
 	$(BIN)/python benchmarks/straggler.py
+
+benchmark-replay: $(VENV)/.all $(PEERS)/.peers $(AGILERL)/.agilerl
+	$(BIN)/python benchmarks/replay_speed.py --peer-python $(PEERS)/bin/python --agilerl-python $(AGILERL)/bin/python
 
 benchmark-grpo: $(VENV)/.all $(PEERS)/.peers
 	@test -f "$(GSM8K)" || { echo "Give GSM8K's test.jsonl: make benchmark-grpo GSM8K=FILE"; exit 2; }
@@ -50,4 +54,10 @@ $(VENV)/.all $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(VENV)/
 
 $(PEERS)/.peers: benchmarks/peers.txt constraints.txt | $(PEERS)/pyvenv.cfg
 	$(PEERS)/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
+	@# BenchMARL needs it only for videos, and a build for another torch keeps TRL from importing.
+	$(PEERS)/bin/python -m pip uninstall --quiet --yes torchvision
+	@touch $@
+
+$(AGILERL)/.agilerl: benchmarks/agilerl.txt | $(AGILERL)/pyvenv.cfg
+	$(AGILERL)/bin/python -m pip install --quiet --requirement $<
 	@touch $@

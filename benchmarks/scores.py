@@ -1,4 +1,4 @@
-"""Train each published recipe on three seeds, and score it on 100 fresh episodes: `make scores`."""
+"""Train each published recipe on three seeds, and score it on fresh episodes: `make scores`."""
 
 import argparse
 import logging
@@ -13,22 +13,30 @@ CASES = {
     "ppo-halfcheetah": ("ppo-halfcheetah", {}),
     "a3c-cartpole": ("a3c-cartpole", {}),
     "a3c-cartpole-ray": ("a3c-cartpole", {"workers.backend": "ray"}),
+    "dqn-cartpole": ("dqn-cartpole", {}),
+    "sac-pendulum": ("sac-pendulum", {}),
+    "sac-halfcheetah": ("sac-halfcheetah", {}),
+    "maddpg-two-step": ("maddpg-two-step", {}),
+    "maddpg-speaker-listener": ("maddpg-speaker-listener", {}),
+    "maddpg-speaker-listener-independent": ("maddpg-speaker-listener", {"local_critics": True}),
+    "maddpg-spread": ("maddpg-spread", {}),
+    "maddpg-spread-independent": ("maddpg-spread", {"local_critics": True}),
     "ppo-acrobot-defaults": (
         "ppo",
         {"env": "Acrobot-v1", "stop.steps": 198_656},
     ),  # The last batch under 200k.
 }
-SEEDS = (0, 1, 2)
 
 
-def measure(name: str) -> str:
+def measure(name: str, seeds: list[int]) -> str:
     recipe, overrides = CASES[name]
+    episodes = 500 if recipe in ("maddpg-speaker-listener", "maddpg-spread") else 100
     best, final, rows = [], [], []
-    for seed in SEEDS:
+    for seed in seeds:
         with tempfile.TemporaryDirectory() as folder:
             run = corral.train(corral.load_config(recipe, seed=seed, **overrides), folder)
-            best.append(corral.evaluate(run).mean)
-            final.append(corral.evaluate(run, checkpoint="latest").mean)
+            best.append(corral.evaluate(run, episodes=episodes).mean)
+            final.append(corral.evaluate(run, episodes=episodes, checkpoint="latest").mean)
             rows.append(run.metrics()[-1])
     scores = [
         f"{fmean(means):,.1f} ({' / '.join(f'{mean:,.1f}' for mean in means)})" for means in (best, final)
@@ -40,12 +48,13 @@ def measure(name: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     logging.getLogger("corral").setLevel(logging.WARNING)
-    names = parser.parse_args().cases
+    options = parser.parse_args()
     print("| Case | Steps | Best checkpoint: mean (seeds) | Final policy: mean (seeds) |")
     print("|---" * 4 + "|")
-    for name in names:
-        print(measure(name), flush=True)
+    for name in options.cases:
+        print(measure(name, options.seeds), flush=True)
 
 
 if __name__ == "__main__":

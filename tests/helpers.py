@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import torch
 
-from corral import A3CConfig, PPOConfig
+from corral import A3CConfig, PPOConfig, load_config
 
 TOYS = Path(__file__).with_name("toys.py")
 CORRAL = [sys.executable, "-m", "corral"]
@@ -36,7 +36,17 @@ def small_a3c(**changes):
     return A3CConfig(**shared, workers=0, rollout_steps=8, report_steps=32).replace(**changes)
 
 
-def toy(name, **kwargs):
+def small_replay(name, /, **changes):
+    """A config with 3 stretches of 32 steps, and 8 updates in each after the first."""
+    env = {"dqn": toy("strict"), "sac": {"id": "Pendulum-v1"}, "maddpg": toy("Party")}[name]
+    shared = {key: SMALL[key] for key in ("model", "stop", "eval", "log")}
+    sizes = {"report_steps": 32, "warmup_steps": 32, "batch_size": 16, "updates_per_step": 0.25}
+    return load_config(name, **shared, **sizes, env={**env, "num_envs": 2}, replay={"size": 1000}).replace(
+        **changes
+    )
+
+
+def toy(name, /, **kwargs):
     return {"id": f"{TOYS}:{name}", "kwargs": kwargs}
 
 

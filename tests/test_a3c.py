@@ -70,8 +70,11 @@ def test_one_worker_computes_what_the_run_would_have():
         for part in ("reward_scaler", "sampler"):
             assert str(learner.state_dict()[part]) == str(alone.state_dict()[part])
 
+        learner.policy.network.actor.requires_grad_(False)
+        with pytest.raises(InputError, match="workers would ignore a change to requires_grad"):
+            learner.step()
         learner.loss = lambda batch, prediction: prediction.entropies
-        with pytest.raises(InputError, match="workers would ignore"):
+        with pytest.raises(InputError, match="workers would ignore a change to loss"):
             learner.step()
 
 

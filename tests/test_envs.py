@@ -45,7 +45,7 @@ def test_every_kind_of_env_gives_the_same_transitions(env, lengths):
             if s.valid[index]
         ]
         assert len(seen) >= 13 and seen == list(counter_transitions(length, len(seen)))
-        episodes = [episode[1:] for _, step in steps for episode in step.episodes if episode.env == index]
+        episodes = [episode[1:4] for _, step in steps for episode in step.episodes if episode.env == index]
         assert episodes == [(sum(range(length + 1)), length, n % 2 == 0) for n in range(len(seen) // length)]
 
 

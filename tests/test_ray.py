@@ -13,7 +13,7 @@ from statistics import fmean
 import psutil
 import pytest
 import ray
-from helpers import CORRAL, small_a3c, survivors, wait_until
+from helpers import CORRAL, TOYS, small_a3c, survivors, wait_until
 from ray.cluster_utils import Cluster
 
 from corral import InputError
@@ -67,7 +67,8 @@ def test_training_goes_on_and_learns_after_a_node_is_killed(tmp_path, capfd, mon
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_local_instance_stays_on_loopback_and_ends_with_the_run(number):
     settings = [
-        "env=CartPole-v1",
+        f"env={TOYS}:WithAChild",
+        "eval.episodes=0",
         "workers.count=1",
         "workers.backend=ray",
         "stop.steps=null",
@@ -79,6 +80,7 @@ def test_a_local_instance_stays_on_loopback_and_ends_with_the_run(number):
             wait_until(Path("run/metrics.jsonl").exists, 200)
             family = psutil.Process(driver.pid).children(recursive=True)
             hosts = {end.ip for p in family for c in p.net_connections() for end in (c.laddr, c.raddr) if end}
+            assert any(process.name() == "sleep" and process.ppid() != driver.pid for process in family)
             os.kill(driver.pid, number)
             driver.wait(60)
         finally:

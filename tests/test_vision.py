@@ -103,7 +103,7 @@ def test_pixels_lose_their_own_mean_and_share_one_scale():
     algorithm._note(sightings)
     algorithm._update_normalizer()
     rows = rollout.observations.reshape(32, -1)
-    inputs, pixels = algorithm.policy.inputs(rows).numpy(), rows[:, 4:] / 255
+    inputs, pixels = algorithm.policy.reader.inputs(rows).numpy(), rows[:, 4:] / 255
     expected = (pixels - pixels.mean(axis=0)) / np.sqrt(pixels.var(axis=0).mean() + 1e-4)
     np.testing.assert_allclose(inputs[:, 1:], expected.clip(-10, 10), atol=1e-4)
     assert (inputs[:, 0].mean(), inputs[:, 0].std()) == pytest.approx((0, 1), abs=1e-4)
@@ -127,6 +127,7 @@ def test_a3c_reads_images_flat_or_with_memory(model):
         ({"engine": "fused", "env": toy("Spot")}, "reads no images"),
         ({"env": {"id": "ALE/Pong-v5", "kwargs": {"reward_clipping": True}}}, "clip_rewards=true"),
         ({"env": "ALE/Pnog-v5"}, "Did you mean 'ALE/Pong-v5'"),
+        ({"env": {"id": "ALE/Pong-v5", "kwargs": {"life_loss_info": True}}}, "episodic_life=true"),
         ({"env": "Pong-v4"}, "Use ALE/Pong-v5"),
     ],
 )

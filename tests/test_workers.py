@@ -74,11 +74,14 @@ def test_a_lost_worker_is_replaced_a_bounded_number_of_times(how, cause, capsys)
 
 def test_a_stuck_worker_and_its_child_end_when_the_driver_is_killed():
     code = """
+import os, time
 from guests import Guest
 from corral.core.config import WorkersConfig
 from corral.runtime.workers import Workers
 workers = Workers(WorkersConfig(count=2), Guest, {})
 workers.map("start_child")
+if not os.fork():  # As an env might, while it is evaluated.
+    time.sleep(600)
 workers.submit(1, "misbehave", "hang", 1)
 print(flush=True)
 workers.next_done()
@@ -88,8 +91,45 @@ workers.next_done()
         driver.stdout.readline()
         family = psutil.Process(driver.pid).children(recursive=True)
         driver.kill()
-    assert len(family) == 6  # Each worker, its guard and its child.
-    wait_until(lambda: not survivors(family))
+    try:
+        assert (
+            len(family) == 7
+        )  # Each worker, its guard and its child; and the fork, which is the user's own.
+        wait_until(lambda: len(survivors(family)) == 1)
+    finally:
+        for process in survivors(family):
+            process.kill()
+
+
+def test_workers_get_the_scripts_code_and_registrations_as_they_were_without_running_it():
+    Path("pay.txt").write_text("2")
+    Path("rules.py").write_text(
+        "from pathlib import Path\ndef pay(): return float(Path(__file__).with_name('pay.txt').read_text())\n"
+    )
+    Path("installed").mkdir()
+    Path("installed/rules.py").write_text("def pay(): return 0\n")
+    Path("script.py").write_text("""
+import sys, gymnasium, psutil, corral
+assert sys.argv[1:] == ["mine"]
+def make():
+    import rules
+    return gymnasium.wrappers.TransformReward(gymnasium.make("Short-v0"), lambda _: SCALE * rules.pay())
+if __name__ == "__main__":
+    SCALE = 10
+    gymnasium.register("Short-v0", "gymnasium.envs.classic_control:PendulumEnv", max_episode_steps=3)
+    settings = dict(engine="torch", workers=1, report_steps=48, warmup_steps=1000, replay={"size": 999})
+    sac = corral.SACConfig(env=make, **settings).build()
+    first = sac.step()
+    open("rules.py", "w").write("def pay(): return -1")
+    max(psutil.Process().children(), key=lambda child: len(child.cmdline()[0])).kill()
+    second = sac.step()
+    print(first["episode_return"], second["episode_return"], second["worker_restarts"], second["episodes"])
+""")
+    environment = os.environ | {"PYTHONPATH": "installed"}
+    done = subprocess.run(
+        [sys.executable, "script.py", "mine"], capture_output=True, text=True, env=environment
+    )
+    assert done.stdout.split() == ["60.0", "60.0", "1", "32"], done.stderr
 
 
 def test_ppo_merges_its_workers_rollouts_and_statistics():

@@ -1,6 +1,7 @@
 """Small real envs, networks and algorithms whose right answers can be worked out by hand."""
 
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from pettingzoo import ParallelEnv
 
 from corral import A3C, PPO
 
@@ -263,6 +265,133 @@ class Gate(Counter):
         while Path("first").read_text().split()[0] == str(os.getpid()) and Path("closed").exists():
             time.sleep(0.02)
         return super().step(action)
+
+
+class WithAChild(Constant):
+    """Starts a process once it is stepped, and never ends it."""
+
+    child = None
+
+    def step(self, action):
+        WithAChild.child = WithAChild.child or subprocess.Popen(["sleep", "600"])
+        return super().step(action)
+
+
+class Frames(gym.Env):
+    """Each frame is different. Episodes last 3 to 8 steps, and end either way."""
+
+    observation_space = spaces.Dict(camera=spaces.Box(0, 255, (5, 6, 3), np.uint8), x=spaces.Box(0, 1))
+    action_space = spaces.Discrete(2)
+
+    def observe(self):
+        camera = self.np_random.integers(256, size=(5, 6, 3), dtype=np.uint8)
+        return {"camera": camera, "x": self.np_random.random(1, np.float32)}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = self.np_random.integers(3, 9)
+        return self.observe(), {}
+
+    def step(self, action):
+        self.left -= 1
+        is_over, is_terminal = self.left == 0, self.np_random.random() < 0.5
+        return self.observe(), self.np_random.random(), is_over and is_terminal, is_over, {}
+
+
+def stacked(depth=3):
+    return gym.wrappers.FrameStackObservation(Frames(), depth)
+
+
+class Target(gym.Env):
+    """One step, which pays more the nearer the action is to (2, -30), inside uneven bounds."""
+
+    observation_space = spaces.Box(-1, 1, (1,), np.float32)
+    action_space = spaces.Box(np.float32([1, -100]), np.float32([5, 0]))
+
+    def reset(self, *, seed=None, options=None):
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return np.ones(1, np.float32), -float(np.abs((action - [2, -30]) / [2, 50]).sum()), True, False, {}
+
+
+class Party(ParallelEnv):
+    """Unlike agents, who come and go over 4 steps. Each is paid its number + 1 for each step that it acts in.
+
+    guest_0 is terminated by step 2 and guest_1 joins then. cook meets a time limit with step 3, and the
+    rest with step 4. An observation starts with the step's number. guest_1 may take only action 2.
+    """
+
+    possible_agents = ["host", "guest_0", "guest_1", "cook"]
+    metadata = {}
+    state_space = spaces.Box(0, 9, (2,))
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 9, (3 if agent == "host" else 2,))
+
+    def action_space(self, agent):
+        box = spaces.Box(np.float32([1, -100]), np.float32([5, 0]))
+        return {"host": box, "cook": spaces.MultiDiscrete([2, 3])}.get(agent, spaces.Discrete(3))
+
+    def state(self):
+        return np.float32([self.t, 1])
+
+    def observe(self, agents):
+        observations = {
+            a: np.float32([self.t, *self.rng.random(self.observation_space(a).shape[0] - 1)]) for a in agents
+        }
+        masks = {"guest_0": np.int8([1, 1, 1]), "guest_1": np.int8([0, 0, 1])}
+        return observations, {a: {"action_mask": masks[a]} if a in masks else {} for a in agents}
+
+    def reset(self, seed=None, options=None):
+        self.rng = self.rng if seed is None else np.random.default_rng(seed)
+        self.t, self.agents = 0, ["host", "guest_0", "cook"]
+        return self.observe(self.agents)
+
+    def step(self, actions):
+        assert set(actions) == set(self.agents) and actions.get("guest_1", 2) == 2
+        assert all(self.action_space(agent).contains(action) for agent, action in actions.items())
+        self.t += 1
+        rewards = {agent: self.possible_agents.index(agent) + 1 for agent in actions}
+        known = self.agents + ["guest_1"] * (self.t == 2)
+        terminations = {agent: (agent, self.t) == ("guest_0", 2) for agent in known}
+        truncations = {agent: (agent, self.t) == ("cook", 3) or self.t == 4 for agent in known}
+        self.agents = [agent for agent in known if not (terminations[agent] or truncations[agent])]
+        observations, infos = self.observe(known)
+        return observations, rewards, terminations, truncations, infos
+
+
+class Solo(ParallelEnv):
+    """Any Gymnasium env, as a team of one."""
+
+    possible_agents = ["solo"]
+    metadata = {}
+
+    def __init__(self, name, **kwargs):
+        self.env = globals()[name](**kwargs)
+
+    def observation_space(self, agent):
+        return self.env.observation_space
+
+    def action_space(self, agent):
+        return self.env.action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = ["solo"]
+        return tuple({"solo": part} for part in self.env.reset(seed=seed))
+
+    def step(self, actions):
+        result = self.env.step(actions["solo"])
+        self.agents = [] if result[2] or result[3] else self.agents
+        return tuple({"solo": part} for part in result)
+
+
+def boxed(name, **kwargs):
+    """A toy with a Box in place of its two actions: the upper half is action 1."""
+    return gym.wrappers.TransformAction(
+        globals()[name](**kwargs), lambda a: int(a[0] > 0), spaces.Box(-1, 1, (1,))
+    )
 
 
 class Gated(torch.nn.Module):

@@ -6,12 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from corral.algorithms.a3c.algorithm import A3C as A3C
     from corral.algorithms.a3c.config import A3CConfig as A3CConfig
+    from corral.algorithms.dqn.algorithm import DQN as DQN
+    from corral.algorithms.dqn.config import DQNConfig as DQNConfig
     from corral.algorithms.grpo.algorithm import GRPO as GRPO
     from corral.algorithms.grpo.config import GRPOConfig as GRPOConfig
     from corral.algorithms.lm_ppo.algorithm import LMPPO as LMPPO
     from corral.algorithms.lm_ppo.config import LMPPOConfig as LMPPOConfig
+    from corral.algorithms.maddpg.algorithm import MADDPG as MADDPG
+    from corral.algorithms.maddpg.config import MADDPGConfig as MADDPGConfig
     from corral.algorithms.ppo.algorithm import PPO as PPO
     from corral.algorithms.ppo.config import PPOConfig as PPOConfig
+    from corral.algorithms.sac.algorithm import SAC as SAC
+    from corral.algorithms.sac.config import SACConfig as SACConfig
     from corral.core.errors import CorralError as CorralError
     from corral.core.errors import InputError as InputError
     from corral.core.recipes import load_config as load_config
@@ -27,12 +33,18 @@ if TYPE_CHECKING:
 _MODULES = {
     "A3C": "algorithms.a3c.algorithm",
     "A3CConfig": "algorithms.a3c.config",
+    "DQN": "algorithms.dqn.algorithm",
+    "DQNConfig": "algorithms.dqn.config",
     "GRPO": "algorithms.grpo.algorithm",
     "GRPOConfig": "algorithms.grpo.config",
     "LMPPO": "algorithms.lm_ppo.algorithm",
     "LMPPOConfig": "algorithms.lm_ppo.config",
+    "MADDPG": "algorithms.maddpg.algorithm",
+    "MADDPGConfig": "algorithms.maddpg.config",
     "PPO": "algorithms.ppo.algorithm",
     "PPOConfig": "algorithms.ppo.config",
+    "SAC": "algorithms.sac.algorithm",
+    "SACConfig": "algorithms.sac.config",
     "Callback": "runtime.callbacks",
     "CorralError": "core.errors",
     "InputError": "core.errors",

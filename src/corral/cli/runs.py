@@ -94,6 +94,9 @@ def evaluate(
     else:
         interval = f"95% interval {figure(score.low)} to {figure(score.high)}"
         print(f"{score.metric} {figure(score.mean)} ({interval}) over {score.episodes} episodes")
+    returns = [name for name in score.means if name.startswith("return")]
+    if len(returns) > 1 and not json:
+        print(", ".join(f"{name} {figure(score.means[name])}" for name in returns if name != score.metric))
 
 
 def export(run: Path, /, *, out: Path, checkpoint: str = "best", merge_lora: bool = False) -> None:

@@ -86,6 +86,13 @@ class BoxActions:
         self.center = np.clip((low + high) / 2, self.low, self.high)
         self.scale = (high - low) / 2
 
+    def require_bounds(self) -> None:
+        if (self.low <= -_UNBOUNDED).any() or (self.high >= _UNBOUNDED).any():
+            raise InputError(
+                f"This algorithm squashes actions into their bounds, and {self.space} has an infinite one. "
+                "Give the env's action space finite bounds, or use ppo."
+            )
+
     def noise(self, rng: np.random.Generator, rows: int) -> ndarray:
         return rng.standard_normal((rows, self.outputs), np.float32)
 

@@ -8,16 +8,25 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from corral.core import references
 from corral.core.config import EvalConfig, RunConfig, WorkersConfig
-from corral.core.fields import Arguments, Code, Count, Fraction, NameOrCode, NonNegative, Positive, between
+from corral.core.fields import (
+    Arguments,
+    Code,
+    Count,
+    Fraction,
+    NameOrCode,
+    NonNegative,
+    Positive,
+    at_least,
+    between,
+)
 from corral.core.schedule import Scheduled
 from corral.core.section import Section
-
-_DEFAULT_HIDDEN = (64, 64)
 
 MAX_BATCH = 2**24
 
 EnvCount = Annotated[int, between(1, 65_536)]
 Width = Annotated[int, between(1, 16_384)]
+Widths = Annotated[tuple[Width, ...], Field(max_length=64)]
 
 
 def _check_convolution(layer: Any) -> Any:
@@ -53,7 +62,7 @@ class EnvConfig(Section):
 
 
 class ModelConfig(Section):
-    hidden: Annotated[tuple[Width, ...], Field(max_length=64)] = _DEFAULT_HIDDEN
+    hidden: Widths = (64, 64)
     """The widths of the MLP's hidden layers."""
     activation: Literal["tanh", "relu"] = "tanh"
     """The MLP's activation: tanh or relu."""
@@ -72,10 +81,11 @@ class ModelConfig(Section):
     def _check_one_network(self) -> Self:
         if self.network is None and self.kwargs:
             raise ValueError("has kwargs but no model.network to take them")
-        if self.network is not None and (self.hidden, self.activation) != (_DEFAULT_HIDDEN, "tanh"):
+        hidden, activation = (type(self).model_fields[key].default for key in ("hidden", "activation"))
+        if self.network is not None and (self.hidden, self.activation) != (hidden, activation):
             raise ValueError(
                 "has its own network, which hidden and activation do not shape: leave them at "
-                "[64, 64] and tanh, and give the network's arguments in model.kwargs"
+                f"{list(hidden)} and {activation}, and give the network's arguments in model.kwargs"
             )
         return self
 
@@ -90,6 +100,23 @@ class ActorCriticConfig(ModelConfig):
     """The size of an LSTM that gives the policy a memory of its episode; null for none."""
     log_std: Annotated[float, between(-10, 2)] = -0.5
     """The first log standard deviation of Box actions, where -1 to 1 spans a bounded range."""
+
+
+class ReluModelConfig(ModelConfig):
+    activation: Literal["tanh", "relu"] = "relu"
+    """The MLP's activation: tanh or relu."""
+
+
+class WideModelConfig(ReluModelConfig):
+    hidden: Widths = (256, 256)
+    """The widths of the MLP's hidden layers."""
+
+
+class QNetworkConfig(ReluModelConfig):
+    hidden: Widths = (128, 128)
+    """The widths of the MLP's hidden layers."""
+    dueling: bool = True
+    """Predict the state's value and each action's advantage, and add them."""
 
 
 class ControlEvalConfig(EvalConfig):
@@ -116,6 +143,8 @@ class ControlConfig(RunConfig):
     """The discount of each later step's reward."""
     normalize_observations: bool = True
     """Standardise observations by their running mean and variance."""
+    clip_rewards: bool = False
+    """Learn from rewards clipped to between -1 and 1. Reported returns stay the env's own."""
 
     @model_validator(mode="after")
     def _check_engine(self) -> Self:
@@ -153,8 +182,6 @@ class OnPolicyConfig(ControlConfig):
     fixed_keys: ClassVar[tuple[str, ...]] = (*ControlConfig.fixed_keys, "model.log_std", "normalize_rewards")
 
     model: ActorCriticConfig = Field(default_factory=ActorCriticConfig)
-    clip_rewards: bool = False
-    """Learn from rewards clipped to between -1 and 1. Reported returns stay the env's own."""
     normalize_rewards: bool = True
     """Scale rewards so that values are near 1. Reported returns stay the env's own."""
     normalize_advantages: bool = True
@@ -177,3 +204,61 @@ class OnPolicyConfig(ControlConfig):
         if self.engine == "fused" and self.model.lstm:
             raise ValueError("engine=fused runs only the built-in MLP, not model.lstm. Use engine=auto.")
         return self
+
+
+class ReplayConfig(Section):
+    size: Count = 1_000_000
+    """How many observations the buffer holds. The oldest make way."""
+    n_step: Annotated[int, between(1, 100)] = 1
+    """Steps of real rewards in each target, before a learned value takes over."""
+    prioritized: bool = False
+    """Replay transitions with large errors more often."""
+    alpha: Fraction = 0.6
+    """How much priorities count, from not at all (0) to in proportion (1)."""
+    beta: Scheduled = 0.5
+    """How much of their bias is corrected, from none (0) to all (1): a number or a schedule."""
+    frame_stack: Annotated[int, between(1, 64)] | None = None
+    """The frames in an image that your env stacks by itself; null for what Gymnasium or ale-py states."""
+
+    @model_validator(mode="after")
+    def _check_priorities(self) -> Self:
+        defaults = ReplayConfig.model_fields["alpha"].default, ReplayConfig.model_fields["beta"].default
+        if not self.prioritized and (self.alpha, self.beta) != defaults:
+            raise ValueError("has an alpha or a beta, which need replay.prioritized=true")
+        return self
+
+
+class OffPolicyConfig(ControlConfig):
+    """The keys of an algorithm that learns from a replay buffer."""
+
+    fixed_keys: ClassVar[tuple[str, ...]] = (
+        *ControlConfig.fixed_keys,
+        *("env.num_envs", "workers.count", "clip_rewards", "warmup_steps"),
+        *("replay.size", "replay.prioritized", "replay.alpha", "replay.frame_stack"),
+    )
+
+    replay: ReplayConfig = Field(default_factory=ReplayConfig)
+    normalize_observations: bool = False
+    """Standardise observations by their running mean and variance."""
+    warmup_steps: Annotated[int, at_least(0)] = 1_000
+    """Steps of random actions before the first update."""
+    rollout_steps: Count = 1
+    """Steps of each env between bursts of updates."""
+    updates_per_step: Annotated[Positive, at_least, between(0, 1_000)] = 1.0
+    """Updates for each step after the warm-up, on average."""
+    batch_size: Annotated[int, between(1, 2**20)] = 256
+    """Transitions in an update."""
+    tau: Annotated[Positive, at_least, between(0, 1)] = 0.005
+    """The share of the way that target networks move towards the learned ones each time."""
+    max_grad_norm: Positive | None = None
+    """Scale longer gradients down to this norm; null for no limit."""
+    report_steps: Count = 500
+    """Steps between rows of metrics, and so between chances to evaluate, save or stop."""
+
+    def check(self) -> None:
+        RunConfig.check(self)
+        self.workers.check()
+        self.replace(workers=WorkersConfig(), engine="torch").build().close()
+
+    def for_evaluation(self) -> Self:
+        return super().for_evaluation().replace(replay={"size": 1_000})

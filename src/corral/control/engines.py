@@ -1,19 +1,21 @@
 """The two engines that run an actor-critic. Both take and return NumPy arrays, and give the same results."""
 
-import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from numpy import ndarray
-from torch import Tensor
+from torch import Tensor, nn
 
-from corral.control.config import ControlConfig, OnPolicyConfig
+from corral.control.config import ControlConfig
 from corral.control.networks import MLP, ActorCritic
-from corral.control.optimizer import BETA1, BETA2, FlatAdam
-from corral.control.policy import ActorCriticPolicy
+from corral.control.optimizer import FlatAdam, compile_fused_step
+from corral.control.policy import ActorCriticPolicy, ControlPolicy
+from corral.control.vision import Vision
 from corral.core.errors import InputError
 from corral.functional.returns import generalized_advantages
-from corral.fused import actor_critic, adam, mlp, returns
+from corral.fused import actor_critic, mlp, returns
 from corral.runtime.hardware import choose_device
 
 # Below this many multiplications in a minibatch's forward pass, a second thread saves little or nothing.
@@ -29,7 +31,7 @@ class TorchEngine:
         self.network = policy.network
         self.optimizer = optimizer
         self.device = optimizer.state.device
-        self._inputs = policy.inputs
+        self._inputs = policy.reader.inputs
 
     def tensor(self, array: ndarray) -> Tensor:
         return torch.as_tensor(array, device=self.device)
@@ -71,12 +73,11 @@ class FusedEngine:
         assert isinstance(network.actor, MLP) and isinstance(network.critic, MLP)
         assert network.log_std.grad is not None
         self.optimizer = optimizer
-        self._state = optimizer.state.numpy()
         self.network = actor_critic.Network(
-            parameters=self._state[0],
-            gradients=self._state[1],
-            actor=_layer_table(network.actor),
-            critic=_layer_table(network.critic),
+            parameters=optimizer.parameters.numpy(),
+            gradients=optimizer.gradients.numpy(),
+            actor=layer_table(network.actor),
+            critic=layer_table(network.critic),
             relu=network.actor.relu,
             sizes=np.array(network.sizes, np.int64),
             log_std=network.log_std.detach().numpy(),
@@ -100,12 +101,7 @@ class FusedEngine:
         )
 
     def step(self, lr: float) -> float:
-        optimizer = self.optimizer
-        norm = adam.clipped_step(
-            self._state, optimizer.count + 1, lr, BETA1, BETA2, optimizer.epsilon, optimizer.max_norm
-        )
-        optimizer.count += math.isfinite(norm)
-        return norm
+        return self.optimizer.fused_step(lr)
 
     def _compile(self) -> None:
         """Call each kernel on no data, so that compiling is not counted as training time."""
@@ -114,55 +110,77 @@ class FusedEngine:
         self.act(observations, flags, floats, floats)
         self.values(observations, floats)
         self.advantages(floats, floats, floats, flags, flags, gamma=1.0, gae_lambda=1.0)
-        adam.clipped_step(np.zeros((4, 1), np.float32), 1, 1.0, BETA1, BETA2, 1.0, 1.0)
+        compile_fused_step()
 
 
 Engine = TorchEngine | FusedEngine
 
 
-def control_device(config: ControlConfig, network: ActorCritic) -> torch.device:
+def control_device(config: ControlConfig, network: nn.Module) -> torch.device:
     """An MLP stays on the CPU unless asked: at its usual size, a GPU's launches cost more than its maths."""
-    is_small = config.model.network is None and not network.vision.stacks
+    is_small = config.model.network is None and not _convolution_work(network)
     return choose_device("cpu" if config.device == "auto" and is_small else config.device)
 
 
-def why_not_fused(config: OnPolicyConfig, has_images: bool, device: torch.device) -> str | None:
+def why_not_fused(config: ControlConfig, policy: ControlPolicy[Any]) -> str | None:
     if config.engine == "torch":
         return "engine=torch"
+    has_images = policy.reader.codec.has_pixels or bool(policy.network.vision.stacks)
     if has_images and config.engine == "fused":
         raise InputError("engine=fused reads no images, and this env gives some. Use engine=auto.")
     reasons = {
         "model.network is not the built-in MLP": config.model.network is not None,
         "the env gives images": has_images,
-        "the model has an LSTM": bool(config.model.lstm),
-        "the fused engine runs only on a CPU": device.type != "cpu",
+        "the model has an LSTM": policy.is_recurrent,
+        "the fused engine runs only on a CPU": policy.network.device.type != "cpu",
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def thread_count(config: ControlConfig, network: ActorCritic, batch_size: int) -> int | None:
+def edit_of(algorithm: Any, kernel_loss: Callable[..., Any]) -> str | None:
+    """A change to an algorithm that its kernel, which stands for `kernel_loss`, would ignore."""
+    if getattr(algorithm.loss, "__func__", None) is not kernel_loss:
+        return f"{type(algorithm).__name__} overrides the loss"
+    is_all_trained = all(parameter.requires_grad for parameter in algorithm.policy.network.parameters())
+    return None if is_all_trained else "some parameters are frozen"
+
+
+def thread_count(config: ControlConfig, network: nn.Module, batch_size: int) -> int | None:
     """A fixed rule, because a timed choice could change the rounding, and so the result, of one seed."""
-    work = sum(parameter.numel() for parameter in network.parameters()) + network.vision.multiplications
+    work = sum(parameter.numel() for parameter in network.parameters()) + _convolution_work(network)
     is_small = batch_size * work < _WORK_FOR_THREADS and config.model.network is None
     return config.threads or (1 if is_small else None)
 
 
-def gradients_agree(network: ActorCritic, reference: Tensor, candidate: Tensor) -> bool:
-    """Whether two flat gradients are equal up to float32 rounding, in every layer."""
-    assert isinstance(network.actor, MLP) and isinstance(network.critic, MLP)
-    tolerances: list[tuple[list[Tensor], float]] = [([network.log_std], 1e-3)]
-    for part in (network.actor, network.critic):
-        *hidden, last = ([layer.weight, layer.bias] for layer in part.linears())
+def kernel_mismatch(
+    optimizer: FlatAdam,
+    reference: Callable[[], Any],
+    fused: Callable[[], Any],
+    networks: Iterable[nn.Module],
+    others: Sequence[Tensor] = (),
+) -> str | None:
+    """Compute one gradient both ways, and object unless they agree to float32 rounding in every layer."""
+    reference()
+    expected = optimizer.gradients.clone()
+    fused()
+    tolerances: list[tuple[list[Tensor], float]] = [([parameter], 1e-3) for parameter in others]
+    for network in networks:
+        assert isinstance(network, MLP)
+        *hidden, last = ([layer.weight, layer.bias] for layer in network.linears())
         # A ReLU unit within rounding of 0 may be on in one engine and off in the other.
-        tolerances += [(last, 1e-3), *((layer, 5e-2 if part.relu else 1e-3) for layer in hidden)]
+        tolerances += [(last, 1e-3), *((layer, 5e-2 if network.relu else 1e-3) for layer in hidden)]
     for parameters, tolerance in tolerances:
         span = slice(parameters[0].storage_offset(), parameters[-1].storage_offset() + parameters[-1].numel())
-        if (reference[span] - candidate[span]).norm() > tolerance * reference[span].norm() + 1e-6:
-            return False
-    return True
+        if (expected[span] - optimizer.gradients[span]).norm() > tolerance * expected[span].norm() + 1e-6:
+            return "the fused kernel's gradient is not that of the loss"
+    return None
 
 
-def _layer_table(network: MLP) -> ndarray:
+def _convolution_work(network: nn.Module) -> int:
+    return sum(part.multiplications for part in network.modules() if isinstance(part, Vision))
+
+
+def layer_table(network: MLP) -> ndarray:
     rows = [
         (layer.weight.storage_offset(), layer.bias.storage_offset(), layer.in_features, layer.out_features)
         for layer in network.linears()

@@ -1,18 +1,28 @@
 """Playing whole episodes with a policy, on envs that training never sees."""
 
 from contextlib import closing
+from typing import Any, Protocol
 
 import numpy as np
+from numpy import ndarray
 
 from corral.control.config import ControlConfig
-from corral.control.envs import Envs, Episode, make_envs
-from corral.control.policy import ActorCriticPolicy
+from corral.control.envs import Episode, LocalEnvs, Maker
 from corral.core.log import warn_once
-from corral.core.protocols import Outcomes
 from corral.runtime.seeds import derive_seed
 
 
-def evaluate_policy(policy: ActorCriticPolicy, config: ControlConfig, episodes: int, seed: int) -> Outcomes:
+class Player(Protocol):
+    def blank_memory(self, count: int) -> ndarray: ...
+
+    def act_flat(
+        self, observations: ndarray, masks: ndarray, memory: ndarray, rng: np.random.Generator | None
+    ) -> tuple[Any, ndarray]: ...
+
+
+def evaluate_policy(
+    policy: Player, make_envs: Maker, config: ControlConfig, episodes: int, seed: int
+) -> dict[str, list[float]]:
     rng = None if config.eval.deterministic else np.random.default_rng(derive_seed(seed, "actions"))
     played: list[Episode] = []
     with closing(make_envs(config.env, min(episodes, config.eval.num_envs), seed)) as envs:
@@ -25,6 +35,8 @@ def evaluate_policy(policy: ActorCriticPolicy, config: ControlConfig, episodes: 
             envs.reset(derive_seed(seed, len(played)))
 
     outcomes = {"return": [e.reward for e in played], "length": [float(e.length) for e in played]}
+    for name in played[0].shares:
+        outcomes[f"return_{name}"] = [episode.shares[name] for episode in played]
     # Many envs mention success only when there was one.
     if any(episode.success is not None for episode in played) or config.eval.metric == "success":
         outcomes["success"] = [float(bool(episode.success)) for episode in played]
@@ -34,7 +46,7 @@ def evaluate_policy(policy: ActorCriticPolicy, config: ControlConfig, episodes: 
 
 
 def _one_episode_each(
-    policy: ActorCriticPolicy, envs: Envs, wanted: int, max_steps: int, rng: np.random.Generator | None
+    policy: Player, envs: LocalEnvs, wanted: int, max_steps: int, rng: np.random.Generator | None
 ) -> list[Episode]:
     """Each env's first episode. Taking the first episodes to end instead would favour short ones."""
     waiting = set(range(min(wanted, envs.count)))
@@ -51,4 +63,4 @@ def _one_episode_each(
         f"An evaluation episode was cut off at eval.max_episode_steps={max_steps}. "
         "If the env has no time limit, give it one: env.kwargs.max_episode_steps=N."
     )
-    return played + [Episode(env, float(envs.returns[env]), max_steps, None) for env in sorted(waiting)]
+    return played + [envs.episode_so_far(env, None) for env in sorted(waiting)]

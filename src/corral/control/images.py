@@ -8,8 +8,8 @@ from gymnasium import Space, spaces
 from numpy import ndarray
 
 WHAT_IS_AN_IMAGE = (
-    "An image is a bounded Box of 3 or 4 dimensions that is at least 3x3, or a uint8 Box of 2 dimensions "
-    "that is at least 8x8."
+    "An image is a bounded Box of 3 or 4 dimensions that is at least 3x3, or of 2 dimensions that is at "
+    "least 8x8 in uint8, or 32x32 in floats."
 )
 
 
@@ -34,7 +34,7 @@ def as_image(space: Space) -> Image | None:
     is_bytes = space.dtype in (np.uint8, np.bool_)
     first = _height_axis(space.shape)
     height, width = space.shape[first : first + 2]
-    smallest = 3 if len(space.shape) > 2 else 8 if is_bytes else math.inf
+    smallest = 3 if len(space.shape) > 2 else 8 if is_bytes else 32
     if min(height, width) < smallest:
         return None
     channels = math.prod(space.shape) // (height * width)

@@ -46,13 +46,13 @@ class Moments:
 class ObservationNormalizer(Moments):
     """Standardises to within 10 deviations. Calling it changes no statistic.
 
-    Each pixel loses its own mean, which removes a still background. But an image has one scale, so that
-    a thing looks the same wherever it is.
+    Each pixel loses its own mean, which removes a still background. But uint8 pixels share the scale of
+    their image, so that a thing looks the same wherever it is. Floats may differ in their units, and do not.
     """
 
     def __init__(self, size: int, images: Sequence[Image] = ()) -> None:
         super().__init__((size,))
-        self._images = images
+        self._images = [image for image in images if image.brightest]
         self._refresh()
 
     def __call__(self, observations: ndarray) -> ndarray:

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -18,18 +19,19 @@ from corral.control.engines import (
     FusedEngine,
     TorchEngine,
     control_device,
-    gradients_agree,
+    edit_of,
+    kernel_mismatch,
     thread_count,
     why_not_fused,
 )
 from corral.control.envs import Envs, make_envs
+from corral.control.episodes import EpisodeStatistics
 from corral.control.evaluation import evaluate_policy
 from corral.control.normalizers import Moments, RewardScaler
 from corral.control.optimizer import FlatAdam
 from corral.control.policy import ActorCriticPolicy
 from corral.control.replicas import start_replicas
-from corral.control.sampler import EpisodeStatistics, Rollout, Sampler, Sightings
-from corral.core.errors import InputError
+from corral.control.sampler import Rollout, Sampler, Sightings
 from corral.core.log import log
 from corral.core.protocols import Outcomes, State
 from corral.runtime.algorithm import Algorithm
@@ -70,18 +72,12 @@ class OnPolicy(Algorithm):
             self._build_learner(envs)
             if not config.workers.count:
                 unless_stepped_here.pop_all()
-        _describe(envs, count)
+        envs.describe(count)
         self._workers = start_replicas(type(self), config) if config.workers.count else None
 
     def _build_learner(self, envs: Envs) -> None:
         config = self.config
-        self.policy = ActorCriticPolicy(
-            envs.observation_codec.space,
-            envs.action_codec.space,
-            config.model,
-            normalize_observations=config.normalize_observations,
-            mask_source=envs.mask_source,
-        )
+        self.policy = ActorCriticPolicy.for_envs(envs, config)
         network = self.policy.network.to(self._choose_device())
         self._optimizer = FlatAdam(network, ADAM_EPSILON, config.max_grad_norm)
         self._constants = {
@@ -94,7 +90,7 @@ class OnPolicy(Algorithm):
         self._resumed_at = 0
         self._follow_schedules()
         self._torch = TorchEngine(self.policy, self._optimizer)
-        self._engine = self._choose_engine(envs)
+        self._engine = self._choose_engine()
         self._is_kernel_checked = False
 
     @abstractmethod
@@ -188,23 +184,17 @@ class OnPolicy(Algorithm):
 
     def _gradient_function(self, batch: Batch[ndarray], size: int) -> Callable[..., dict[str, float]]:
         """The fused one only for as long as it gives the gradient of `loss`. `size` is a minibatch's."""
-        self._check_parameters()
+        self._optimizer.check_covers(self.policy.network)
         is_fused = isinstance(self._engine, FusedEngine)
         if is_fused and (reason := self._edit() or self._kernel_mismatch(batch, size)):
             log.warning(f"Engine: torch from here on ({reason})")
             self._engine, is_fused = self._torch, False
         return self._fused_gradient if is_fused else self._torch_gradient
 
-    def _check_parameters(self) -> None:
-        if not self._optimizer.covers(self.policy.network):
-            raise InputError(
-                "The network has gained parameters that would not train. Define them in model.network."
-            )
-
     def _torch_gradient(self, batch: Batch[ndarray], rows: ndarray) -> dict[str, float]:
         """Leave the gradient of the loss over `rows` in the parameters, and return its metrics."""
         observations, *others = batches.take(batch, rows)
-        minibatch = Batch(self.policy.inputs(observations), *map(self._torch.tensor, others))
+        minibatch = Batch(self.policy.reader.inputs(observations), *map(self._torch.tensor, others))
         network = self.policy.network
         features, _ = network.features(minibatch.observations, minibatch.memory, minibatch.follows)
         distribution = network.distribution(features, minibatch.masks)
@@ -217,24 +207,18 @@ class OnPolicy(Algorithm):
             means |= self._diagnostics(minibatch, prediction)
         return {name: mean.item() for name, mean in means.items()}
 
-    def _choose_engine(self, envs: Envs) -> Engine:
-        codec, device = envs.observation_codec, self._torch.device
-        has_images = codec.has_pixels or bool(self.policy.network.vision.stacks)
-        if reason := why_not_fused(self.config, has_images, device) or self._edit():
-            log.info(f"Engine: torch on {device} ({reason})")
+    def _choose_engine(self) -> Engine:
+        if reason := why_not_fused(self.config, self.policy) or self._edit():
+            log.info(f"Engine: torch on {self._torch.device} ({reason})")
             return self._torch
         log.info("Engine: fused")
         self._engine = FusedEngine(self.policy.network, self._optimizer)
         # A call on no rows, so that compiling is not counted as training time.
-        self._fused_gradient(batches.empty(codec.size), np.zeros(0, np.int64))
+        self._fused_gradient(batches.empty(self.policy.reader.codec.size), np.zeros(0, np.int64))
         return self._engine
 
     def _edit(self) -> str | None:
-        """A change to the algorithm that the fused engine would ignore."""
-        if getattr(self.loss, "__func__", None) is not type(self)._kernel_loss:
-            return f"{type(self).__name__} overrides the loss"
-        is_all_trained = all(parameter.requires_grad for parameter in self.policy.network.parameters())
-        return None if is_all_trained else "some parameters are frozen"
+        return edit_of(self, type(self)._kernel_loss)
 
     def _kernel_mismatch(self, batch: Batch[ndarray], size: int) -> str | None:
         """Once, compute a minibatch's gradient in both engines, to catch an edit to the loss's source."""
@@ -245,17 +229,20 @@ class OnPolicy(Algorithm):
         # At first every ratio is 1 and no value has moved. Jitter brings any clipped branches into play.
         jitter = np.random.default_rng(0).standard_normal((2, len(batch.returns)), np.float32) / 2
         probe = batch._replace(log_probs=batch.log_probs + jitter[0], values=batch.values + jitter[1])
-        self._torch_gradient(probe, rows)
-        reference = self._optimizer.gradients.clone()
-        self._fused_gradient(probe, rows)
-        agree = gradients_agree(self.policy.network, reference, self._optimizer.gradients)
-        return None if agree else "the fused kernel's gradient is not that of the loss"
+        reference, fused = (
+            partial(self._torch_gradient, probe, rows),
+            partial(self._fused_gradient, probe, rows),
+        )
+        network = self.policy.network
+        return kernel_mismatch(
+            self._optimizer, reference, fused, [network.actor, network.critic], [network.log_std]
+        )
 
     # The lifecycle
 
     def evaluate(self, episodes: int, seed: int) -> Outcomes:
         with self._threads(min(episodes, self.config.eval.num_envs)):
-            return evaluate_policy(self.policy, self.config, episodes, seed)
+            return evaluate_policy(self.policy, make_envs, self.config, episodes, seed)
 
     def state_dict(self) -> State:
         return {
@@ -283,12 +270,3 @@ class OnPolicy(Algorithm):
 
     def close(self) -> None:
         (self._workers or self._sampler.envs).close()
-
-
-def _describe(envs: Envs, asked_for: int) -> None:
-    if envs.count != asked_for:
-        log.info(f"The factory's vector env has a size of its own, {envs.count}, in place of env.num_envs")
-    if envs.mask_source:
-        log.info(f"Obeying the action masks from the env's {envs.mask_source}")
-    for image in envs.observation_codec.images:
-        log.info(f"Reading an image: height {image.height}, width {image.width}, channels {image.channels}")

@@ -1,15 +1,21 @@
 """Adam with gradient clipping, over one block of memory that both engines share."""
 
+import copy
 import math
 from itertools import accumulate
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from corral.core.errors import InputError
 from corral.core.protocols import State
+from corral.fused import adam
 
 BETA1, BETA2 = 0.9, 0.999
 _FLOATS_PER_CACHE_LINE = 16
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 class FlatAdam:
@@ -42,8 +48,28 @@ class FlatAdam:
             if parameter.grad is not view:
                 parameter.grad = view
 
-    def covers(self, module: nn.Module) -> bool:
-        return all(parameter in self._views for parameter in module.parameters() if parameter.requires_grad)
+    def check_covers(self, module: nn.Module) -> None:
+        if not all(parameter in self._views for parameter in module.parameters() if parameter.requires_grad):
+            raise InputError(
+                "The network has gained parameters that would not train. Define them in model.network."
+            )
+
+    def mirror(self, module: Module, vector: Tensor) -> Module:
+        """A copy of `module` that takes no gradient, and whose trained parameters are views of `vector`."""
+        shared: dict[int, Any] = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+        for parameter in self._views:
+            view = vector.as_strided(parameter.shape, parameter.stride(), parameter.storage_offset())
+            # Through `data`, or autograd would take clearing the gradients for a change to these weights.
+            shared[id(parameter)] = nn.Parameter(view.data, requires_grad=False)
+        return copy.deepcopy(module, shared)
+
+    def fused_step(self, lr: float) -> float:
+        """`step` as one kernel, on a CPU."""
+        norm = adam.clipped_step(
+            self.state.numpy(), self.count + 1, lr, BETA1, BETA2, self.epsilon, self.max_norm
+        )
+        self.count += math.isfinite(norm)
+        return norm
 
     def step(self, lr: float) -> float:
         """Take a step unless the gradient's norm before clipping, which is returned, is not finite."""
@@ -68,3 +94,8 @@ class FlatAdam:
         self.count = state["count"]
         self._means.copy_(state["means"])
         self._squares.copy_(state["squares"])
+
+
+def compile_fused_step() -> None:
+    """Call the kernel on no data, so that compiling is not counted as training time."""
+    adam.clipped_step(torch.zeros(4, 1).numpy(), 1, 1.0, BETA1, BETA2, 1.0, 1.0)

@@ -1,6 +1,7 @@
-"""The policy of an actor-critic algorithm."""
+"""The policies of control algorithms, which differ only in their networks."""
 
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 import torch
@@ -9,48 +10,72 @@ from numpy import ndarray
 from torch import Tensor
 
 from corral.control.actions import BoxActions, DiscreteActions, action_codec
-from corral.control.config import ActorCriticConfig
-from corral.control.envs.base import MASK_KEY
-from corral.control.networks import ActorCritic
-from corral.control.normalizers import CLIP, ObservationNormalizer
-from corral.control.observations import ObservationCodec
+from corral.control.config import (
+    ActorCriticConfig,
+    ControlConfig,
+    ModelConfig,
+    QNetworkConfig,
+    ReluModelConfig,
+    WideModelConfig,
+)
+from corral.control.envs.agents import Agent
+from corral.control.envs.base import MASK_KEY, Envs
+from corral.control.networks import ActorCritic, NoisyActor, PolicyNetwork, QNetwork, SquashedActor
+from corral.control.normalizers import ObservationNormalizer
+from corral.control.reader import Reader
 from corral.control.spaces import layout, space_from_state, space_to_state
-from corral.control.vision import unpack_pixels
 from corral.core import references
 from corral.core.errors import Diverged, InputError
 from corral.core.log import warn_once
 from corral.core.protocols import State
-from corral.functional.distributions import Distribution, Gaussian
+from corral.functional.distributions import Distribution, Gaussian, SquashedGaussian
+
+Network = TypeVar("Network", bound=PolicyNetwork)
 
 
-class ActorCriticPolicy:
+class ControlPolicy(Generic[Network]):
     """Raw observations in, actions inside the env's space out."""
 
-    kind: ClassVar[str] = "actor_critic"
+    kind: ClassVar[str]
+    _network_class: ClassVar[Callable[..., Any]]
+    _model_class: ClassVar[type[ModelConfig]]
 
     def __init__(
         self,
         observation_space: Space,
         action_space: Space,
-        model: ActorCriticConfig,
+        model: ModelConfig,
         *,
         normalize_observations: bool,
         mask_source: str | None,
     ) -> None:
         self.observation_space = observation_space
         self.action_space = action_space
-        self._observations = ObservationCodec(observation_space)
-        self._actions = action_codec(action_space)
+        self.reader = Reader(observation_space, normalize_observations, lambda: self.network.device)
+        self.actions = action_codec(action_space)
         self._model = model
-        self._mask_source = mask_source
-        size, images = self._observations.size, self._observations.images
-        self.normalizer = ObservationNormalizer(size, images) if normalize_observations else None
-        self.network = ActorCritic(self._observations, self._actions, model)
+        self.mask_source = mask_source
+        # With dropout or batch statistics, an update would not see the policy that acted.
+        self.network: Network = type(self)._network_class(self.reader.codec, self.actions, model).eval()
         self._memory: ndarray | None = None
+
+    @classmethod
+    def for_envs(cls, envs: Envs | Agent, config: ControlConfig) -> Self:
+        return cls(
+            envs.observation_codec.space,
+            envs.action_codec.space,
+            config.model,
+            normalize_observations=config.normalize_observations,
+            mask_source=envs.mask_source,
+        )
+
+    @property
+    def normalizer(self) -> ObservationNormalizer | None:
+        return self.reader.normalizer
 
     @property
     def is_recurrent(self) -> bool:
-        return self._model.lstm is not None
+        return self.network.memory.width > 0
 
     def reset(self, ended: Any = None) -> None:
         """Forget the episode so far: in every env, or in those of a batch that `ended` marks."""
@@ -84,7 +109,7 @@ class ActorCriticPolicy:
         sampling = None if deterministic else np.random.default_rng(rng)
         actions, memory = self.act_flat(observations, masks, memory, sampling)
         self._memory = memory if self.is_recurrent else None
-        return actions if many else self._actions.split(actions)[0]
+        return actions if many else self.actions.split(actions)[0]
 
     @torch.no_grad()
     def log_prob(self, observation: Any, action: Any, *, mask: Any = None, starts: Any = None) -> Any:
@@ -94,7 +119,7 @@ class ActorCriticPolicy:
         A recurrent policy takes a batch of steps in their order, where `starts` marks each episode's first.
         """
         observations, masks, many = self._flatten(observation, mask)
-        if np.size(action) != len(observations) * self._actions.width:
+        if np.size(action) != len(observations) * self.actions.width:
             raise InputError(f"Give one action of {self.action_space} for each observation.")
         follows = None
         if self.is_recurrent:
@@ -105,11 +130,11 @@ class ActorCriticPolicy:
                 )
             follows = self._tensor(~np.ravel(starts).astype(bool))
         distribution, _ = self._distribution(observations, masks, self.blank_memory(len(masks)), follows)
-        codec = self._actions
+        codec = self.actions
         if isinstance(codec, BoxActions):
-            assert isinstance(distribution, Gaussian)
             log_probs = _box_log_probs(distribution, codec, action)
         else:
+            assert not isinstance(distribution, SquashedGaussian)
             rows = codec.from_env(action)
             inside = ((rows >= 0) & (rows < codec.sizes) & (rows % 1 == 0)).all(axis=1)
             known = self._tensor(np.where(inside[:, None], rows, 0))
@@ -125,49 +150,31 @@ class ActorCriticPolicy:
         if rng is None:
             rows = distribution.mode()
         else:
-            rows = distribution.sample(self._tensor(self._actions.noise(rng, len(observations))))
-        return self._actions.to_env(checked_actions(rows.cpu().numpy())), next_memory.cpu().numpy()
+            rows = distribution.sample(self._tensor(self.actions.noise(rng, len(observations))))
+        return self.actions.to_env(checked_actions(rows.cpu().numpy())), next_memory.cpu().numpy()
 
     def blank_memory(self, count: int) -> ndarray:
         return np.zeros((count, self.network.memory.width), np.float32)
 
-    def normalize(self, observations: ndarray) -> ndarray:
-        """Rows with pixels stay bytes, and `inputs` normalises them as they are used."""
-        if self.normalizer and not self._observations.has_pixels:
-            return self.normalizer(observations)
-        return observations
-
-    def inputs(self, observations: ndarray) -> Tensor:
-        """What the network reads, from the rows that `normalize` gave."""
-        rows = self._tensor(observations)
-        if not self._observations.has_pixels:
-            return rows
-        numbers = unpack_pixels(rows, self._observations)
-        if self.normalizer:
-            numbers.sub_(self._tensor(self.normalizer.shift)).mul_(self._tensor(self.normalizer.scale))
-            numbers.clamp_(-float(CLIP), float(CLIP))
-        return numbers
-
     def state_dict(self) -> State:
         network = self._model.network and references.to_text(self._model.network)
-        shape = {name: getattr(self._model, name) for name in ActorCriticConfig.model_fields}
+        shape = {name: getattr(self._model, name) for name in self._model_class.model_fields}
         return {
+            "kind": self.kind,
             "observation_space": space_to_state(self.observation_space),
             "action_space": space_to_state(self.action_space),
             "model": {**shape, "network": network},
-            "mask_source": self._mask_source,
+            "mask_source": self.mask_source,
             "normalizer": self.normalizer.state_dict() if self.normalizer else None,
             "weights": {name: weight.clone() for name, weight in self.network.state_dict().items()},
         }
 
     def load_state_dict(self, state: State) -> None:
+        check_kind(state, self.kind)
         observation_space = space_from_state(state["observation_space"])
         if layout(observation_space) == layout(self.observation_space):
             observation_space = self.observation_space
-        saved_model, own_model = (
-            _architecture(ActorCriticConfig(**state["model"])),
-            _architecture(self._model),
-        )
+        saved_model, own_model = map(self._architecture, (self._model_class(**state["model"]), self._model))
         pairs = {
             "the observation space": (observation_space, self.observation_space),
             "the action space": (space_from_state(state["action_space"]), self.action_space),
@@ -197,46 +204,69 @@ class ActorCriticPolicy:
             policy = cls(
                 space_from_state(state["observation_space"]),
                 space_from_state(state["action_space"]),
-                ActorCriticConfig(**state["model"]),
+                cls._model_class(**state["model"]),
                 normalize_observations=state["normalizer"] is not None,
                 mask_source=state["mask_source"],
             )
         policy.load_state_dict(state)
         return policy
 
+    @classmethod
+    def _architecture(cls, model: ModelConfig) -> dict[str, Any]:
+        """The keys that weights depend on, as a user writes them."""
+        keys = model.model_dump(
+            mode="json", include=set(cls._model_class.model_fields) - {"network", "log_std"}
+        )
+        return {**keys, "network": model.network and references.name_of(model.network)}
+
     def _tensor(self, array: ndarray) -> Tensor:
-        return torch.as_tensor(array, device=self.network.log_std.device)
+        return torch.as_tensor(array, device=self.network.device)
 
     def _distribution(
         self, observations: ndarray, masks: ndarray, memory: ndarray, follows: Tensor | None = None
     ) -> tuple[Distribution, Tensor]:
-        inputs = self.inputs(self.normalize(observations))
+        inputs = self.reader.read(observations)
         features, next_memory = self.network.features(inputs, self._tensor(memory), follows)
         return self.network.distribution(features, self._tensor(masks)), next_memory
 
     def _flatten(self, observation: Any, mask: Any) -> tuple[ndarray, ndarray, bool]:
-        batch, many = self._observations.batched(observation)
-        observations = self._observations.flatten_batch(batch)
-        if not np.isfinite(self._observations.floats(observations)).all():
+        batch, many = self.reader.codec.batched(observation)
+        observations = self.reader.codec.flatten_batch(batch)
+        if not np.isfinite(self.reader.codec.floats(observations)).all():
             raise InputError("The observation holds NaN or infinity.")
-        if mask is None and self._mask_source == "observation":
+        if mask is None and self.mask_source == "observation":
             mask = observation[MASK_KEY]
         if mask is None:
-            if self._mask_source:
+            if self.mask_source:
                 warn_once("This policy was trained with action masks. Without mask=, it may act illegally.")
             return observations, np.ones((len(observations), 0), bool), many
-        if not isinstance(self._actions, DiscreteActions):
+        if not isinstance(self.actions, DiscreteActions):
             raise InputError(f"A mask needs discrete actions, not {self.action_space}.")
-        masks = self._actions.flatten_masks(mask if many else [mask])
-        if len(masks) != len(observations) or not self._actions.has_legal_action(masks).all():
+        masks = self.actions.flatten_masks(mask if many else [mask])
+        if len(masks) != len(observations) or not self.actions.has_legal_action(masks).all():
             raise InputError("Give one mask for each observation, with at least one legal action in each.")
         return observations, masks, many
 
 
-def _architecture(model: ActorCriticConfig) -> dict[str, Any]:
-    """The keys that weights depend on, as a user writes them."""
-    keys = model.model_dump(mode="json", include=set(ActorCriticConfig.model_fields) - {"network", "log_std"})
-    return {**keys, "network": model.network and references.name_of(model.network)}
+class ActorCriticPolicy(ControlPolicy[ActorCritic]):
+    kind, _network_class, _model_class = "actor_critic", ActorCritic, ActorCriticConfig
+
+
+class QPolicy(ControlPolicy[QNetwork]):
+    kind, _network_class, _model_class = "q_network", QNetwork, QNetworkConfig
+
+
+class SquashedPolicy(ControlPolicy[SquashedActor]):
+    kind, _network_class, _model_class = "squashed_actor", SquashedActor, WideModelConfig
+
+
+class AgentPolicy(ControlPolicy[NoisyActor]):
+    kind, _network_class, _model_class = "noisy_actor", NoisyActor, ReluModelConfig
+
+
+def check_kind(state: State, kind: str) -> None:
+    if state.get("kind", ActorCriticPolicy.kind) != kind:
+        raise InputError("The saved policy does not fit: it comes from another kind of algorithm.")
 
 
 def checked_actions(rows: ndarray) -> ndarray:
@@ -246,11 +276,17 @@ def checked_actions(rows: ndarray) -> ndarray:
     return rows
 
 
-def _box_log_probs(distribution: Gaussian, codec: BoxActions, action: Any) -> ndarray:
+def _box_log_probs(distribution: Distribution, codec: BoxActions, action: Any) -> ndarray:
+    assert isinstance(distribution, Gaussian | SquashedGaussian)
     center, scale, low, high = map(torch.from_numpy, (codec.center, codec.scale, codec.low, codec.high))
-    in_env_units = Gaussian(
-        center + scale * distribution.mean.cpu(), distribution.log_std.cpu() + scale.log()
-    )
+    mean, log_std = distribution.mean.cpu(), distribution.log_std.cpu()
     # Through the space's own type, so that a bound written as a decimal is still on the bound.
-    rows = np.asarray(action, codec.space.dtype).reshape(-1, codec.width).astype(np.float64)
-    return in_env_units.clipped_log_prob(torch.from_numpy(rows), low, high).numpy()
+    rows = torch.from_numpy(np.asarray(action, codec.space.dtype).reshape(-1, codec.width).astype(np.float64))
+    if isinstance(distribution, Gaussian):
+        return (
+            Gaussian(center + scale * mean, log_std + scale.log()).clipped_log_prob(rows, low, high).numpy()
+        )
+    terms = SquashedGaussian(mean, log_std).log_densities((rows - center) / scale) - scale.log()
+    return (
+        terms.masked_fill(low == high, 0).masked_fill((rows < low) | (rows > high), -np.inf).sum(-1).numpy()
+    )

@@ -1,29 +1,22 @@
 """Collecting on-policy experience."""
 
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy import ndarray
 
 from corral.control.engines import Engine
 from corral.control.envs import Envs, Episode
 from corral.control.normalizers import Moments
 from corral.control.policy import ActorCriticPolicy, checked_actions
-from corral.control.vision import unpack_pixels
-from corral.core.protocols import Metrics, State
-
-RECENT_EPISODES = 100
-_FRAMES_AT_ONCE = 64
 
 
 class Rollout(NamedTuple):
     """Each array is [time, envs, ...]."""
 
     observations: ndarray
-    """As `policy.normalize` gave them."""
+    """As `Reader.normalize` gave them."""
     next_values: ndarray
     """Of the state that each step led to, before any reset."""
     masks: ndarray
@@ -50,30 +43,6 @@ class Sightings(NamedTuple):
     observations: Moments
 
 
-class EpisodeStatistics:
-    """The latest episodes of training, in the env's own units."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self._recent: deque[tuple[float, int]] = deque(maxlen=RECENT_EPISODES)
-
-    def add(self, episodes: Iterable[Episode]) -> None:
-        for episode in episodes:
-            self.count += 1
-            self._recent.append((episode.reward, episode.length))
-
-    def metrics(self) -> Metrics:
-        reward, length = np.mean(self._recent, axis=0).tolist() if self._recent else (None, None)
-        return {"episode_return": reward, "episode_length": length, "episodes": self.count}
-
-    def state_dict(self) -> State:
-        return {"count": self.count, "recent": list(self._recent)}
-
-    def load_state_dict(self, state: State) -> None:
-        self.count = state["count"]
-        self._recent = deque(map(tuple, state["recent"]), maxlen=RECENT_EPISODES)
-
-
 class Sampler:
     def __init__(self, envs: Envs, policy: ActorCriticPolicy, rng: np.random.Generator) -> None:
         self.envs = envs
@@ -87,7 +56,8 @@ class Sampler:
 
     def collect(self, engine: Engine, steps: int) -> tuple[Rollout, Sightings]:
         """Step every env `steps` times."""
-        envs, codec, normalize = self.envs, self.envs.action_codec, self._policy.normalize
+        envs, codec, reader = self.envs, self.envs.action_codec, self._policy.reader
+        normalize = reader.normalize
         is_recurrent = self._policy.is_recurrent
         rows, episodes, cut_off = [], [], []
         for t in range(steps):
@@ -114,14 +84,4 @@ class Sampler:
             times, indices, finals, final_memory = map(np.array, zip(*cut_off, strict=True))
             next_values[times, indices] = engine.values(normalize(finals), final_memory)
         rollout = Rollout(normalize(raw), next_values, masks, memory, actions, log_probs, values, *outcomes)
-        return rollout, Sightings(episodes, self._moments_of(raw, valid))
-
-    def _moments_of(self, observations: ndarray, valid: ndarray) -> Moments:
-        codec = self.envs.observation_codec
-        moments = Moments((codec.size if self._policy.normalizer else 0,))
-        if self._policy.normalizer and codec.has_pixels:
-            for frames in torch.from_numpy(observations[valid]).split(_FRAMES_AT_ONCE):
-                moments.update(unpack_pixels(frames, codec).numpy())
-        elif self._policy.normalizer:
-            moments.update(observations[valid])
-        return moments
+        return rollout, Sightings(episodes, reader.moments_of(raw, valid))

@@ -88,6 +88,9 @@ class WorkersConfig(Section):
             raise ValueError("on Ray need a workers.count of at least 1")
         return self
 
+    def how_to_go_without(self) -> str:
+        return "workers.count=0" + " workers.backend=process workers.address=null" * (self.backend == "ray")
+
     def check(self) -> None:
         if self.backend == "ray":
             require_extra("ray", module="ray", needed_by="workers.backend=ray")
@@ -226,6 +229,11 @@ class RunConfig(Section):
 
     def scheduled(self, setting: float | Schedule, step: int) -> float:
         return setting.at(step, self.stop.steps) if isinstance(setting, Schedule) else setting
+
+    def next_report(self, steps: int, every: int) -> int:
+        """Where a stretch of `every` steps ends, so that it does not pass `stop.steps`."""
+        left = (self.stop.steps or 0) - steps
+        return steps + (left if 0 < left < every else every)
 
     def run_long_schedules(self) -> list[str]:
         """The keys whose schedule stretches over `stop.steps`."""

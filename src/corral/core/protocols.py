@@ -8,6 +8,15 @@ from corral.core.errors import InputError, suggest
 State = dict[str, Any]
 """Nested dicts and lists of tensors, arrays and JSON values: what can be stored without pickling."""
 
+
+class Shard(dict[str, Any]):
+    """Bulky arrays within a state. Checkpoints share their file for as long as `name` stays the same."""
+
+    def __init__(self, name: str, arrays: Mapping[str, Any]) -> None:
+        super().__init__(arrays)
+        self.name = name
+
+
 Metrics = dict[str, Any]
 """A row of `metrics.jsonl`. A value that does not exist yet is None."""
 

@@ -8,17 +8,28 @@ from corral.core.references import is_code, resolve, to_text
 
 ENTRY_POINT_GROUP = "corral.algorithms"
 
-ALGORITHMS = {"ppo": "PPO", "a3c": "A3C", "grpo": "GRPO", "lm_ppo": "LMPPO"}
+ALGORITHMS = {
+    "ppo": "PPO",
+    "a3c": "A3C",
+    "dqn": "DQN",
+    "sac": "SAC",
+    "maddpg": "MADDPG",
+    "grpo": "GRPO",
+    "lm_ppo": "LMPPO",
+}
 """Name to class. `algorithms/<name>/` holds the class in algorithm.py and `<class>Config` in config.py."""
 
 POLICIES = {
     "actor_critic": "corral.control.policy:ActorCriticPolicy",
+    "q_network": "corral.control.policy:QPolicy",
+    "squashed_actor": "corral.control.policy:SquashedPolicy",
+    "team": "corral.control.team_policy:TeamPolicy",
     "language": "corral.language.policy:LanguagePolicy",
 }
 """The kinds of policy that load without `trust_code`. Checkpoints store these names."""
 
-_EXTRAS = {"grpo": "llm", "lm_ppo": "llm", "language": "llm"}
-_EXTRA_MODULES = {"llm": "peft"}
+_EXTRAS = {"maddpg": "multiagent", "grpo": "llm", "lm_ppo": "llm", "language": "llm"}
+_EXTRA_MODULES = {"llm": "peft", "multiagent": "pettingzoo"}
 
 
 def require_extra_of(name: str) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import one_hot, pad, softplus
 
 HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
@@ -35,6 +35,20 @@ class Categorical:
         finite = self.log_probs.nan_to_num(nan=math.nan, neginf=0.0)  # 0 log 0 is 0.
         return -(self.log_probs.exp() * finite).sum((-2, -1))
 
+    def one_hot(self, actions: Tensor) -> Tensor:
+        """[batch, choices] as [batch, sum(sizes)]."""
+        return self._flat(one_hot(actions.long(), max(self._sizes)).float())
+
+    def relaxed_sample(self, gumbel_noise: Tensor, temperature: float) -> Tensor:
+        """A one-hot sample, with the gradient of its Gumbel-softmax (Jang et al. 2017, straight-through)."""
+        soft = ((self.log_probs + self._by_choice(gumbel_noise)) / temperature).softmax(-1)
+        return self.one_hot(soft.argmax(-1)) + self._flat(soft - soft.detach())
+
+    def _flat(self, by_choice: Tensor) -> Tensor:
+        if min(self._sizes) == max(self._sizes):
+            return by_choice.flatten(-2)
+        return torch.cat([by_choice[..., choice, :size] for choice, size in enumerate(self._sizes)], -1)
+
     def _by_choice(self, flat: Tensor) -> Tensor:
         """[batch, sum(sizes)] to [batch, choices, max(sizes)], padded with impossible options."""
         widest = max(self._sizes)
@@ -42,6 +56,20 @@ class Categorical:
             return flat.unflatten(-1, (-1, widest))
         parts = flat.split(list(self._sizes), -1)
         return torch.stack([pad(part, (0, widest - part.shape[-1]), value=-math.inf) for part in parts], -2)
+
+
+class EpsilonGreedy(Categorical):
+    """The legal action of the highest value, or with probability `epsilon` any legal action."""
+
+    def __init__(self, values: Tensor, epsilon: Tensor, masks: Tensor | None = None) -> None:
+        legal = torch.ones_like(values, dtype=torch.bool) if masks is None else masks
+        self._best = values.masked_fill(~legal, -math.inf).argmax(-1, keepdim=True)
+        explored = epsilon * legal / legal.sum(-1, keepdim=True)
+        probabilities = explored + (1 - epsilon) * one_hot(self._best[..., 0], values.shape[-1])
+        super().__init__(probabilities.log(), values.shape[-1:])
+
+    def mode(self) -> Tensor:
+        return self._best.float()
 
 
 class Gaussian:
@@ -78,4 +106,34 @@ class Gaussian:
         return -0.5 * self._scores(actions).square() - (self.log_std + HALF_LOG_TAU)
 
 
-Distribution = Categorical | Gaussian
+class SquashedGaussian:
+    """tanh of independent normals (Haarnoja et al. 2018, appendix C)."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mean = mean
+        self.log_std = log_std
+
+    def sample(self, normal_noise: Tensor) -> Tensor:
+        return self.sample_with_log_prob(normal_noise)[0]
+
+    def mode(self) -> Tensor:
+        return self.mean.tanh()
+
+    def sample_with_log_prob(self, normal_noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Both have gradients, and stay exact where tanh has rounded to 1."""
+        unsquashed = torch.addcmul(self.mean, self.log_std.exp(), normal_noise)
+        return unsquashed.tanh(), self._log_densities(unsquashed, normal_noise).sum(-1)
+
+    def log_densities(self, actions: Tensor) -> Tensor:
+        """Of each dimension. An action that was rounded to a bound counts as the float32 next to it."""
+        inside = 1 - torch.finfo(torch.float32).eps / 2
+        unsquashed = actions.clamp(-inside, inside).atanh()
+        return self._log_densities(unsquashed, (unsquashed - self.mean) / self.log_std.exp())
+
+    def _log_densities(self, unsquashed: Tensor, scores: Tensor) -> Tensor:
+        """log(1 - tanh(u)^2) = 2 (log 2 - u - softplus(-2u))"""
+        log_slopes = 2 * (math.log(2) - unsquashed - softplus(-2 * unsquashed))
+        return -0.5 * scores.square() - HALF_LOG_TAU - self.log_std - log_slopes
+
+
+Distribution = Categorical | Gaussian | SquashedGaussian

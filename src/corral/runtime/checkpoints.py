@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,7 +58,13 @@ class Checkpoint:
             raise DamagedCheckpoint(path, f"{MANIFEST} cannot be read") from error
 
     def verify(self, parts: Sequence[str] = PARTS) -> None:
-        for name in (f"{part}.{suffix}" for part in parts for suffix in ("json", "safetensors")):
+        needed = [f"{part}.{suffix}" for part in parts for suffix in ("json", "safetensors")]
+        shards = [
+            name
+            for name in self.manifest.checksums
+            if Path(name).name == name and name.split(".")[0] in parts
+        ]
+        for name in dict.fromkeys(needed + shards):
             try:
                 is_intact = files.checksum(self.path / name) == self.manifest.checksums.get(name)
             except FileNotFoundError:
@@ -78,20 +85,19 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def save(self, state: State, manifest: Manifest, keep: int) -> Checkpoint:
-        """Add a checkpoint, and only then drop all but the best and the `keep` latest."""
-        from corral.runtime.state import save_state
+    def save(
+        self, state: State, manifest: Manifest, keep: int, previous: Checkpoint | None = None
+    ) -> Checkpoint:
+        """Add a checkpoint, and only then drop all but the best and the `keep` latest.
 
+        Shards that have not changed since `previous` become hard links to its files.
+        """
         path = self.folder / f"step-{manifest.steps:010d}"
         draft = files.temporary(path)
         with files.writing(path):
             try:
                 draft.mkdir(parents=True)
-                save_state(state["policy"], draft / "policy")
-                save_state(
-                    {key: value for key, value in state.items() if key != "policy"}, draft / "training"
-                )
-                manifest.checksums = {file.name: files.checksum(file) for file in sorted(draft.iterdir())}
+                manifest.checksums = _write_parts(state, draft, previous)
                 (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
                 for written in (*draft.iterdir(), draft):
                     files.sync(written)
@@ -171,6 +177,25 @@ class Checkpoints:
             if checkpoint not in _by_score(listed, checkpoint.manifest.task)[:1]:
                 # Renamed first, so that a crash in the middle does not look like damage.
                 shutil.rmtree(checkpoint.path.rename(files.temporary(checkpoint.path)))
+
+
+def _write_parts(state: State, folder: Path, previous: Checkpoint | None) -> dict[str, int]:
+    """Gives each file's checksum."""
+    from corral.runtime.state import save_shard, save_state, shard_path
+
+    linked: dict[str, int] = {}
+    training = {key: value for key, value in state.items() if key != "policy"}
+    for stem, part in ((folder / "policy", state["policy"]), (folder / "training", training)):
+        for shard in save_state(part, stem):
+            file = shard_path(stem, shard.name)
+            if previous and file.name in previous.manifest.checksums:
+                with suppress(OSError):  # Not every file system has hard links.
+                    file.hardlink_to(previous.path / file.name)
+                    linked[file.name] = previous.manifest.checksums[file.name]
+            if file.name not in linked:
+                save_shard(shard, stem)
+    written = sorted(file for file in folder.iterdir() if file.name not in linked)
+    return {**{file.name: files.checksum(file) for file in written}, **linked}
 
 
 def _by_score(checkpoints: list[Checkpoint], task: str) -> list[Checkpoint]:

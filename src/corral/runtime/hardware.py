@@ -1,14 +1,19 @@
 """Which device does the maths, and on how many threads."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 
+import psutil
 import torch
 from threadpoolctl import ThreadpoolController
 
 from corral.core.errors import InputError
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def choose_device(name: str) -> torch.device:
@@ -37,6 +42,12 @@ def set_threads(count: int) -> None:
     """For a process that is Corral's own."""
     torch.set_num_threads(count)
     _thread_pools().limit(limits=count, user_api="blas")
+
+
+def free_memory() -> int:
+    """In bytes. A container may allow less than the machine has."""
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
+    return min(psutil.virtual_memory().available, int(limit) if limit.isdecimal() else sys.maxsize)
 
 
 @cache

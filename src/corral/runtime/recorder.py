@@ -26,6 +26,7 @@ class Recorder:
     ) -> None:
         self.folder, self._config, self._algorithm, self._callbacks = folder, config, algorithm, callbacks
         self.saved = start.manifest if start else None
+        self._latest = start
         self.best: Manifest | None = None
         self._seconds = start.manifest.seconds if start else 0.0
         self._score: float | None = None
@@ -78,8 +79,8 @@ class Recorder:
             task=self._config.task(),
         )
         self.folder.metrics.sync()  # A checkpoint must never be ahead of the metrics.
-        checkpoint = self.folder.checkpoints.save(
-            algorithm.state_dict(), manifest, self._config.checkpoint.keep
+        checkpoint = self._latest = self.folder.checkpoints.save(
+            algorithm.state_dict(), manifest, self._config.checkpoint.keep, self._latest
         )
         self.saved, self._saved_at = manifest, time.perf_counter()
         for callback in self._callbacks:

@@ -11,19 +11,36 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from corral.core.errors import CorralError
-from corral.core.protocols import State
+from corral.core.protocols import Shard, State
 
 
-def save_state(state: State, stem: Path) -> None:
+def save_state(state: State, stem: Path) -> list[Shard]:
+    """Each shard that the state holds is left to the caller, to save or link at `shard_path`."""
     tensors: dict[str, torch.Tensor] = {}
-    tree = _detach_tensors(state, "", tensors)
+    shards: list[Shard] = []
+    tree = _detach_tensors(state, "", tensors, shards)
     stem.with_suffix(".json").write_text(json.dumps(tree), encoding="utf-8")
+    _save_tensors(tensors, stem.with_suffix(".safetensors"), stem)
+    return shards
+
+
+def shard_path(stem: Path, name: str) -> Path:
+    return stem.with_name(f"{stem.name}.{name}.safetensors")
+
+
+def save_shard(shard: Shard, stem: Path) -> None:
+    _save_tensors(
+        {key: torch.from_numpy(array) for key, array in shard.items()}, shard_path(stem, shard.name), stem
+    )
+
+
+def _save_tensors(tensors: dict[str, torch.Tensor], path: Path, stem: Path) -> None:
     try:
-        save_file(tensors, stem.with_suffix(".safetensors"))
+        save_file(tensors, path)
     except SafetensorError as error:  # How it reports a full disk.
         raise OSError(str(error)) from error
     # safetensors makes its file private, which would keep a teammate from loading the run.
-    stem.with_suffix(".safetensors").chmod(stem.with_suffix(".json").stat().st_mode)
+    path.chmod(stem.with_suffix(".json").stat().st_mode)
 
 
 def load_state(stem: Path) -> State:
@@ -34,12 +51,15 @@ def load_state(stem: Path) -> State:
             return tensors[node["$tensor"]]
         if "$array" in node:
             return tensors[node["$array"]].numpy()
+        if "$shard" in node:
+            arrays = load_file(shard_path(stem, node["$shard"]))
+            return Shard(node["$shard"], {key: tensor.numpy() for key, tensor in arrays.items()})
         return dict(node["$items"]) if "$items" in node else node
 
     return json.loads(stem.with_suffix(".json").read_bytes(), object_hook=attach)
 
 
-def _detach_tensors(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
+def _detach_tensors(value: Any, path: str, tensors: dict[str, torch.Tensor], shards: list[Shard]) -> Any:
     """`value` as JSON, with each tensor moved to `tensors` under its path."""
     if isinstance(value, torch.Tensor | np.ndarray):
         name = path if path not in tensors else f"{path}#{len(tensors)}"
@@ -49,14 +69,18 @@ def _detach_tensors(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> 
         is_shared = any(memory == other.untyped_storage().data_ptr() for other in tensors.values())
         tensors[name] = (tensor.clone() if is_shared else tensor).contiguous()
         return {"$array" if isinstance(value, np.ndarray) else "$tensor": name}
+    if isinstance(value, Shard):
+        shards.append(value)
+        return {"$shard": value.name}
     if isinstance(value, Mapping):
         items = {
-            key: _detach_tensors(item, f"{path}/{key}".lstrip("/"), tensors) for key, item in value.items()
+            key: _detach_tensors(item, f"{path}/{key}".lstrip("/"), tensors, shards)
+            for key, item in value.items()
         }
         is_json = all(isinstance(key, str) and not key.startswith("$") for key in items)
         return items if is_json else {"$items": list(items.items())}
     if isinstance(value, list | tuple):
-        return [_detach_tensors(item, f"{path}/{index}", tensors) for index, item in enumerate(value)]
+        return [_detach_tensors(item, f"{path}/{index}", tensors, shards) for index, item in enumerate(value)]
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, str | int | float):

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,8 @@ from corral.runtime.hardware import limit_threads
 from corral.runtime.updates import check_finite, mean_metrics
 from corral.runtime.workers import Workers
 
+_OWN_ATTRIBUTES = {"steps", "updates", "lr", "entropy_coef", "selection_seed", "failed_intact"}
+
 
 class Fragment(NamedTuple):
     """What came of one short rollout, beside its gradient."""
@@ -40,12 +42,12 @@ class Delivery(NamedTuple):
     fragment: Fragment
     gradient: ndarray
     rewards: Moments
-    edit: str | None
 
 
 class A3C(OnPolicy):
     config_class = A3CConfig
     config: A3CConfig
+    _workers_traits: dict[str, Any] | None = None
 
     def loss(self, batch: Batch[Tensor], prediction: Prediction) -> Mapping[str, Tensor] | Tensor:
         """Named terms, whose means are summed and logged. Override this to change what A3C optimises."""
@@ -59,19 +61,19 @@ class A3C(OnPolicy):
 
     def step(self) -> Metrics:
         """Apply gradients as they arrive, until they add up to `report_steps`."""
-        config, workers, started_at = self.config, self._workers, self.steps
-        left = (config.stop.steps or 0) - started_at
-        end = started_at + min(config.report_steps, left if left > 0 else math.inf)
+        config, workers = self.config, self._workers
+        end = config.next_report(self.steps, config.report_steps)
         limit = math.inf if config.max_staleness is None else config.max_staleness
         stalenesses, senders, seen, norms = [], [], [], []
-        self._check_parameters()
-        edit = self._edit()
+        self._optimizer.check_covers(self.policy.network)
+        if workers:
+            self._refuse_edits(workers)
         # Workers need the cores more than an optimiser step does.
         with limit_threads(1) if workers else self._threads(config.rollout_steps * config.env.num_envs):
             while self.steps < end:
                 self._follow_schedules()
                 with self.collecting():
-                    sender, fragment = self._receive(workers, edit) if workers else (0, self._work())
+                    sender, fragment = self._receive(workers) if workers else (0, self._work())
                 self._note(fragment.sightings)
                 self.steps += fragment.steps
                 stalenesses.append(self.updates - fragment.updates)
@@ -99,18 +101,13 @@ class A3C(OnPolicy):
             **(workers.metrics() if workers else {}),
         }
 
-    def _receive(self, workers: Workers, edit: str | None) -> tuple[int, Fragment]:
+    def _receive(self, workers: Workers) -> tuple[int, Fragment]:
         """Give the weights to whichever worker waits for them, and take the first gradient to arrive."""
         delivery: Delivery | None = None
         while delivery is None:
             for worker in workers.idle():
                 workers.submit(worker, "_work_for", self._snapshot())
             sender, delivery = workers.next_done()
-        if delivery.edit != edit:
-            raise InputError(
-                f"The workers would ignore a change that was made only in this process ({edit}). "
-                "Make it in a subclass of A3C or in model.network, or set workers.count=0."
-            )
         self._optimizer.gradients.numpy()[:] = delivery.gradient
         self._reward_scaler.merge(delivery.rewards)
         return sender, delivery.fragment
@@ -119,7 +116,29 @@ class A3C(OnPolicy):
         """Runs in a worker."""
         self._adopt(learner)
         fragment = self._work()
-        return Delivery(fragment, self._optimizer.gradients.numpy(), self._reward_scaler.latest, self._edit())
+        return Delivery(fragment, self._optimizer.gradients.numpy(), self._reward_scaler.latest)
+
+    def _refuse_edits(self, workers: Workers) -> None:
+        if self._workers_traits is None:
+            self._workers_traits = workers.map("_traits")[0]
+        for name, value in self._traits().items():
+            if value != self._workers_traits.get(name, value):
+                raise InputError(
+                    f"The workers would ignore a change to {name} that was made only in this process. "
+                    "Make it in a subclass of A3C or in model.network, "
+                    f"or set {self.config.workers.how_to_go_without()}."
+                )
+
+    def _traits(self) -> dict[str, Any]:
+        """What the gradient may depend on, apart from what a snapshot brings."""
+        plain = {name: value for name, value in vars(self).items() if isinstance(value, int | float | str)}
+        return {
+            **{
+                name: value for name, value in plain.items() if name[0] != "_" and name not in _OWN_ATTRIBUTES
+            },
+            "loss": getattr(self.loss, "__qualname__", None),
+            "requires_grad": [parameter.requires_grad for parameter in self.policy.network.parameters()],
+        }
 
     def _work(self) -> Fragment:
         """Roll out a fragment, and leave the gradient of its loss in the parameters."""

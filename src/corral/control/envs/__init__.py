@@ -1,6 +1,6 @@
-"""Gymnasium envs and vector envs behind one interface."""
+"""Gymnasium and PettingZoo envs, here or in workers, behind one interface."""
 
-from corral.control.envs.base import Envs, Episode, Step
-from corral.control.envs.make import make_envs
+from corral.control.envs.base import EnvBatch, Envs, Episode, LocalEnvs, Step
+from corral.control.envs.make import Maker, make_envs
 
-__all__ = ["Envs", "Episode", "Step", "make_envs"]
+__all__ = ["EnvBatch", "Envs", "Episode", "LocalEnvs", "Maker", "Step", "make_envs"]

@@ -1,7 +1,6 @@
 """Atari games, through ale-py's own vector env and its preprocessing."""
 
 import importlib.util
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ from corral.core.log import warn_once
 
 _REFUSED = {
     "reward_clipping": "would hide the game's score. Set clip_rewards=true instead",
+    "life_loss_info": "would report each life as a game. Set env.kwargs.episodic_life=true instead",
     "batch_size": "would step only some of the envs. Use workers.count instead",
 }
 
@@ -40,15 +40,16 @@ def is_ale(env: VectorEnv) -> bool:
 def maker(spec: EnvSpec, count: int, kwargs: Mapping[str, Any]) -> Callable[[], VectorEnv]:
     import ale_py
 
-    game = re.sub(r"NoFrameskip$", "", spec.name)
-    if spec.namespace != "ALE" and game == spec.name:
+    game = spec.kwargs["game"].title().replace("_", "")
+    if not isinstance(spec.kwargs.get("frameskip", 4), int):
         raise InputError(f"{spec.id} skips frames at random, which is not supported. Use ALE/{game}-v5.")
     for key, trouble in _REFUSED.items():
         if kwargs.get(key):
             raise InputError(f"env.kwargs.{key} {trouble}.")
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    sticky = spec.kwargs["repeat_action_probability"]
-    settings = {"repeat_action_probability": sticky, **kwargs, "reward_clipping": False}
+    # An id without frame skipping leaves that to the preprocessing.
+    own = {key: value for key, value in spec.kwargs.items() if (key, value) != ("frameskip", 1)}
+    settings = {**own, **kwargs, "reward_clipping": False}
     ends_with_life = settings.pop("episodic_life", False)
 
     def make() -> VectorEnv:
@@ -75,6 +76,7 @@ class _LifeEnds(gymnasium.vector.VectorWrapper):
 class AtariEnvs(VectorEnvs):
     def __init__(self, env: VectorEnv, obey_masks: bool) -> None:
         super().__init__(env, obey_masks)
+        self.frame_stack = (env.unwrapped.single_observation_space.shape or (1,))[0]
         settings = env.unwrapped.spec.kwargs if env.unwrapped.spec else {}
         if settings.get("reward_clipping", True):
             warn_once(

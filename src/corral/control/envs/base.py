@@ -11,9 +11,11 @@ from numpy import ndarray
 from corral.control.actions import DiscreteActions, action_codec
 from corral.control.observations import ObservationCodec
 from corral.core.errors import CorralError, Diverged, InputError
+from corral.core.log import log
 
 MASK_KEY = "action_mask"
 MASK_METHOD = "action_masks"
+STACK_ATTRIBUTE = "stack_size"  # Of Gymnasium's FrameStackObservation.
 SUCCESS_KEYS = ("is_success", "success")
 
 
@@ -22,6 +24,8 @@ class Episode(NamedTuple):
     reward: float
     length: int
     success: bool | None
+    shares: Mapping[str, float] = {}
+    """Each agent's part of the reward, if there are several."""
 
 
 class Step(NamedTuple):
@@ -33,14 +37,46 @@ class Step(NamedTuple):
     """Terminated, or cut off by a time limit."""
     next_observations: ndarray
     """What the action led to, before any reset."""
+    next_masks: ndarray
     valid: ndarray
     """False where the env only reset and ignored its action. Such a row is no transition."""
     episodes: list[Episode]
     """Those that ended with this step."""
 
 
-class Envs(ABC):
-    """Envs that reset themselves. `observations` and `masks` are always what to act on next."""
+class EnvBatch(ABC):
+    """Envs that reset themselves. `observations` and `masks` are always what to act on next, a row each."""
+
+    count: int
+    observations: ndarray
+    masks: ndarray
+
+    @abstractmethod
+    def reset(self, seed: int) -> None: ...
+
+    @abstractmethod
+    def step(self, actions: Any) -> Step:
+        """Step with actions in the env's own space."""
+
+    def no_step(self) -> Step:
+        """A step in which nothing happened."""
+        terminated, ended, valid = np.zeros((3, self.count), bool)
+        return Step(np.zeros(self.count), terminated, ended, self.observations, self.masks, valid, [])
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class LocalEnvs(EnvBatch):
+    @abstractmethod
+    def episode_so_far(self, env: int, success: bool | None) -> Episode: ...
+
+
+class Envs(LocalEnvs):
+    """Envs of one agent."""
+
+    frame_stack = 1
+    """How many successive frames the env is known to put in each image."""
 
     def __init__(self, count: int, observation_space: Space, action_space: Space, obey_masks: bool) -> None:
         self.count = count
@@ -63,18 +99,32 @@ class Envs(ABC):
         self._check_next_inputs()
 
     def step(self, actions: ndarray) -> Step:
-        """Step with actions in the env's own space."""
         step, successes = self._step(actions)
-        _check_finite(step.rewards, "reward", self.lengths)
+        check_finite(step.rewards, "reward", self.lengths)
         if step.next_observations is not self.observations:
-            _check_finite(self.observation_codec.floats(step.next_observations), "observation", self.lengths)
+            check_finite(self.observation_codec.floats(step.next_observations), "observation", self.lengths)
         self._check_next_inputs()
         self.returns += step.rewards
         self.lengths += step.valid
         for env, success in successes.items():
-            step.episodes.append(Episode(env, float(self.returns[env]), int(self.lengths[env]), success))
+            step.episodes.append(self.episode_so_far(env, success))
             self.returns[env], self.lengths[env] = 0, 0
         return step
+
+    def episode_so_far(self, env: int, success: bool | None) -> Episode:
+        return Episode(env, float(self.returns[env]), int(self.lengths[env]), success)
+
+    def describe(self, asked_for: int) -> None:
+        if self.count != asked_for:
+            log.info(
+                f"The factory's vector env has a size of its own, {self.count}, in place of env.num_envs"
+            )
+        if self.mask_source:
+            log.info(f"Obeying the action masks from the env's {self.mask_source}")
+        for image in self.observation_codec.images:
+            log.info(
+                f"Reading an image: height {image.height}, width {image.width}, channels {image.channels}"
+            )
 
     def close(self) -> None:
         self.is_open = False
@@ -112,7 +162,7 @@ class Envs(ABC):
             )
 
     def _check_next_inputs(self) -> None:
-        _check_finite(self.observation_codec.floats(self.observations), "observation", self.lengths)
+        check_finite(self.observation_codec.floats(self.observations), "observation", self.lengths)
         if self.mask_source and not (legal := self._choices.has_legal_action(self.masks)).all():
             raise CorralError(
                 f"Env {legal.argmin()} allows no action: its action mask is missing or all zero, "
@@ -120,7 +170,7 @@ class Envs(ABC):
             )
 
 
-def _check_finite(values: ndarray, name: str, lengths: ndarray) -> None:
+def check_finite(values: ndarray, name: str, lengths: ndarray) -> None:
     if np.count_nonzero(np.isfinite(values)) < values.size:
         where = tuple(np.argwhere(~np.isfinite(values))[0])
         entry = f" (entry {where[1]})" if len(where) > 1 else ""

@@ -1,23 +1,31 @@
 """From `env.id` to running envs, with a message for each way that can fail."""
 
 import inspect
+import pickle
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from corral.control.config import EnvConfig
 from corral.control.envs import atari
-from corral.control.envs.base import Envs
+from corral.control.envs.base import Envs, LocalEnvs
 from corral.control.envs.serial import SerialEnvs
 from corral.control.envs.vector import VectorEnvs
 from corral.core import references
 from corral.core.errors import CorralError, InputError, describe, require_extra, suggest
 from corral.core.log import warn_once
+
+Maker = Callable[[EnvConfig, int, int], LocalEnvs]
+"""Takes the config, a count and a seed."""
+Batch = TypeVar("Batch", bound=LocalEnvs)
 
 _HIDDEN_STATE = {
     "NormalizeObservation": "its statistics are not saved with the policy. Use normalize_observations",
@@ -31,8 +39,12 @@ _owners: WeakValueDictionary[int, Envs] = WeakValueDictionary()
 def make_envs(config: EnvConfig, count: int, seed: int) -> Envs:
     """`count` envs, reset. A factory's vector env may have a size of its own."""
     make = _factory(config, count) if references.is_code(config.id) else _registered(config, count)
+    return started(lambda: _wrap(make, count, config.action_masks), config, seed)
+
+
+def started(build: Callable[[], Batch], config: EnvConfig, seed: int) -> Batch:
     try:
-        envs = _wrap(make, count, config.action_masks)
+        envs = build()
         try:
             envs.reset(seed)
         except BaseException:
@@ -47,11 +59,31 @@ def make_envs(config: EnvConfig, count: int, seed: int) -> Envs:
     return envs
 
 
+def registrations() -> list[bytes]:
+    """For `register` in a worker, which does not run the script that may have registered envs."""
+    packed = []
+    for spec in gymnasium.registry.values():
+        with suppress(Exception):  # One that cannot travel matters only if it is made, which then fails.
+            packed.append(cloudpickle.dumps(spec))
+    return packed
+
+
+def register(packed: list[bytes]) -> None:
+    warnings.filterwarnings("ignore", ".*Overriding environment")  # As their packages are imported here too.
+    for each in packed:
+        with suppress(ImportError):  # Its own module registers it, if the config names that.
+            spec = pickle.loads(each)
+            gymnasium.registry[spec.id] = spec
+
+
 def _wrap(make: Callable[[], Any], count: int, obey_masks: bool) -> Envs:
     first = make()
     _warn_of_hidden_state(first)
     if not isinstance(first, gymnasium.Env | VectorEnv):
-        raise InputError(f"env.id must return a Gymnasium Env or VectorEnv, not {type(first).__name__}.")
+        hint = " For a PettingZoo env, use maddpg." * hasattr(first, "possible_agents")
+        raise InputError(
+            f"env.id must return a Gymnasium Env or VectorEnv, not {type(first).__name__}.{hint}"
+        )
     made: list[Any] = (
         [first] if isinstance(first, VectorEnv) else [first, *(make() for _ in range(count - 1))]
     )
@@ -74,7 +106,7 @@ def _factory(config: EnvConfig, count: int) -> Callable[[], Any]:
 
 
 def _registered(config: EnvConfig, count: int) -> Callable[[], Any]:
-    spec = find_spec(str(config.id))
+    spec = _find_spec(str(config.id))
     if atari.is_game(spec):
         return atari.maker(spec, count, config.kwargs)
     if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
@@ -87,7 +119,7 @@ def _registered(config: EnvConfig, count: int) -> Callable[[], Any]:
     return partial(gymnasium.make, spec, **config.kwargs)
 
 
-def find_spec(env_id: str) -> EnvSpec:
+def _find_spec(env_id: str) -> EnvSpec:
     module, _, name = env_id.rpartition(":")
     if module:  # Gymnasium's `module:Name-v0` imports the module that registers the env.
         references.import_source(module, "env.id")

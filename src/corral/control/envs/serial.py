@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from numpy import ndarray
 
-from corral.control.envs.base import MASK_KEY, MASK_METHOD, SUCCESS_KEYS, Envs, Step
+from corral.control.envs.base import MASK_KEY, MASK_METHOD, STACK_ATTRIBUTE, SUCCESS_KEYS, Envs, Step
 from corral.core.errors import InputError
 
 
@@ -19,6 +19,8 @@ class SerialEnvs(Envs):
         self._envs = envs
         space = self.observation_codec.space
         self._vector_shape = space.shape if isinstance(space, gymnasium.spaces.Box) else ()
+        if envs[0].has_wrapper_attr(STACK_ATTRIBUTE):
+            self.frame_stack = envs[0].get_wrapper_attr(STACK_ATTRIBUTE)
 
     def _close(self) -> None:
         for env in self._envs:
@@ -56,14 +58,17 @@ class SerialEnvs(Envs):
                 self._refuse_stray_mask(info)
             if terminal or truncated:
                 terminated[index], ended[index] = bool(terminal), True
-                finals[index] = self.observation_codec.flatten(observation)
+                self._observe(index, observation, info)
+                finals[index] = self.observations[index].copy(), self.masks[index].copy()
                 successes[index] = next((bool(info[key]) for key in SUCCESS_KEYS if key in info), None)
                 observation, info = env.reset()
             self._observe(index, observation, info)
-        next_observations = self.observations.copy() if finals else self.observations
+        following = self.observations, self.masks
+        if finals:
+            following = self.observations.copy(), self.masks.copy()
         for index, final in finals.items():
-            next_observations[index] = final
-        return Step(rewards, terminated, ended, next_observations, self._all_valid, []), successes
+            following[0][index], following[1][index] = final
+        return Step(rewards, terminated, ended, *following, self._all_valid, []), successes
 
     def _observe(self, index: int, observation: Any, info: Mapping[str, Any]) -> None:
         is_vector = type(observation) is ndarray and observation.ndim == 1

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from numpy import ndarray
 
-from corral.control.envs.base import MASK_KEY, MASK_METHOD, SUCCESS_KEYS, Envs, Step
+from corral.control.envs.base import MASK_KEY, MASK_METHOD, STACK_ATTRIBUTE, SUCCESS_KEYS, Envs, Step
 from corral.core.errors import InputError
 
 
@@ -20,6 +20,11 @@ class VectorEnvs(Envs):
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._running = self._all_valid
         """False where an episode has ended and the next step will only reset."""
+        inner = env.unwrapped
+        if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) and all(
+            inner.call("has_wrapper_attr", STACK_ATTRIBUTE)
+        ):
+            self.frame_stack = inner.get_attr(STACK_ATTRIBUTE)[0]
         if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
             env.unwrapped.envs = [_CopyFinalObservation(inner) for inner in env.unwrapped.envs]
 
@@ -45,24 +50,33 @@ class VectorEnvs(Envs):
         terminated = np.logical_and(terminated, valid)
         ended = np.logical_and(truncated, valid) | terminated
         self.observations = next_observations = self.observation_codec.flatten_batch(observations)
-        self.masks = self._read_masks(observations, info)
+        self.masks = next_masks = self._read_masks(observations, info)
 
         finished = ended.nonzero()[0].tolist()
         successes = {index: _success(info.get("final_info", info), index) for index in finished}
         if finished and self._mode is AutoresetMode.NEXT_STEP:
             self._running = ~ended
-            self.masks[ended] = True  # Any action will do, and a final state may allow none.
+            self.masks = self.masks | ended[:, None]  # Any action will do, and a final state may allow none.
         elif finished and self._mode is AutoresetMode.SAME_STEP:
-            next_observations = self.observations.copy()
+            next_observations, next_masks = self.observations.copy(), self.masks.copy()
             for index in finished:
                 next_observations[index] = self.observation_codec.flatten(info["final_obs"][index])
+                next_masks[index] = self._final_mask(info, index)
         elif finished:
             observations, info = self._env.reset(options={"reset_mask": ended.copy()})
             restarted = ended[:, None]
             fresh = self.observation_codec.flatten_batch(observations)
             self.observations = np.where(restarted, fresh, self.observations)
             self.masks = np.where(restarted, self._read_masks(observations, info), self.masks)
-        return Step(rewards, terminated, ended, next_observations, valid, []), successes
+        return Step(rewards, terminated, ended, next_observations, next_masks, valid, []), successes
+
+    def _final_mask(self, info: Mapping[str, Any], index: int) -> ndarray | bool:
+        """After a same-step reset, a mask method can no longer be asked about the final state."""
+        if self.mask_source == "observation":
+            return self._choices.flatten_mask(info["final_obs"][index][MASK_KEY])
+        return (
+            self._read_masks(None, info.get("final_info", {}))[index] if self.mask_source == "info" else True
+        )
 
     def _has_mask_method(self) -> bool:
         inner = self._env.unwrapped

@@ -8,6 +8,8 @@ from itertools import accumulate, pairwise
 from multiprocessing.connection import Connection
 from typing import Any
 
+from corral.runtime.workers.guard import keep_from_forks
+
 
 def shared_file() -> int:
     """Memory without a name, which the system frees however its users end."""
@@ -22,6 +24,7 @@ class Channel:
 
     def __init__(self, connection: Connection, file: int) -> None:
         self.connection = connection
+        keep_from_forks(connection)
         self._file = file
         self._memory = memoryview(b"")
 

@@ -17,7 +17,7 @@ from ray.exceptions import RayError
 
 from corral.core.errors import InputError, describe
 from corral.core.log import log
-from corral.runtime.workers.guard import guard
+from corral.runtime.workers.guard import OWN_GROUP, guard
 from corral.runtime.workers.host import Host
 from corral.runtime.workers.links import WORKER_ENVIRONMENT, Lost
 
@@ -25,9 +25,17 @@ _SECONDS_TO_CONNECT = 5
 _OBJECT_STORE_BYTES = 2**30  # Ray's own default is a third of the machine's memory.
 
 
+class _Actor(Host):
+    def __init__(self) -> None:
+        super().__init__()
+        # An env's processes then end with the actor, as they do with a local worker.
+        self._guard = guard([OWN_GROUP])
+        os.setpgid(0, self._guard.pid)
+
+
 class RayLink:
     def __init__(self, cpus: int) -> None:
-        self.actor: Any = ray.remote(num_cpus=cpus, scheduling_strategy="SPREAD")(Host).remote()
+        self.actor: Any = ray.remote(num_cpus=cpus, scheduling_strategy="SPREAD")(_Actor).remote()
         self.answer: Any = None
 
     def send(self, method: str, arguments: tuple[Any, ...]) -> None:
@@ -52,17 +60,25 @@ class RayBackend:
 
     _users: ClassVar[set["RayBackend"]] = set()
     _connection: ClassVar[ExitStack] = ExitStack()
+    _address: ClassVar[str | None] = None
 
     def __init__(self, address: str | None, count: int) -> None:
+        if self._users and address != RayBackend._address:
+            raise InputError("Another run in this process uses a different workers.address. Close it first.")
         is_programs_own = ray.is_initialized() and not self._users
+        if is_programs_own and address not in (None, "auto", ray.get_runtime_context().gcs_address):
+            raise InputError(
+                "This program has already called ray.init. Set workers.address=null to use that."
+            )
         if not ray.is_initialized():
             with _own_signal_handler():
                 self._connection.enter_context(_joined(address) if address else _started_here())
         if not is_programs_own:
             self._users.add(self)
-        if address and count > (free := ray.available_resources().get("CPU", 0)):
+            RayBackend._address = address
+        self._is_shared = is_programs_own or address is not None
+        if self._is_shared and count > (free := ray.available_resources().get("CPU", 0)):
             log.warning(f"The cluster has {free:g} free CPUs for {count} workers. Waiting for it to grow.")
-        self._is_shared = address is not None
 
     def launch(self, is_replacement: bool) -> RayLink:
         # A replacement reserves no CPU, so that it can start on what is left of a full cluster.

@@ -1,9 +1,22 @@
 """Making sure that no process outlives the run, even after `kill -9`."""
 
+import os
 import subprocess
 from collections.abc import Iterable
+from typing import Any
+from weakref import WeakSet
 
 OWN_GROUP = 0
+
+_unshared: WeakSet[Any] = WeakSet()
+
+
+def keep_from_forks(end: Any) -> None:
+    """Close our end of a pipe in each forked child. A child that held it open would hide our death."""
+    _unshared.add(end)
+
+
+os.register_at_fork(after_in_child=lambda: [end.close() for end in list(_unshared)])
 
 
 def guard(pids: Iterable[int]) -> subprocess.Popen[bytes]:
@@ -12,6 +25,8 @@ def guard(pids: Iterable[int]) -> subprocess.Popen[bytes]:
     A thread in a worker could not do that while an env holds the interpreter's lock.
     """
     script = "trap '' HUP INT TERM; read _; kill -KILL \"$@\" 2>/dev/null"
-    return subprocess.Popen(
+    shell = subprocess.Popen(
         ["/bin/sh", "-c", script, "guard", *map(str, pids)], stdin=subprocess.PIPE, process_group=0
     )
+    keep_from_forks(shell.stdin)
+    return shell

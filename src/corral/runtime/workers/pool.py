@@ -1,11 +1,14 @@
 """Calling workers, and replacing those that die or hang."""
 
+import sys
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
+from corral.core import references
 from corral.core.config import WorkersConfig
 from corral.core.errors import CorralError, InputError, describe
 from corral.core.log import log
@@ -16,6 +19,7 @@ from corral.runtime.workers.sources import Sources
 
 _SECONDS_TO_START = 120  # On top of the timeout, to import torch and compile on a busy machine.
 _SECONDS_TO_CLOSE = 3
+_SECONDS_TO_FETCH = 5
 
 
 class Workers:
@@ -23,6 +27,7 @@ class Workers:
 
     def __init__(self, config: WorkersConfig, build: Callable[..., Any], settings: Mapping[str, Any]) -> None:
         self._config = config
+        settings = {key: _live_if_in_script(value) for key, value in settings.items()}
         self._sources = Sources.gather(settings.values())
         try:
             self._recipe = cloudpickle.dumps((build, settings))
@@ -59,8 +64,13 @@ class Workers:
         while True:
             late = min(self._deadlines, key=self._deadlines.__getitem__)
             seconds_left = self._deadlines[late] - time.monotonic()
-            ready = self._backend.wait([self._links[w] for w in self._deadlines], max(seconds_left, 0))
-            if seconds_left <= 0 and self._links[late] not in ready:
+            if seconds_left > 0:
+                ready = self._backend.wait([self._links[w] for w in self._deadlines], seconds_left)
+            else:  # Its answer may have been waiting, perhaps on another node, while the run was busy.
+                ready = self._backend.wait(
+                    [self._links[late]], min(self._config.timeout_seconds, _SECONDS_TO_FETCH)
+                )
+            if seconds_left <= 0 and not ready:
                 self._replace(late, "did not start in time" if late in self._starting else self._hang())
             elif ready:
                 worker = next(worker for worker in self._deadlines if self._links[worker] in ready)
@@ -117,11 +127,18 @@ class Workers:
         if self._restarts[worker] >= limit:
             raise CorralError(
                 f"Worker {worker} {cause}, and has used up workers.max_restarts={limit}. "
-                "To see the fault in this process, set workers.count=0."
+                f"To see the fault in this process, set {self._config.how_to_go_without()}."
             )
         self._restarts[worker] += 1
         log.warning(f"Worker {worker} {cause}. Replacing it ({self._restarts[worker]} of {limit} times).")
         self._launch(worker)
+
+
+def _live_if_in_script(value: Any) -> Any:
+    """What the running script defines travels by value, because importing the script would run it anew."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    is_in_script = script and isinstance(value, str) and references.file_of(value) == Path(script).resolve()
+    return references.resolve(value, "workers") if is_in_script else value
 
 
 def _open_backend(config: WorkersConfig) -> Backend[Any]:

@@ -82,9 +82,7 @@ class ProcessBackend:
 
 def serve(socket: int, file: int) -> None:
     channel = Channel(Connection(socket), file)
-    # While a child of the env held the socket open, the run would not notice this process die.
     os.set_inheritable(socket, False)
-    os.register_at_fork(after_in_child=channel.close)
     with closing(Host()) as host, suppress(EOFError, ConnectionError):
         while True:
             channel.send(host.call(*channel.receive()))

@@ -10,7 +10,6 @@ from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any, Self
 
-from corral.core import references
 from corral.core.errors import is_library_file
 
 
@@ -23,33 +22,49 @@ class Sources:
     @classmethod
     def gather(cls, settings: Iterable[Any]) -> Self:
         """Each module imported so far from the working folder, or from beside a file that a setting names."""
-        named = [file for value in settings if isinstance(value, str) and (file := references.file_of(value))]
-        folders = {Path.cwd(), *(file.parent for file in named)}
+        folders = {Path.cwd(), *(file.parent for value in settings if (file := _file_in(value)))}
         loaded = (vars(m).get("__file__") for m in list(sys.modules.values()) if isinstance(m, ModuleType))
         own = (Path(file) for file in loaded if isinstance(file, str) and not is_library_file(Path(file)))
         wanted = {file.resolve() for file in own if file.suffix == ".py" and file.is_file()}
         files = {file: file.read_bytes() for file in wanted if not folders.isdisjoint(file.parents)}
-        search_path = [Path(folder).resolve() for folder in sys.path if not is_library_file(Path(folder))]
-        return cls(files, search_path, Path.cwd())
+        return cls(files, [Path(folder).resolve() for folder in sys.path], Path.cwd())
 
     @contextmanager
     def installed(self) -> Iterator[Callable[[Any], Any]]:
-        """Make the files importable. Gives the function that points a `file.py:name` at its copy.
+        """Make the files importable as they were when the run began, and in the same order of search.
 
-        Where they are already in place they are used there, so that data files beside them are found.
+        Gives the function that points a `file.py:name` at its copy, if copies were needed.
         """
         if self.working_folder.is_dir():
             os.chdir(self.working_folder)
         if all(file.is_file() and file.read_bytes() == text for file, text in self.files.items()):
-            sys.path += map(str, self.search_path)
+            sys.path[:0] = map(str, self.search_path)
             yield lambda value: value
             return
         with TemporaryDirectory(prefix="corral-sources-") as root:
-            for file, text in self.files.items():
-                (copy := Path(root, *file.parts[1:])).parent.mkdir(parents=True, exist_ok=True)
-                copy.write_bytes(text)
-            sys.path[:0] = [f"{root}{folder}" for folder in self.search_path]
-            sys.path += map(str, self.search_path)
-            yield (
-                lambda value: root + value if isinstance(value, str) and references.file_of(value) else value
-            )
+            self._copy_to(root)
+            sys.path[:0] = [path for folder in self.search_path for path in (f"{root}{folder}", str(folder))]
+            yield lambda value: f"{root}{_absolute(value)}" if _file_in(value) else value
+
+    def _copy_to(self, root: str) -> None:
+        for file, text in self.files.items():
+            (copy := Path(f"{root}{file}")).parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(text)
+        # Whatever this machine has beside them, such as data, is found beside the copies too.
+        for folder in {folder for file in self.files for folder in file.parents}:
+            for neighbour in folder.glob("*"):
+                if (
+                    not os.path.lexists(link := Path(f"{root}{neighbour}"))
+                    and neighbour.name != "__pycache__"
+                ):
+                    link.symlink_to(neighbour)
+
+
+def _file_in(value: Any) -> Path | None:
+    """The file in `file.py:name`, or in `file.py:Name-v0`."""
+    source = value.rpartition(":")[0] if isinstance(value, str) else ""
+    return Path(source).resolve() if source.endswith(".py") else None
+
+
+def _absolute(value: str) -> str:
+    return f"{_file_in(value)}:{value.rpartition(':')[2]}"

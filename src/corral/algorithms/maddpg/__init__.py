@@ -1,0 +1,1 @@
+"""Multi-Agent Deep Deterministic Policy Gradient."""

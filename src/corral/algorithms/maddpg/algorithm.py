@@ -1,0 +1,248 @@
+"""MADDPG (Lowe et al. 2017), and with twin critics and delayed actors, MATD3 (Ackermann et al. 2019)."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor, nn
+
+from corral.algorithms.maddpg.config import MADDPGConfig
+from corral.algorithms.maddpg.critics import TeamCritics, joint
+from corral.algorithms.maddpg.roles import assign_roles
+from corral.control.engines import control_device
+from corral.control.ensembles import run_together
+from corral.control.envs import Maker, Step
+from corral.control.envs.agents import Flags, choose
+from corral.control.envs.make_team import make_teams
+from corral.control.envs.team import TeamEnvs
+from corral.control.episodes import EpisodeStatistics
+from corral.control.networks import given
+from corral.control.off_policy import OffPolicy
+from corral.control.policy import AgentPolicy, checked_actions
+from corral.control.reader import Reader
+from corral.control.replay import Transitions
+from corral.control.team_policy import TeamPolicy
+from corral.control.trainee import Trainee
+from corral.control.vision import Vision
+from corral.core.errors import InputError
+from corral.core.log import log
+from corral.core.protocols import Metrics, Outcomes, State
+from corral.functional.distributions import Categorical
+
+_TARGET_NOISE_DEVIATIONS = 2.5  # TD3 clips noise of 0.2 at 0.5.
+
+
+class Batch(NamedTuple):
+    """An entry for each agent in each transition that it took part in."""
+
+    agents: Tensor
+    """Indices into the env's `possible_agents`."""
+    rewards: Tensor
+    weights: Tensor
+
+
+class Prediction(NamedTuple):
+    """The last two are None in an update that `actor_delay` leaves to the critics."""
+
+    values: Tensor
+    """[critics, entries]: of the joint action that was taken."""
+    targets: Tensor
+    policy_values: Tensor | None
+    """With the agent's own action chosen afresh. The gradient reaches only its actor."""
+    output_squares: Tensor | None
+    """The mean square of that actor's outputs."""
+
+
+class MADDPG(OffPolicy):
+    config_class = MADDPGConfig
+    config: MADDPGConfig
+    policy: TeamPolicy
+
+    def loss(self, batch: Batch, prediction: Prediction) -> Mapping[str, Tensor] | Tensor:
+        """Named terms, whose means are summed and logged. Override this to change what MADDPG optimises."""
+        terms = {"critic": batch.weights * (prediction.values - prediction.targets).square()}
+        if prediction.policy_values is None or prediction.output_squares is None:
+            return terms
+        penalty = self.config.output_penalty * prediction.output_squares
+        return {**terms, "actor": -prediction.policy_values, "penalty": penalty}
+
+    def _maker(self) -> Maker:
+        return partial(make_teams, with_state=self.config.critic_input == "state")
+
+    def _build(self, envs: TeamEnvs) -> None:
+        config, self._team = self.config, envs.layout
+        agents, (leaders, local) = self._team.agents, assign_roles(envs.layout, config)
+        self._names = [agent.name for agent in agents]
+        self._check_settings()
+        self._episodes = EpisodeStatistics(list(map(str, self._names)))
+        built = {leader: AgentPolicy.for_envs(agents[leader], config) for leader in dict.fromkeys(leaders)}
+        self._members = [built[leader] for leader in leaders]
+        self.policy = TeamPolicy(dict(zip(self._names, self._members, strict=True)))
+        device = control_device(config, self.policy.network)
+        log.info(f"Engine: torch on {device}. Agents: {', '.join(map(str, self._names))}")
+        self._readers = [member.reader for member in self._members]
+        visions = [member.network.vision for member in self._members]
+        if state := self._team.state:
+            self._readers.append(Reader(state.space, config.normalize_observations, lambda: device))
+            visions.append(Vision(state, config.model))
+        self._widths = [agent.action_codec.outputs for agent in agents]
+        self._action_width = sum(self._widths)
+        self.critics = TeamCritics(
+            visions, self._widths, leaders, local, config.model, 1 + config.twin_critics
+        )
+        actors = nn.ModuleList(member.network.to(device).actor for member in self._members)
+        self._critics = Trainee(self.critics.to(device), config.max_grad_norm, config.engine != "torch")
+        self._actors = Trainee(actors, config.max_grad_norm, config.engine != "torch")
+        self._trainees = {"critics": self._critics, "actors": self._actors}
+
+    @torch.no_grad()
+    def _explore(self, observations: ndarray, masks: ndarray, is_warm_up: bool) -> tuple[ndarray, Any]:
+        """The buffer stores a choice as one-hot, and a Box action between -1 and 1."""
+        outputs = self._outputs(self._actors.network, self.critics.features(self._read(observations)))
+        legal, stored, actions = self._team.flags(masks).legal, [], []
+        for member, own, allowed in zip(self._members, outputs, legal, strict=True):
+            checked_actions(own.cpu().numpy())
+            noise = self._tensor(member.actions.noise(self.rng, len(own)))
+            if member.actions.sizes:
+                choices = Categorical(
+                    own * (not is_warm_up), member.actions.sizes, given(self._tensor(allowed))
+                )
+                rows = choices.sample(noise)
+                stored.append(choices.one_hot(rows))
+            else:
+                # erf makes normal noise uniform.
+                rows = (
+                    (noise / math.sqrt(2)).erf()
+                    if is_warm_up
+                    else (own.tanh() + self.noise * noise).clamp(-1, 1)
+                )
+                stored.append(rows)
+            actions.append(member.actions.to_env(rows.cpu().numpy()))
+        return torch.cat(stored, 1).cpu().numpy(), self._team.to_envs(actions, masks)
+
+    def _gradient(self, arrays: Transitions[ndarray]) -> tuple[dict[str, float], ndarray]:
+        count, flags = len(self._members), self._team.flags(arrays.masks)
+        rewards, targets = self._tensor(arrays.rewards).T, self._targets(arrays)
+        seen = None if flags.present.all() else self._tensor(flags.present)[None]
+        features = self.critics.features(self._read(arrays.observations))
+        taken = joint(features, self._tensor(arrays.actions).split(self._widths, 1))
+        values = self.critics(taken.expand(count, -1, -1), seen)
+
+        agents, rows = map(self._tensor, flags.present.T.nonzero())
+
+        def entries(table: Tensor) -> Tensor:
+            return table.flatten(-2) if seen is None else table[..., agents, rows]
+
+        prediction = Prediction(entries(values), entries(targets), None, None)
+        if self._is_actors_turn():
+            features = [own.detach() for own in features]
+            outputs = self._outputs(self._actors.network, features)
+            fresh = joint(features, self._actions(outputs, flags, noise=0))
+            own_fresh = torch.where(self.critics.is_own_action, fresh, taken.detach())
+            prediction = prediction._replace(
+                policy_values=entries(self._critics.frozen(own_fresh, seen, only_first=True)[0]),
+                output_squares=entries(torch.stack([own.square().mean(1) for own in outputs])),
+            )
+        batch = Batch(agents, entries(rewards), self._tensor(arrays.weights)[rows])
+        metrics = self._backward(self.loss(batch, prediction), q=prediction.values)
+        errors = (values.detach() - targets).abs().mean(0).cpu().numpy()
+        return metrics, errors.mean(axis=0, where=flags.present.T)
+
+    @torch.no_grad()
+    def _targets(self, arrays: Transitions[ndarray]) -> Tensor:
+        """[agents, batch]. Agents that met a time limit are seen only in each other's targets."""
+        critics, flags = self._critics.target, self._team.flags(arrays.next_masks)
+        seen = flags.present | (flags.cut_off & flags.cut_off.T[:, :, None])
+        features = critics.features(self._read(arrays.next_observations))
+        actions = self._actions(self._outputs(self._actors.target, features), flags, self.config.target_noise)
+        rows = joint(features, actions).expand(len(seen), -1, -1)
+        later = critics(rows, None if seen.all() else self._tensor(seen)).amin(0)
+        return self._tensor(arrays.rewards).T + self._tensor(arrays.discounts).T * later
+
+    def _read(self, observations: ndarray) -> list[Tensor]:
+        parts = zip(self._readers, self._team.split(observations), strict=True)
+        return [reader.read(np.ascontiguousarray(own)) for reader, own in parts]
+
+    def _outputs(self, actors: nn.ModuleList, features: Sequence[Tensor]) -> list[Tensor]:
+        return run_together(list(actors), features[: len(actors)])
+
+    def _actions(self, outputs: Sequence[Tensor], flags: Flags, noise: float) -> list[Tensor]:
+        """As critics read them, with a gradient: a sample of each choice, and Box actions with `noise`."""
+        actions = []
+        for member, own, legal in zip(self._members, outputs, flags.legal, strict=True):
+            draws = self._tensor(member.actions.noise(self.rng, len(own)))
+            if member.actions.sizes:
+                choices = Categorical(own, member.actions.sizes, given(self._tensor(legal)))
+                actions.append(choices.relaxed_sample(draws, self.config.gumbel_temperature))
+            else:
+                limit = _TARGET_NOISE_DEVIATIONS
+                actions.append((own.tanh() + noise * draws.clamp(-limit, limit)).clamp(-1, 1))
+        return actions
+
+    def _is_actors_turn(self) -> bool:
+        return (self.updates + 1) % self.config.actor_delay == 0
+
+    def _apply(self) -> float:
+        norm = self._critics.step(self.critic_lr)
+        if self._is_actors_turn():
+            norm = math.hypot(norm, self._actors.step(self.lr))
+            self._critics.move_target(self.config.tau)
+            self._actors.move_target(self.config.tau)
+        return norm
+
+    def _is_last(self, step: Step) -> ndarray:
+        """A sum of rewards stops for everybody where anybody leaves."""
+        return (step.terminated | self._team.flags(step.next_masks).cut_off).any(axis=1)
+
+    def _learn_statistics(self, observations: ndarray, masks: ndarray, valid: ndarray) -> None:
+        present = [*self._team.flags(masks).present.T, valid]
+        for reader, own, is_present in zip(
+            self._readers, self._team.split(observations), present, strict=False
+        ):
+            reader.learn_from(own, valid & is_present)
+
+    def _follow_schedules(self) -> None:
+        super()._follow_schedules()
+        self.critic_lr = self.config.scheduled(self.config.critic_lr, self.steps)
+        self.noise = self.config.scheduled(self.config.noise, self.steps)
+
+    def _settings(self) -> Metrics:
+        for member in self._members:
+            member.network.noise.fill_(self.noise)  # The policy samples as training last did.
+        return {**super()._settings(), "critic_lr": self.critic_lr}
+
+    def _check_settings(self) -> None:
+        self._scored_agents()
+        kinds = {bool(agent.action_codec.sizes) for agent in self._team.agents}
+        for key, needs_choices in (("noise", False), ("target_noise", False), ("gumbel_temperature", True)):
+            if (
+                needs_choices not in kinds
+                and getattr(self.config, key) != MADDPGConfig.model_fields[key].default
+            ):
+                kind = "discrete" if needs_choices else "Box"
+                raise InputError(f"{key} is for {kind} actions, and no agent of this env has any.")
+
+    def _scored_agents(self) -> list[int]:
+        _, _, words = self.config.eval.metric.partition("_")
+        return choose(self._names, words.split("+"), "eval.metric") if words else []
+
+    def evaluate(self, episodes: int, seed: int) -> Outcomes:
+        outcomes = dict(super().evaluate(episodes, seed))
+        if chosen := [outcomes[f"return_{self._names[agent]}"] for agent in self._scored_agents()]:
+            outcomes[self.config.eval.metric] = np.sum(chosen, axis=0).tolist()
+        return outcomes
+
+    def state_dict(self) -> State:
+        state = super().state_dict()
+        normalizers = [reader.normalizer for reader in self._readers[len(self._members) :]]
+        return {**state, "state_normalizers": [each.state_dict() for each in normalizers if each]}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        for saved in state["state_normalizers"]:
+            assert self._readers[-1].normalizer
+            self._readers[-1].normalizer.load_state_dict(saved)

@@ -1,0 +1,77 @@
+import re
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from corral.control.config import ControlEvalConfig, OffPolicyConfig, ReluModelConfig
+from corral.core.fields import Count, Fraction, NameOrCode, NonNegative, Positive, at_least, between
+from corral.core.schedule import Scheduled
+
+
+def _agents(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) and not isinstance(value, bool) else value
+
+
+Agents = Annotated[bool | tuple[str, ...], BeforeValidator(_agents)]
+
+
+class TeamEvalConfig(ControlEvalConfig):
+    metric: str = "return"  # type: ignore[assignment]
+    """return (the sum), success, length, or chosen agents' or groups' return, as in return_alice+bob."""
+
+    @field_validator("metric")
+    @classmethod
+    def _check_metric(cls, metric: str) -> str:
+        if not re.fullmatch(r"return(_.+)?|success|length", metric):
+            raise ValueError("must be return, success, length, or return_ and agents or groups joined by +")
+        return metric
+
+
+class MADDPGConfig(OffPolicyConfig):
+    """Multi-Agent Deep Deterministic Policy Gradient."""
+
+    fixed_keys: ClassVar[tuple[str, ...]] = (
+        *OffPolicyConfig.fixed_keys,
+        *("critic_input", "share_parameters", "local_critics", "twin_critics"),
+    )
+
+    algorithm: NameOrCode = "maddpg"
+    """maddpg, or your own subclass of MADDPG as file.py:Class."""
+    model: ReluModelConfig = Field(default_factory=ReluModelConfig)
+    eval: TeamEvalConfig = Field(default_factory=TeamEvalConfig)
+    engine: Literal["auto", "torch"] = "auto"
+    """MADDPG runs on torch. On a CPU, auto takes Adam's step as a compiled kernel."""
+    gamma: Fraction = 0.95
+    """The discount of each later step's reward."""
+    normalize_observations: bool = True
+    """Standardise observations by their running mean and variance."""
+    lr: Scheduled = 1e-3
+    """The actors' learning rate: a number, or a schedule such as {start: 1e-3, end: 0}."""
+    critic_lr: Scheduled = 3e-3
+    """The critics' learning rate: a number or a schedule."""
+    updates_per_step: Annotated[Positive, between(0, 1_000)] = 0.05
+    """Updates for each step after the warm-up, on average. A step is one of the whole team."""
+    warmup_steps: Annotated[int, at_least(0)] = 2_000
+    """Steps of random actions before the first update."""
+    tau: Annotated[Positive, between(0, 1)] = 0.01
+    """The share of the way that target networks move towards the learned ones each time."""
+    max_grad_norm: Positive | None = 0.5
+    """Scale longer gradients, of all actors or of all critics, down to this norm; null for no limit."""
+    critic_input: Literal["observations", "state"] = "observations"
+    """What a centralised critic sees beside the actions: all observations, or the env's state()."""
+    share_parameters: Agents = False
+    """Groups whose agents share an actor and a critic, as in [adversary]; true for every group."""
+    local_critics: Agents = False
+    """Agents or groups whose critic sees only their own observation and action; true for all."""
+    twin_critics: bool = False
+    """Give each agent two critics, and take the lower as the target, as in MATD3."""
+    actor_delay: Count = 1
+    """Updates of the critics for each of the actors and the targets. MATD3 uses 2."""
+    noise: Scheduled = 0.2
+    """The deviation with which Box actions explore, where -1 to 1 spans the range: a number or a schedule."""
+    target_noise: NonNegative = 0.0
+    """The deviation added to Box actions in targets. MATD3 uses 0.2."""
+    gumbel_temperature: Positive = 1.0
+    """Of the softmax through which discrete actions get their gradient."""
+    output_penalty: NonNegative = 1e-3
+    """The weight of the actors' squared outputs, which keeps them from saturating."""

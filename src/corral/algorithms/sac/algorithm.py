@@ -1,0 +1,119 @@
+"""Soft Actor-Critic (Haarnoja et al. 2018), with a learned temperature."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor, nn
+
+from corral.algorithms.sac.config import SACConfig
+from corral.control.config import ModelConfig
+from corral.control.engines import control_device
+from corral.control.ensembles import run_together
+from corral.control.envs import Envs
+from corral.control.networks import build_network
+from corral.control.off_policy import OffPolicy
+from corral.control.policy import SquashedPolicy, checked_actions
+from corral.control.replay import Transitions
+from corral.control.trainee import Trainee
+from corral.control.vision import Vision
+from corral.core.log import log
+from corral.core.protocols import Metrics
+
+
+class Prediction(NamedTuple):
+    values: Tensor
+    """[2, batch]: each critic's value of the action that was taken."""
+    targets: Tensor
+    policy_values: Tensor
+    """The lower of the critics' values of a fresh action. Its gradient reaches only the actor."""
+    log_probs: Tensor
+    """Of that action."""
+
+
+class TwinCritics(nn.Module):
+    """They also own the policy's convolutions: trained by the actor too, features tend to collapse."""
+
+    def __init__(self, vision: Vision, action_width: int, model: ModelConfig) -> None:
+        super().__init__()
+        self.vision = vision
+        self.twins = nn.ModuleList(
+            build_network(model, vision.outputs + action_width, 1, 1.0) for _ in range(2)
+        )
+
+    def forward(self, features: Tensor, actions: Tensor) -> Tensor:
+        return torch.stack(run_together(list(self.twins), [torch.cat([features, actions], 1)] * 2))[..., 0]
+
+
+class SAC(OffPolicy):
+    config_class = SACConfig
+    config: SACConfig
+    policy: SquashedPolicy
+
+    def loss(self, batch: Transitions[Tensor], prediction: Prediction) -> Mapping[str, Tensor] | Tensor:
+        """Named terms, whose means are summed and logged. Override this to change what SAC optimises."""
+        return {
+            "critic": batch.weights * (prediction.values - prediction.targets).square(),
+            "actor": self.temperature * prediction.log_probs - prediction.policy_values,
+            "temperature": -self.log_temperature * (prediction.log_probs.detach() + self.target_entropy),
+        }
+
+    @property
+    def temperature(self) -> Tensor:
+        return self.log_temperature.detach().exp()
+
+    def _build(self, envs: Envs) -> None:
+        config = self.config
+        self.policy = SquashedPolicy.for_envs(envs, config)
+        network, self._action_width = self.policy.network, envs.action_codec.width
+        self.target_entropy = -self._action_width if config.target_entropy is None else config.target_entropy
+        device, is_fused = control_device(config, network), config.engine != "torch"
+        log.info(f"Engine: torch on {device}")
+        self.critics = TwinCritics(network.vision, self._action_width, config.model).to(device)
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(config.temperature), device=device))
+        actor = nn.ModuleList([network.to(device).actor, nn.ParameterList([self.log_temperature])])
+        self._critics = Trainee(self.critics, config.max_grad_norm, is_fused)
+        self._actor = Trainee(actor, config.max_grad_norm, is_fused)
+        self._trainees = {"critics": self._critics, "actor": self._actor}
+        self.log_temperature.requires_grad_(config.tune_temperature)
+
+    @torch.no_grad()
+    def _explore(self, observations: ndarray, masks: ndarray, is_warm_up: bool) -> tuple[ndarray, Any]:
+        if is_warm_up:
+            actions = self.rng.uniform(-1, 1, (len(masks), self._action_width)).astype(np.float32)
+        else:
+            features = self.policy.network.vision(self.policy.reader.read(observations))
+            actions = checked_actions(self._sample(features)[0].cpu().numpy())
+        return actions, self.policy.actions.to_env(actions)
+
+    def _gradient(self, arrays: Transitions[ndarray]) -> tuple[dict[str, float], ndarray]:
+        read, vision, target = self.policy.reader.read, self.policy.network.vision, self._critics.target
+        batch = Transitions(*map(self._tensor, arrays))._replace(
+            observations=read(arrays.observations), next_observations=read(arrays.next_observations)
+        )
+        with torch.no_grad():
+            next_actions, next_log_probs = self._sample(vision(batch.next_observations))
+            later = target(target.vision(batch.next_observations), next_actions).amin(0)
+            targets = batch.rewards + batch.discounts * (later - self.temperature * next_log_probs)
+        features = vision(batch.observations)
+        values = self.critics(features, batch.actions)
+        actions, log_probs = self._sample(features.detach())
+        policy_values = self._critics.frozen(features.detach(), actions).amin(0)
+        terms = self.loss(batch, Prediction(values, targets, policy_values, log_probs))
+        metrics = self._backward(terms, q=values, entropy=-log_probs)
+        return metrics, (values.detach() - targets).abs().mean(0).cpu().numpy()
+
+    def _sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        noise = self._tensor(self.policy.actions.noise(self.rng, len(features)))
+        return self.policy.network.distribution(features, features[:, :0]).sample_with_log_prob(noise)
+
+    def _apply(self) -> float:
+        norm = math.hypot(self._critics.step(self.lr), self._actor.step(self.lr))
+        self._critics.move_target(self.config.tau)
+        return norm
+
+    def _settings(self) -> Metrics:
+        return {**super()._settings(), "temperature": self.temperature.item()}

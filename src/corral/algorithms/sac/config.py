@@ -1,0 +1,30 @@
+from typing import ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from corral.control.config import OffPolicyConfig, WideModelConfig
+from corral.core.fields import NameOrCode, Positive
+
+
+class SACConfig(OffPolicyConfig):
+    """Soft Actor-Critic."""
+
+    fixed_keys: ClassVar[tuple[str, ...]] = (*OffPolicyConfig.fixed_keys, "temperature", "tune_temperature")
+
+    algorithm: NameOrCode = "sac"
+    """sac, or your own subclass of SAC as file.py:Class."""
+    model: WideModelConfig = Field(default_factory=WideModelConfig)
+    engine: Literal["auto", "torch"] = "auto"
+    """SAC runs on torch. On a CPU, auto takes Adam's step as a compiled kernel."""
+    temperature: Positive = 1.0
+    """The weight of entropy beside rewards, at first."""
+    tune_temperature: bool = True
+    """Move the temperature so that the policy's entropy meets target_entropy."""
+    target_entropy: float | None = None
+    """For actions scaled to between -1 and 1; null for minus their number of dimensions."""
+
+    @model_validator(mode="after")
+    def _check_target(self) -> Self:
+        if self.target_entropy is not None and not self.tune_temperature:
+            raise ValueError("target_entropy needs tune_temperature=true.")
+        return self

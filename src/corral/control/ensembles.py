@@ -1,0 +1,40 @@
+"""Running several networks at once."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from corral.control.networks import MLP
+
+
+def run_together(networks: Sequence[nn.Module], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Each network's outputs for its own inputs. MLPs of one shape share a batched product for each layer."""
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for index, network in enumerate(networks):
+        groups[network.shape if isinstance(network, MLP) else index].append(index)
+    outputs: dict[int, Tensor] = {}
+    for members in groups.values():
+        if len(members) == 1:
+            outputs[members[0]] = networks[members[0]](inputs[members[0]])
+        else:
+            together = _run_mlps(
+                [networks[index] for index in members], torch.stack([inputs[i] for i in members])
+            )
+            outputs |= zip(members, together.unbind(), strict=True)
+    return [outputs[index] for index in range(len(networks))]
+
+
+def _run_mlps(networks: Sequence[nn.Module], values: Tensor) -> Tensor:
+    mlps = [network for network in networks if isinstance(network, MLP)]
+    values = values.mT  # With rows last, each weight's gradient comes out in the weight's own layout.
+    for depth, layers in enumerate(zip(*(mlp.linears() for mlp in mlps), strict=True)):
+        if depth:
+            values = values.relu_() if mlps[0].relu else values.tanh_()
+        weights, biases = (
+            torch.stack([layer.weight for layer in layers]),
+            torch.stack([layer.bias for layer in layers]),
+        )
+        values = torch.baddbmm(biases[..., None], weights, values)
+    return values.mT

@@ -1,0 +1,38 @@
+"""A network under training, with its optimiser and its target network."""
+
+from typing import Generic
+
+from corral.control.optimizer import FlatAdam, Module, compile_fused_step
+from corral.core.protocols import State
+
+ADAM_EPSILON = 1e-8
+
+
+class Trainee(Generic[Module]):
+    def __init__(self, network: Module, max_norm: float | None, is_fused: bool) -> None:
+        """`is_fused` allows Adam's kernel, if the network is on the CPU."""
+        self.network = network
+        self.optimizer = FlatAdam(network, ADAM_EPSILON, max_norm)
+        self.target_parameters = self.optimizer.parameters.clone()
+        self.target = self.optimizer.mirror(network, self.target_parameters)
+        self.frozen = self.optimizer.mirror(network, self.optimizer.parameters)
+        """The network as it is now, for a gradient to pass through without changing it."""
+        self.step = self.optimizer.step
+        if is_fused and self.target_parameters.is_cpu:
+            compile_fused_step()
+            self.step = self.optimizer.fused_step
+
+    def move_target(self, tau: float) -> None:
+        self.target_parameters.lerp_(self.optimizer.parameters, tau)
+
+    def state_dict(self) -> State:
+        return {
+            "weights": {name: weight.clone() for name, weight in self.network.state_dict().items()},
+            "target": self.target_parameters.clone(),
+            "optimizer": self.optimizer.state_dict(),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self.network.load_state_dict(state["weights"])
+        self.target_parameters.copy_(state["target"])
+        self.optimizer.load_state_dict(state["optimizer"])

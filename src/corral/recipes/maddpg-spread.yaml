@@ -1,0 +1,15 @@
+# Three agents cover three landmarks without colliding (MPE).
+algorithm: maddpg
+env:
+  id: simple_spread_v4
+  num_envs: 16
+stop:
+  steps: 160_000
+eval:
+  every_steps: 20_000
+  episodes: 50
+replay:
+  n_step: 3
+lr: 2e-3
+tau: 0.02
+updates_per_step: 0.1

@@ -1,0 +1,12 @@
+# Swing a pendulum upright (Pendulum-v1), from few steps.
+algorithm: sac
+env:
+  id: Pendulum-v1
+  num_envs: 4
+model:
+  hidden: [64, 64]
+stop:
+  steps: 15_000
+eval:
+  every_steps: 2_500
+lr: 1e-3

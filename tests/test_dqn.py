@@ -1,0 +1,117 @@
+import numpy as np
+import pytest
+import torch
+from helpers import small_replay, toy, weights
+from toys import Masked
+
+import corral
+from corral import DQN, InputError
+from corral.algorithms.dqn import algorithm as dqn_module
+from corral.control.replay import Transitions
+
+OPTIONS = {
+    "default": {},
+    "plain": {"double": False, "model": {"dueling": False, "activation": "tanh"}, "replay": {"n_step": 1}},
+    "prioritized": {
+        "replay": {"prioritized": True},
+        "normalize_observations": True,
+        "model": {"hidden": [9, 5]},
+    },
+    "soft": {"target_every": 1, "tau": 0.3, "max_grad_norm": 0.01, "model": {"hidden": []}},
+}
+
+
+@pytest.mark.parametrize("env", [toy("strict"), toy("Masked")])
+@pytest.mark.parametrize("option", OPTIONS)
+def test_the_engines_agree(env, option):
+    config = small_replay("dqn", env=env, epsilon=0.3, target_every=5, lr=3e-3).replace(**OPTIONS[option])
+    fused, reference = (config.replace(engine=engine).build() for engine in ("fused", "torch"))
+    start = weights(reference.policy)
+    for _ in range(3):
+        got, expected = fused.step(), reference.step()
+        assert (got.pop("engine"), expected.pop("engine")) == ("fused", "torch")
+        for metrics in (got, expected):
+            del metrics["rollout_seconds"], metrics["update_seconds"]
+        assert got == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    assert (weights(reference.policy) - start)[1:].abs().max() > 1e-3
+    torch.testing.assert_close(weights(fused.policy), weights(reference.policy), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("double", "legal", "later"), [(True, [], 10), (False, [], 30), (True, [1, 0, 1], 20)]
+)
+def test_targets_by_hand(double, legal, later, engine):
+    """Dueling outputs (2, 5, 2 | 1) are the values (0, 3, 0). The target's values are (20, 10, 30)."""
+    config = small_replay(
+        "dqn", env=toy("Masked", sizes=[3]), model={"hidden": []}, double=double, engine=engine
+    )
+    dqn = config.build()
+    for network, outputs in ((dqn.policy.network, [2, 5, 2, 1]), (dqn._q.target, [0, -10, 10, 20])):
+        network.head.layers[0].bias.data[:] = torch.tensor(outputs)
+    zeros, masks, column = np.zeros((1, 2), np.float32), np.array([legal], bool), np.ones(1, np.float32)
+    metrics, errors = dqn._gradient(
+        Transitions(zeros, masks, column[None], 2 * column, column / 2, zeros, masks, column / 4)
+    )
+    assert errors == pytest.approx([error := 3 - (2 + later / 2)])
+    assert metrics["loss"] == pytest.approx((abs(error) - 0.5) / 4) and metrics["q"] == 3
+
+
+def test_an_edit_to_the_losss_source_is_noticed(monkeypatch, capsys):
+    monkeypatch.setattr(
+        dqn_module, "huber_loss", lambda values, targets, **_: (values - targets).square() / 2
+    )
+    dqn = small_replay("dqn").build()
+    assert [dqn.step()["engine"] for _ in range(2)] == ["fused", "torch"]
+    assert "the fused kernel's gradient is not that of the loss" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("source", ["info", "observation", "method"])
+@pytest.mark.parametrize("mode", [None, "NEXT_STEP", "SAME_STEP", "DISABLED"])
+def test_masks_are_obeyed_in_exploring_evaluating_and_acting(mode, source):
+    env = toy("masked_vector", mode=mode, source=source) if mode else toy("Masked", source=source)
+    policy = corral.load_policy(corral.train(small_replay("dqn", env=env, epsilon=0.5, eval={"episodes": 3})))
+    game = Masked(source)
+    observation, _ = game.reset(seed=0)
+    (mask,) = game.masks
+    chances = np.exp([policy.log_prob(observation, action, mask=mask) for action in range(6)])
+    assert sorted(chances[mask == 1]) == pytest.approx([0.25, 0.75]) and not chances[mask == 0].any()
+    assert policy.act(observation, mask=mask) == chances.argmax()
+    rng = np.random.default_rng(0)
+    drawn = [policy.act(observation, mask=mask, deterministic=False, rng=rng) for _ in range(150)]
+    np.testing.assert_allclose(np.bincount(drawn, minlength=6) / 150, chances, atol=0.1)
+
+
+def test_one_legal_action_of_2000_stays_finite(engine):
+    run = corral.train(small_replay("dqn", env=toy("Masked", sizes=[2000], legal=1), engine=engine))
+    assert np.isfinite(run.metrics()[-1]["loss"]) and weights(corral.load_policy(run)).isfinite().all()
+
+
+def test_dqn_learns_from_pixels():
+    model = {"convolutions": [[8, 3, 2], [8, 3, 2]], "image_features": 16, "hidden": []}
+    config = small_replay("dqn", env=toy("Spot"), model=model, lr=5e-3, batch_size=32, stop={"steps": 1000})
+    assert corral.evaluate(corral.train(config)).mean > 0.9
+
+
+def test_the_target_network_starts_from_the_policy_that_it_was_given():
+    class Watching(DQN):
+        def loss(self, batch, prediction):
+            assert torch.equal(self._q.target_parameters, self._q.optimizer.parameters) == (
+                self.updates % 5 == 0
+            )
+            return super().loss(batch, prediction)
+
+    corral.train(small_replay("dqn", seed=1), "first")
+    dqn = small_replay("dqn", algorithm=Watching, init_from="first", target_every=5).build()
+    assert torch.equal(weights(dqn.policy), weights(corral.load_policy("first")))
+    assert [dqn.step()["updates"] for _ in range(3)] == [0, 8, 16]
+
+
+def test_epsilon_follows_its_schedule_and_one_key_changes_the_default():
+    dqn = small_replay("dqn", **{"epsilon.steps": 124}).build()
+    assert [dqn.step()["epsilon"] for _ in range(5)][1::3] == pytest.approx([0.525, 0.05])
+
+
+@pytest.mark.parametrize("actions", ["box", "multi_discrete"])
+def test_other_actions_are_refused(actions):
+    with pytest.raises(InputError, match="DQN needs one Discrete action"):
+        small_replay("dqn", env=toy("strict", actions=actions)).build()
