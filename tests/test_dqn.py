@@ -9,33 +9,6 @@ from corral import DQN, InputError
 from corral.algorithms.dqn import algorithm as dqn_module
 from corral.control.replay import Transitions
 
-OPTIONS = {
-    "default": {},
-    "plain": {"double": False, "model": {"dueling": False, "activation": "tanh"}, "replay": {"n_step": 1}},
-    "prioritized": {
-        "replay": {"prioritized": True},
-        "normalize_observations": True,
-        "model": {"hidden": [9, 5]},
-    },
-    "soft": {"target_every": 1, "tau": 0.3, "max_grad_norm": 0.01, "model": {"hidden": []}},
-}
-
-
-@pytest.mark.parametrize("env", [toy("strict"), toy("Masked")])
-@pytest.mark.parametrize("option", OPTIONS)
-def test_the_engines_agree(env, option):
-    config = small_replay("dqn", env=env, epsilon=0.3, target_every=5, lr=3e-3).replace(**OPTIONS[option])
-    fused, reference = (config.replace(engine=engine).build() for engine in ("fused", "torch"))
-    start = weights(reference.policy)
-    for _ in range(3):
-        got, expected = fused.step(), reference.step()
-        assert (got.pop("engine"), expected.pop("engine")) == ("fused", "torch")
-        for metrics in (got, expected):
-            del metrics["rollout_seconds"], metrics["update_seconds"]
-        assert got == pytest.approx(expected, rel=1e-3, abs=1e-5)
-    assert (weights(reference.policy) - start)[1:].abs().max() > 1e-3
-    torch.testing.assert_close(weights(fused.policy), weights(reference.policy), rtol=1e-3, atol=1e-4)
-
 
 @pytest.mark.parametrize(
     ("double", "legal", "later"), [(True, [], 10), (False, [], 30), (True, [1, 0, 1], 20)]

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import python, small, toy, weights
+from helpers import python, small, small_replay, toy, weights
 from toys import ACTION_SPACES, Contrarian, Gated
 
 import corral
@@ -191,3 +191,42 @@ def test_the_callers_thread_count_is_given_back():
 
     small(algorithm=Watching, threads=before + 1).build().step()
     assert set(seen) == {before + 1} and torch.get_num_threads() == before
+
+
+REPLAY_CASES = [
+    ("dqn", {}),
+    ("dqn", {"env": toy("Masked"), "replay": {"prioritized": True}, "model": {"hidden": [9, 5]}}),
+    ("dqn", {"double": False, "model": {"dueling": False, "activation": "tanh"}, "replay": {"n_step": 1}}),
+    ("dqn", {"target_every": 1, "tau": 0.3, "max_grad_norm": 0.01, "normalize_observations": True}),
+    ("sac", {}),
+    ("sac", {"env": toy("Target"), "model": {"hidden": [9, 5], "activation": "tanh"}, "target_entropy": 0.5}),
+    ("sac", {"replay": {"prioritized": True, "n_step": 3}, "normalize_observations": True, "tau": 0.3}),
+    ("sac", {"temperature": 0.3, "tune_temperature": False, "max_grad_norm": 0.1, "model": {"hidden": []}}),
+]
+
+
+@pytest.mark.parametrize(("name", "changes"), REPLAY_CASES)
+def test_learning_from_replay_agrees(name, changes):
+    own = {"epsilon": 0.3, "target_every": 5} if name == "dqn" else {}
+    config = small_replay(name, lr=3e-3, **own).replace(**changes)
+    fused, reference = (config.replace(engine=engine).build() for engine in ("fused", "torch"))
+    start = reference.state_dict()["trainees"]
+    for _ in range(3):
+        got, expected = fused.step(), reference.step()
+        assert (got.pop("engine"), expected.pop("engine")) == ("fused", "torch")
+        for metrics in (got, expected):
+            del metrics["rollout_seconds"], metrics["update_seconds"]
+        assert got == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    for part, expected in reference.state_dict()["trainees"].items():
+        got = fused.state_dict()["trainees"][part]
+        assert not torch.equal(expected["target"], start[part]["target"]) or part == "actor"
+        for key in ("weights", "target"):
+            torch.testing.assert_close(got[key], expected[key], rtol=1e-3, atol=1e-4)
+
+
+def test_sacs_gradients_agree_where_actions_saturate_and_deviations_are_clamped():
+    sac = small_replay("sac", env=toy("Target")).build()
+    sac.step()
+    sac.policy.network.actor.layers[-1].bias.data[:] = torch.tensor([9, 0.5, -30, 3])
+    sac._check_kernel(sac._replay.sample(sac.rng, 16, 1)[1])
+    assert sac.engine == "fused" and sac._actor.optimizer.gradients.any()

@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from helpers import small_replay, toy, weights
 from hypothesis import given
 from hypothesis import strategies as st
@@ -210,7 +211,7 @@ def test_the_two_step_game():
     [
         {"id": "mpe2.simple_adversary_v3:env"},
         {"id": "mpe/simple_speaker_listener-v4", "kwargs": {"continuous_actions": True}},
-        {"id": "mpe2.simple_tag_v4"},
+        {"id": "mpe2:simple_tag_v4"},
         toy("Solo", name="Spot", flip=True),
         toy("Solo", name="Masked", source="observation", sizes=[3, 4]),
         toy("Solo", name="strict", observations="nested", actions="multi_binary"),
@@ -221,6 +222,23 @@ def test_any_env_trains(env):
     row = run.metrics()[-1]
     assert row["updates"] == 16 and np.isfinite(row["loss"])
     assert row["eval_return"] == pytest.approx(sum(row[key] for key in row if key.startswith("eval_return_")))
+
+
+def test_numbered_agents_are_saved_and_a_reward_that_is_not_learned_from_is_pointed_out(capsys):
+    class Numbered(TwoStep):
+        def __init__(self):
+            super().__init__()
+            self.possible_agents = list(np.arange(2))
+            self.observation_space = self.action_space = lambda agent: spaces.Discrete(2)
+
+        def step(self, actions):
+            self.agents = self.agents[1:]
+            return self._for_both(0), self._for_both(1), {}, {}, {}
+
+    with pytest.warns(UserWarning, match="cannot be imported"):
+        run = corral.train(party(env=Numbered))
+    assert corral.load_policy(run).act({1: 0}).keys() == {1}
+    assert "did not act in" in capsys.readouterr().err
 
 
 def test_teams_step_in_workers():

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import small_replay, toy
+from helpers import TOYS, small_replay, toy
 from hypothesis import given
 from hypothesis import strategies as st
 
 import corral
-from corral import CorralError, InputError
+from corral import InputError
 from corral.control.config import EnvConfig, ReplayConfig
 from corral.control.envs import make_envs
 from corral.control.replay import Frames, Replay, buffer
@@ -121,7 +121,7 @@ def test_a_shard_keeps_its_name_only_while_it_is_unchanged(env, monkeypatch):
     assert 2 < len(shards) < len(seen) < 100 * len(shards) / 2
 
 
-def test_checkpoints_share_what_has_not_changed_and_notice_its_damage(monkeypatch):
+def test_checkpoints_share_what_has_not_changed_and_damage_costs_only_its_rows(monkeypatch, capsys):
     monkeypatch.setattr(buffer, "_SHARD_BYTES", 800)
     corral.train(small_replay("dqn", checkpoint={"every_seconds": 0}), "run")
     corral.resume("run", stop={"steps": 128})
@@ -129,18 +129,29 @@ def test_checkpoints_share_what_has_not_changed_and_notice_its_damage(monkeypatc
     links = {shard.stat().st_nlink: shard for shard in shards}
     assert links.keys() == {1, 2, 3}
     links[3].write_bytes(b"rot")
-    with pytest.raises(CorralError, match="Every checkpoint"):
-        corral.resume("run", stop={"steps": 160})
-    assert corral.load_policy("run").act(np.zeros(3)) in range(-2, 3)
+    rows = corral.resume("run", stop={"steps": 160}).metrics()
+    assert "fails its checksum. Going on without" in capsys.readouterr().err
+    assert rows[3]["replay_transitions"] == 128 and 160 - 30 < rows[4]["replay_transitions"] < 160 - 10
+    corral.resume("run", stop={"steps": 192}, env={"kwargs": {"observations": "vector"}})
+    err = capsys.readouterr().err
+    assert "checksum" not in err and "still holds the old one's transitions" in err
+
+
+def test_a_run_on_a_large_vector_env_of_its_own_size_is_evaluated():
+    run = corral.train(
+        small_replay("dqn", env={"id": f"{TOYS}:counters", "kwargs": {"mode": "SAME_STEP", "num_envs": 300}})
+    )
+    assert corral.evaluate(run, episodes=2).mean == (3 + 6) / 2
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"env": {"id": "ALE/Pong-v5"}, "replay": {"size": 10**9}}, r"needs 7,075\.0 GB .* Set replay.size"),
-        ({"replay": {"size": 3}}, "replay.size must be at least 8"),
+        ({"replay": {"prioritized": True, "beta": 5}}, "needs a beta of at most 1"),
+        ({"engine": "fused", "env": toy("Spot")}, "reads no images"),
         ({"replay": {"alpha": 0.9}}, "need replay.prioritized=true"),
-        ({"replay": {"frame_stack": 4}}, "gives no uint8 stack"),
+        ({"replay": {"frame_stack": 4}}, "with a uint8 stack"),
     ],
 )
 def test_a_buffer_that_cannot_work_is_refused_at_the_start(changes, message):

@@ -120,6 +120,11 @@ def test_sac_finds_an_action_inside_uneven_bounds_at_the_entropy_asked_for():
     assert run.metrics()[-1]["entropy"] == pytest.approx(-1, abs=0.3)
 
 
+def test_an_entropy_that_cannot_be_reached_is_refused():
+    with pytest.raises(InputError, match=r"must be below 0\.693"):
+        small_replay("sac", target_entropy=1).build()
+
+
 def test_a_fixed_temperature_stays():
     run = corral.train(small_replay("sac", temperature=0.25, tune_temperature=False, lr=0.1))
     assert run.metrics()[-1]["temperature"] == 0.25

@@ -394,6 +394,10 @@ def boxed(name, **kwargs):
     )
 
 
+def pendulum():
+    return gym.make("Pendulum-v1", max_episode_steps=9)
+
+
 class Gated(torch.nn.Module):
     def __init__(self, inputs, outputs, width=8):
         super().__init__()

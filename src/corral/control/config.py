@@ -19,7 +19,7 @@ from corral.core.fields import (
     at_least,
     between,
 )
-from corral.core.schedule import Scheduled
+from corral.core.schedule import Scheduled, highest
 from corral.core.section import Section
 
 MAX_BATCH = 2**24
@@ -59,6 +59,10 @@ class EnvConfig(Section):
     """Copies of the env that step together, in each worker if there are workers."""
     action_masks: bool = True
     """Obey the env's action masks, if it gives any."""
+
+    def identity(self) -> str:
+        """The same for the same env, wherever its file has moved."""
+        return ascii((references.name_of(self.id), sorted(self.kwargs.items())))
 
 
 class ModelConfig(Section):
@@ -225,6 +229,8 @@ class ReplayConfig(Section):
         defaults = ReplayConfig.model_fields["alpha"].default, ReplayConfig.model_fields["beta"].default
         if not self.prioritized and (self.alpha, self.beta) != defaults:
             raise ValueError("has an alpha or a beta, which need replay.prioritized=true")
+        if highest(self.beta) > 1:
+            raise ValueError("needs a beta of at most 1")
         return self
 
 
@@ -244,11 +250,11 @@ class OffPolicyConfig(ControlConfig):
     """Steps of random actions before the first update."""
     rollout_steps: Count = 1
     """Steps of each env between bursts of updates."""
-    updates_per_step: Annotated[Positive, at_least, between(0, 1_000)] = 1.0
+    updates_per_step: Annotated[Positive, between(0, 1_000)] = 1.0
     """Updates for each step after the warm-up, on average."""
     batch_size: Annotated[int, between(1, 2**20)] = 256
     """Transitions in an update."""
-    tau: Annotated[Positive, at_least, between(0, 1)] = 0.005
+    tau: Annotated[Positive, between(0, 1)] = 0.005
     """The share of the way that target networks move towards the learned ones each time."""
     max_grad_norm: Positive | None = None
     """Scale longer gradients down to this norm; null for no limit."""
@@ -258,7 +264,7 @@ class OffPolicyConfig(ControlConfig):
     def check(self) -> None:
         RunConfig.check(self)
         self.workers.check()
-        self.replace(workers=WorkersConfig(), engine="torch").build().close()
+        self.replace(workers=WorkersConfig()).build().close()
 
     def for_evaluation(self) -> Self:
-        return super().for_evaluation().replace(replay={"size": 1_000})
+        return super().for_evaluation().replace(replay={"size": 1}, warmup_steps=0)

@@ -1,6 +1,6 @@
 """The two engines that run an actor-critic. Both take and return NumPy arrays, and give the same results."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -137,11 +137,11 @@ def why_not_fused(config: ControlConfig, policy: ControlPolicy[Any]) -> str | No
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def edit_of(algorithm: Any, kernel_loss: Callable[..., Any]) -> str | None:
+def edit_of(algorithm: Any, kernel_loss: Callable[..., Any], network: nn.Module) -> str | None:
     """A change to an algorithm that its kernel, which stands for `kernel_loss`, would ignore."""
     if getattr(algorithm.loss, "__func__", None) is not kernel_loss:
         return f"{type(algorithm).__name__} overrides the loss"
-    is_all_trained = all(parameter.requires_grad for parameter in algorithm.policy.network.parameters())
+    is_all_trained = all(parameter.requires_grad for parameter in network.parameters())
     return None if is_all_trained else "some parameters are frozen"
 
 
@@ -153,19 +153,16 @@ def thread_count(config: ControlConfig, network: nn.Module, batch_size: int) -> 
 
 
 def kernel_mismatch(
-    optimizer: FlatAdam,
-    reference: Callable[[], Any],
-    fused: Callable[[], Any],
-    networks: Iterable[nn.Module],
-    others: Sequence[Tensor] = (),
+    optimizer: FlatAdam, module: nn.Module, reference: Callable[[], Any], fused: Callable[[], Any]
 ) -> str | None:
     """Compute one gradient both ways, and object unless they agree to float32 rounding in every layer."""
     reference()
     expected = optimizer.gradients.clone()
     fused()
+    networks = [part for part in module.modules() if isinstance(part, MLP)]
+    others = set(module.parameters()).difference(*(network.parameters() for network in networks))
     tolerances: list[tuple[list[Tensor], float]] = [([parameter], 1e-3) for parameter in others]
     for network in networks:
-        assert isinstance(network, MLP)
         *hidden, last = ([layer.weight, layer.bias] for layer in network.linears())
         # A ReLU unit within rounding of 0 may be on in one engine and off in the other.
         tolerances += [(last, 1e-3), *((layer, 5e-2 if network.relu else 1e-3) for layer in hidden)]
@@ -180,7 +177,8 @@ def _convolution_work(network: nn.Module) -> int:
     return sum(part.multiplications for part in network.modules() if isinstance(part, Vision))
 
 
-def layer_table(network: MLP) -> ndarray:
+def layer_table(network: nn.Module) -> ndarray:
+    assert isinstance(network, MLP)
     rows = [
         (layer.weight.storage_offset(), layer.bias.storage_offset(), layer.in_features, layer.out_features)
         for layer in network.linears()

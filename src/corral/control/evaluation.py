@@ -61,6 +61,6 @@ def _one_episode_each(
             return played
     warn_once(
         f"An evaluation episode was cut off at eval.max_episode_steps={max_steps}. "
-        "If the env has no time limit, give it one: env.kwargs.max_episode_steps=N."
+        "If the env has no time limit, give it one: in Gymnasium, env.kwargs.max_episode_steps=N."
     )
     return played + [envs.episode_so_far(env, None) for env in sorted(waiting)]

@@ -22,11 +22,17 @@ from corral.control.evaluation import evaluate_policy
 from corral.control.replay import Frames, Replay, Transitions
 from corral.control.trainee import Trainee
 from corral.core.errors import InputError
+from corral.core.log import log
 from corral.core.protocols import Metrics, Outcomes, State
 from corral.runtime.algorithm import Algorithm
 from corral.runtime.hardware import limit_threads
 from corral.runtime.seeds import derive_seed
 from corral.runtime.updates import check_finite, total_loss
+
+_MOST_UNSEEN_BYTES = 2**24
+
+Gradient = tuple[dict[str, float], ndarray]
+"""What is known beside it: metrics, and each transition's error."""
 
 
 class OffPolicy(Algorithm):
@@ -55,7 +61,9 @@ class OffPolicy(Algorithm):
             self._replay = Replay(config.replay, config.gamma, *shapes)
             unless_ready.pop_all()
         self._networks = nn.ModuleList(trainee.network for trainee in self._trainees.values())
-        self._owed_updates = 0.0
+        self._owed_updates, self._starts_at_random = 0.0, config.init_from is None
+        if config.stop.steps and config.warmup_steps >= config.stop.steps:
+            log.warning("The run will stop before warmup_steps are over, and so will learn nothing.")
         self._unseen: list[tuple[ndarray, ndarray, ndarray]] = []
         """Observations, masks and validity that the normalisers have yet to take in."""
         self._follow_schedules()
@@ -69,8 +77,8 @@ class OffPolicy(Algorithm):
         """Actions as the buffer stores them, and as the envs take them."""
 
     @abstractmethod
-    def _gradient(self, batch: Transitions[ndarray]) -> tuple[dict[str, float], ndarray]:
-        """Leave the loss's gradient in the parameters. Gives metrics, and each transition's error."""
+    def _gradient(self, batch: Transitions[ndarray]) -> Gradient:
+        """Leave the loss's gradient in the parameters."""
 
     @abstractmethod
     def _apply(self) -> float:
@@ -109,7 +117,7 @@ class OffPolicy(Algorithm):
 
     def _interact(self) -> None:
         config, observations, masks = self.config, self._envs.observations, self._envs.masks
-        is_warm_up = self.steps < config.warmup_steps and not config.init_from
+        is_warm_up = self.steps < config.warmup_steps and self._starts_at_random
         stored, actions = self._explore(observations, masks, is_warm_up)
         step = self._envs.step(actions)
         self._episodes.add(step.episodes)
@@ -118,6 +126,8 @@ class OffPolicy(Algorithm):
         self._replay.add(observations, masks, stored, step, self._is_last(step))
         if config.normalize_observations:
             self._unseen.append((observations, masks, step.valid))
+            if len(self._unseen) * observations.nbytes > _MOST_UNSEEN_BYTES:
+                self._update_normalizers()
         self.steps += (count := int(np.count_nonzero(step.valid)))
         self._owed_updates += min(max(self.steps - config.warmup_steps, 0), count) * config.updates_per_step
 
@@ -165,7 +175,7 @@ class OffPolicy(Algorithm):
         )
         if stated and stated > 1 and not frames:
             raise InputError(
-                f"replay.frame_stack is {stated}, but the env gives no uint8 stack of that many frames."
+                f"replay.frame_stack={stated} needs one agent, with a uint8 stack of that many frames."
             )
         return frames
 
@@ -202,6 +212,8 @@ class OffPolicy(Algorithm):
             "replay": self._replay.state_dict(),
             "episodes": self._episodes.state_dict(),
             "owed_updates": self._owed_updates,
+            "starts_at_random": self._starts_at_random,
+            "env": self.config.env.identity(),
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -212,6 +224,12 @@ class OffPolicy(Algorithm):
         self._replay.load_state_dict(state["replay"])
         self._episodes.load_state_dict(state["episodes"])
         self._owed_updates, self._unseen = state["owed_updates"], []
+        self._starts_at_random = state["starts_at_random"]
+        if state["env"] != self.config.env.identity():
+            log.warning(
+                "The env has changed, and the replay buffer still holds the old one's transitions. "
+                "To go on without them, train a new run with init_from."
+            )
 
     def close(self) -> None:
         self._envs.close()

@@ -218,7 +218,7 @@ class OnPolicy(Algorithm):
         return self._engine
 
     def _edit(self) -> str | None:
-        return edit_of(self, type(self)._kernel_loss)
+        return edit_of(self, type(self)._kernel_loss, self.policy.network)
 
     def _kernel_mismatch(self, batch: Batch[ndarray], size: int) -> str | None:
         """Once, compute a minibatch's gradient in both engines, to catch an edit to the loss's source."""
@@ -233,10 +233,7 @@ class OnPolicy(Algorithm):
             partial(self._torch_gradient, probe, rows),
             partial(self._fused_gradient, probe, rows),
         )
-        network = self.policy.network
-        return kernel_mismatch(
-            self._optimizer, reference, fused, [network.actor, network.critic], [network.log_std]
-        )
+        return kernel_mismatch(self._optimizer, self.policy.network, reference, fused)
 
     # The lifecycle
 

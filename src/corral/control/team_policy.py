@@ -41,10 +41,15 @@ class TeamPolicy:
     ) -> dict[Any, Any]:
         """An action for each agent that has an observation. `mask` is a dict by agent too."""
         masks = self._by_agent(mask or {}, "mask")
-        return {
-            name: self.agents[name].act(own, deterministic=deterministic, mask=masks.get(name), rng=rng)
-            for name, own in self._by_agent(observation, "observation").items()
-        }
+        actions = {}
+        for name, own in self._by_agent(observation, "observation").items():
+            try:
+                actions[name] = self.agents[name].act(
+                    own, deterministic=deterministic, mask=masks.get(name), rng=rng
+                )
+            except InputError as error:
+                raise InputError(f"For {name}: {error} Pass only the agents in env.agents.") from error
+        return actions
 
     def log_prob(
         self,

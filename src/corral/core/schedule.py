@@ -43,6 +43,10 @@ Scheduled = Annotated[
 """A number, or a schedule."""
 
 
+def highest(setting: float | Schedule) -> float:
+    return max(setting.start, setting.end) if isinstance(setting, Schedule) else setting
+
+
 def _stage_branch(value: Any) -> str:
     return "<stages>" if isinstance(value, list | tuple | Mapping) else "<constant>"
 

@@ -1,4 +1,4 @@
-"""The kernel behind `control.optimizer`: gradient clipping and Adam in two passes over memory."""
+"""The kernels behind `control.optimizer` and target networks, each a pass or two over memory."""
 
 import math
 
@@ -34,3 +34,9 @@ def clipped_step(
         squares[i] = square if square > _NEGLIGIBLE else float32(0)
         parameters[i] -= size * mean / (np.sqrt(square) + floor)
     return norm
+
+
+@kernel
+def move_towards(target: ndarray, parameters: ndarray, tau: float) -> None:
+    for i in range(len(target)):
+        target[i] = float32(1 - tau) * target[i] + float32(tau) * parameters[i]

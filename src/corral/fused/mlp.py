@@ -83,6 +83,18 @@ def backward(
 
 
 @kernel
+def backward_to_inputs(
+    parameters: ndarray, layers: ndarray, relu: bool, activations: list[ndarray], upstream: ndarray
+) -> ndarray:
+    """The loss's gradient at the inputs, and at no parameter."""
+    for index in range(len(layers) - 1, -1, -1):
+        upstream = np.dot(upstream, _weight_and_bias(parameters, layers[index])[0])
+        if index > 0:
+            _scale_by_slope(upstream.reshape(upstream.size), activations[index].reshape(upstream.size), relu)
+    return upstream
+
+
+@kernel
 def _activate(values: ndarray, relu: bool) -> None:
     if relu:
         for i in range(len(values)):

@@ -58,24 +58,28 @@ class Checkpoint:
             raise DamagedCheckpoint(path, f"{MANIFEST} cannot be read") from error
 
     def verify(self, parts: Sequence[str] = PARTS) -> None:
-        needed = [f"{part}.{suffix}" for part in parts for suffix in ("json", "safetensors")]
-        shards = [
-            name
-            for name in self.manifest.checksums
-            if Path(name).name == name and name.split(".")[0] in parts
-        ]
-        for name in dict.fromkeys(needed + shards):
-            try:
-                is_intact = files.checksum(self.path / name) == self.manifest.checksums.get(name)
-            except FileNotFoundError:
-                raise DamagedCheckpoint(self.path, f"{name} is missing") from None
-            if not is_intact:
-                raise DamagedCheckpoint(self.path, f"{name} fails its checksum")
+        for name in (f"{part}.{suffix}" for part in parts for suffix in ("json", "safetensors")):
+            if fault := self._fault_of(name):
+                raise DamagedCheckpoint(self.path, fault)
+
+    def _fault_of(self, name: str) -> str | None:
+        try:
+            is_intact = files.checksum(self.path / name) == self.manifest.checksums.get(name)
+        except FileNotFoundError:
+            return f"{name} is missing"
+        return None if is_intact else f"{name} fails its checksum"
+
+    def _is_shard_whole(self, name: str) -> bool:
+        """Other checkpoints share a shard's file, so there is none to fall back on."""
+        if fault := self._fault_of(name):
+            log.warning(f"{DamagedCheckpoint(self.path, fault)} Going on without what that file held.")
+            self.manifest.checksums.pop(name, None)  # The next checkpoint must not link to it.
+        return not fault
 
     def read(self, part: str) -> State:
         from corral.runtime.state import load_state  # Listing checkpoints needs no torch.
 
-        return load_state(self.path / part)
+        return load_state(self.path / part, self._is_shard_whole)
 
     def read_all(self) -> State:
         return {"policy": self.read("policy"), **self.read("training")}

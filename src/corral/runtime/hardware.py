@@ -1,6 +1,5 @@
 """Which device does the maths, and on how many threads."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -46,8 +45,9 @@ def set_threads(count: int) -> None:
 
 def free_memory() -> int:
     """In bytes. A container may allow less than the machine has."""
+    free = psutil.virtual_memory().available
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
-    return min(psutil.virtual_memory().available, int(limit) if limit.isdecimal() else sys.maxsize)
+    return min(free, int(limit) - psutil.Process().memory_info().rss) if limit.isdecimal() else free
 
 
 @cache

@@ -1,7 +1,7 @@
 """Nested state on disk: its tensors in NAME.safetensors, and the rest in NAME.json. Nothing is pickled."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,8 @@ def _save_tensors(tensors: dict[str, torch.Tensor], path: Path, stem: Path) -> N
     path.chmod(stem.with_suffix(".json").stat().st_mode)
 
 
-def load_state(stem: Path) -> State:
+def load_state(stem: Path, is_whole: Callable[[str], bool] = bool) -> State:
+    """A shard whose file is not whole comes back empty."""
     tensors = load_file(stem.with_suffix(".safetensors"))
 
     def attach(node: dict[str, Any]) -> Any:
@@ -52,7 +53,8 @@ def load_state(stem: Path) -> State:
         if "$array" in node:
             return tensors[node["$array"]].numpy()
         if "$shard" in node:
-            arrays = load_file(shard_path(stem, node["$shard"]))
+            file = shard_path(stem, node["$shard"])
+            arrays = load_file(file) if is_whole(file.name) else {}
             return Shard(node["$shard"], {key: tensor.numpy() for key, tensor in arrays.items()})
         return dict(node["$items"]) if "$items" in node else node
 
@@ -78,7 +80,11 @@ def _detach_tensors(value: Any, path: str, tensors: dict[str, torch.Tensor], sha
             for key, item in value.items()
         }
         is_json = all(isinstance(key, str) and not key.startswith("$") for key in items)
-        return items if is_json else {"$items": list(items.items())}
+        return (
+            items
+            if is_json
+            else {"$items": [(_detach_tensors(k, path, tensors, shards), v) for k, v in items.items()]}
+        )
     if isinstance(value, list | tuple):
         return [_detach_tensors(item, f"{path}/{index}", tensors, shards) for index, item in enumerate(value)]
     if isinstance(value, np.generic):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,14 +12,14 @@ from torch.nn.functional import huber_loss
 
 from corral.algorithms.dqn import kernel
 from corral.algorithms.dqn.config import DQNConfig
-from corral.control.engines import control_device, edit_of, kernel_mismatch, layer_table, why_not_fused
+from corral.control.engines import control_device, layer_table
 from corral.control.envs import Envs
+from corral.control.fusable import Fusable
 from corral.control.networks import MLP
-from corral.control.off_policy import OffPolicy
+from corral.control.off_policy import Gradient
 from corral.control.policy import QPolicy
 from corral.control.replay import Transitions
 from corral.control.trainee import Trainee
-from corral.core.log import log
 from corral.core.protocols import Metrics
 
 
@@ -30,7 +29,7 @@ class Prediction(NamedTuple):
     targets: Tensor
 
 
-class DQN(OffPolicy):
+class DQN(Fusable):
     config_class = DQNConfig
     config: DQNConfig
     policy: QPolicy
@@ -47,47 +46,28 @@ class DQN(OffPolicy):
         network = self.policy.network.to(control_device(config, self.policy.network))
         self._q = Trainee(network, config.max_grad_norm, is_fused=config.engine != "torch")
         self._trainees, self._action_width = {"q": self._q}, 1
-        if reason := why_not_fused(config, self.policy) or edit_of(self, DQN._kernel_loss):
-            log.info(f"Engine: torch on {network.device} ({reason})")
-        else:
-            log.info("Engine: fused")
-            self._fuse(envs)
+        self._choose_engine(envs)
 
     def _explore(self, observations: ndarray, masks: ndarray, is_warm_up: bool) -> tuple[ndarray, Any]:
-        reader, options = self.policy.reader, self.policy.actions.outputs
-        draws = self.rng.random((len(masks), 1 + options))
-        is_random = draws[:, 0] < (1 if is_warm_up else self.epsilon)
-        actions = ((1 + draws[:, 1:]) * masks if masks.shape[1] else draws[:, 1:]).argmax(axis=1)
-        if not is_random.all():
-            if self.engine == "fused":
-                best = kernel.best_actions(
-                    self._state[0], *self._shape, reader.normalize(observations), masks
-                )
-            else:
-                with torch.no_grad():
-                    values = self._q.network.values(self._q.network.vision(reader.read(observations)))
-                best = _best(values, self._tensor(masks))[:, 0].cpu().numpy()
-            actions = np.where(is_random, actions, best)
-        return actions[:, None], self.policy.actions.to_env(actions[:, None])
+        reader = self.policy.reader
+        if self.engine == "fused":
+            actions = kernel.best_actions(
+                self._arrays[0], *self._shape, reader.normalize(observations), masks
+            )
+        elif is_warm_up:
+            actions = np.zeros((len(masks), 1), np.float32)
+        else:
+            with torch.no_grad():
+                values = self._q.network.values(self._q.network.vision(reader.read(observations)))
+            actions = _best(values, self._tensor(masks)).float().cpu().numpy()
+        envs = (self.rng.random(len(masks)) < (1 if is_warm_up else self.epsilon)).nonzero()[0]
+        if len(envs):
+            draws = 1 + self.rng.random((len(envs), self.policy.actions.outputs))
+            actions[envs, 0] = (draws * masks[envs] if masks.size else draws).argmax(axis=1)
+        return actions, self.policy.actions.to_env(actions)
 
-    def _gradient(self, batch: Transitions[ndarray]) -> tuple[dict[str, float], ndarray]:
-        normalize, next_masks = self.policy.reader.normalize, batch.next_masks
-        if next_masks.size:  # A final state may allow nothing. Its value counts only after a time limit.
-            next_masks = next_masks | ~next_masks.any(axis=1, keepdims=True)
-        batch = batch._replace(
-            observations=normalize(batch.observations),
-            next_observations=normalize(batch.next_observations),
-            next_masks=next_masks,
-        )
-        if self.engine == "fused" and not self._is_kernel_checked:
-            self._check_kernel(batch)
-        return self._fused_gradient(batch) if self.engine == "fused" else self._torch_gradient(batch)
-
-    def _torch_gradient(self, arrays: Transitions[ndarray]) -> tuple[dict[str, float], ndarray]:
-        network, target, inputs = self._q.network, self._q.target, self.policy.reader.inputs
-        batch = Transitions(*map(self._tensor, arrays))._replace(
-            observations=inputs(arrays.observations), next_observations=inputs(arrays.next_observations)
-        )
+    def _torch_gradient(self, batch: Transitions[Tensor]) -> Gradient:
+        network, target = self._q.network, self._q.target
         with torch.no_grad():
             later = target.values(target.vision(batch.next_observations))
             choosing = (
@@ -114,45 +94,15 @@ class DQN(OffPolicy):
         self.policy.network.epsilon.fill_(self.epsilon)  # The policy samples as training last did.
         return {**super()._settings(), "epsilon": self.epsilon}
 
-    # The fused engine
-
-    def _fuse(self, envs: Envs) -> None:
+    def _prepare_kernels(self) -> None:
         network = self.policy.network
         assert isinstance(network.head, MLP)
-        self.engine, self._is_kernel_checked = "fused", False
-        self._state, self._target = self._q.optimizer.state.numpy(), self._q.target_parameters.numpy()
+        self._arrays = self._q.arrays()
         self._shape = layer_table(network.head), network.head.relu, network.dueling
-        # Calls on no rows, so that compiling is not counted as training time.
-        observations, masks, column = envs.observations[:0], envs.masks[:0], np.zeros(0, np.float32)
-        kernel.best_actions(self._state[0], *self._shape, observations, masks)
-        self._fused_gradient(
-            Transitions(
-                observations, masks, column.reshape(0, 1), column, column, observations, masks, column
-            )
-        )
 
-    def _fused_gradient(self, batch: Transitions[ndarray]) -> tuple[dict[str, float], ndarray]:
-        values, errors = kernel.gradient(
-            self._state, self._target, *self._shape, tuple(batch), self.config.double
-        )
+    def _fused_gradient(self, batch: Transitions[ndarray]) -> Gradient:
+        values, errors = kernel.gradient(self._arrays, *self._shape, tuple(batch), self.config.double)
         return dict(zip(kernel.METRICS, values, strict=True)), errors
-
-    def _check_kernel(self, batch: Transitions[ndarray]) -> None:
-        """Once, to catch an edit to the loss's source. Jitter brings in uneven weights and large errors."""
-        self._is_kernel_checked = True
-        jitter = np.random.default_rng(0).random((2, len(batch.weights)), np.float32)
-        probe = batch._replace(rewards=4 * jitter[0] - 2, weights=jitter[1])
-        reference, fused = partial(self._torch_gradient, probe), partial(self._fused_gradient, probe)
-        self._leave_fused_if(kernel_mismatch(self._q.optimizer, reference, fused, [self.policy.network.head]))
-
-    def _review(self) -> None:
-        super()._review()
-        self._leave_fused_if(edit_of(self, DQN._kernel_loss))
-
-    def _leave_fused_if(self, reason: str | None) -> None:
-        if reason and self.engine == "fused":
-            log.warning(f"Engine: torch from here on ({reason})")
-            self.engine = "torch"
 
 
 def _best(values: Tensor, masks: Tensor) -> Tensor:

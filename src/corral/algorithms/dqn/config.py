@@ -4,7 +4,7 @@ from pydantic import Field, field_validator, model_validator
 
 from corral.control.config import OffPolicyConfig, QNetworkConfig, ReplayConfig
 from corral.core.fields import Count, NameOrCode, Positive, between
-from corral.core.schedule import Schedule, Scheduled
+from corral.core.schedule import Scheduled, highest
 
 _EPSILON: Any = {"start": 1.0, "end": 0.05, "steps": 20_000}
 
@@ -48,7 +48,6 @@ class DQNConfig(OffPolicyConfig):
 
     @model_validator(mode="after")
     def _check_epsilon(self) -> Self:
-        epsilon = self.epsilon
-        if (max(epsilon.start, epsilon.end) if isinstance(epsilon, Schedule) else epsilon) > 1:
+        if highest(self.epsilon) > 1:
             raise ValueError("epsilon is a probability, so it must be at most 1.")
         return self

@@ -19,28 +19,27 @@ def best_actions(
 @kernel
 def _best(outputs: ndarray, dueling: bool, masks: ndarray) -> ndarray:
     """The legal action of the highest value. Dueling adds the same to every action, so it can be left out."""
-    best = np.zeros(len(outputs), np.int64)
+    best = np.zeros((len(outputs), 1), float32)
     for row in range(len(outputs)):
         highest = -np.inf
         for action in range(outputs.shape[1] - dueling):
             if outputs[row, action] > highest and (masks.shape[1] == 0 or masks[row, action]):
-                best[row], highest = action, outputs[row, action]
+                best[row, 0], highest = action, outputs[row, action]
     return best
 
 
 @kernel
 def gradient(
-    state: ndarray,
-    target: ndarray,
+    network: tuple[ndarray, ...],
     layers: ndarray,
     relu: bool,
     dueling: bool,
     batch: tuple[ndarray, ...],
     double: bool,
 ) -> tuple[tuple[float, ...], ndarray]:
-    """Write the gradient of the mean loss into `state`, which is Adam's. Gives `METRICS`, and the errors."""
+    """Write the gradient of the mean loss into the network. Gives `METRICS`, and the errors."""
     observations, _, actions, rewards, discounts, next_observations, next_masks, weights = batch
-    parameters, gradients = state[0], state[1]
+    parameters, gradients, target = network
     later = mlp.forward(target, layers, relu, next_observations)[-1]
     choosing = mlp.forward(parameters, layers, relu, next_observations)[-1] if double else later
     next_actions = _best(choosing, dueling, next_masks)
@@ -51,7 +50,7 @@ def gradient(
     for row in range(len(outputs)):
         action = int(actions[row, 0])
         value = _value(outputs, row, action, dueling)
-        error = value - rewards[row] - discounts[row] * _value(later, row, next_actions[row], dueling)
+        error = value - rewards[row] - discounts[row] * _value(later, row, int(next_actions[row, 0]), dueling)
         errors[row] = error
         loss += weights[row] * (abs(error) - 0.5 if abs(error) > 1 else 0.5 * error * error)
         total += value

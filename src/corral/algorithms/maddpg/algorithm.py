@@ -21,7 +21,7 @@ from corral.control.envs.make_team import make_teams
 from corral.control.envs.team import TeamEnvs
 from corral.control.episodes import EpisodeStatistics
 from corral.control.networks import given
-from corral.control.off_policy import OffPolicy
+from corral.control.off_policy import Gradient, OffPolicy
 from corral.control.policy import AgentPolicy, checked_actions
 from corral.control.reader import Reader
 from corral.control.replay import Transitions
@@ -124,7 +124,7 @@ class MADDPG(OffPolicy):
             actions.append(member.actions.to_env(rows.cpu().numpy()))
         return torch.cat(stored, 1).cpu().numpy(), self._team.to_envs(actions, masks)
 
-    def _gradient(self, arrays: Transitions[ndarray]) -> tuple[dict[str, float], ndarray]:
+    def _gradient(self, arrays: Transitions[ndarray]) -> Gradient:
         count, flags = len(self._members), self._team.flags(arrays.masks)
         rewards, targets = self._tensor(arrays.rewards).T, self._targets(arrays)
         seen = None if flags.present.all() else self._tensor(flags.present)[None]

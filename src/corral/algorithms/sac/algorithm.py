@@ -9,18 +9,20 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
+from corral.algorithms.sac import kernel
 from corral.algorithms.sac.config import SACConfig
 from corral.control.config import ModelConfig
-from corral.control.engines import control_device
+from corral.control.engines import control_device, layer_table
 from corral.control.ensembles import run_together
 from corral.control.envs import Envs
+from corral.control.fusable import Fusable
 from corral.control.networks import build_network
-from corral.control.off_policy import OffPolicy
+from corral.control.off_policy import Gradient
 from corral.control.policy import SquashedPolicy, checked_actions
 from corral.control.replay import Transitions
 from corral.control.trainee import Trainee
 from corral.control.vision import Vision
-from corral.core.log import log
+from corral.core.errors import InputError
 from corral.core.protocols import Metrics
 
 
@@ -48,7 +50,7 @@ class TwinCritics(nn.Module):
         return torch.stack(run_together(list(self.twins), [torch.cat([features, actions], 1)] * 2))[..., 0]
 
 
-class SAC(OffPolicy):
+class SAC(Fusable):
     config_class = SACConfig
     config: SACConfig
     policy: SquashedPolicy
@@ -61,6 +63,8 @@ class SAC(OffPolicy):
             "temperature": -self.log_temperature * (prediction.log_probs.detach() + self.target_entropy),
         }
 
+    _kernel_loss = loss
+
     @property
     def temperature(self) -> Tensor:
         return self.log_temperature.detach().exp()
@@ -70,8 +74,11 @@ class SAC(OffPolicy):
         self.policy = SquashedPolicy.for_envs(envs, config)
         network, self._action_width = self.policy.network, envs.action_codec.width
         self.target_entropy = -self._action_width if config.target_entropy is None else config.target_entropy
+        if self.target_entropy >= (most := self._action_width * math.log(2)):
+            raise InputError(
+                f"target_entropy must be below {most:.3g}, that of uniform actions. It is usually negative."
+            )
         device, is_fused = control_device(config, network), config.engine != "torch"
-        log.info(f"Engine: torch on {device}")
         self.critics = TwinCritics(network.vision, self._action_width, config.model).to(device)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(config.temperature), device=device))
         actor = nn.ModuleList([network.to(device).actor, nn.ParameterList([self.log_temperature])])
@@ -79,21 +86,21 @@ class SAC(OffPolicy):
         self._actor = Trainee(actor, config.max_grad_norm, is_fused)
         self._trainees = {"critics": self._critics, "actor": self._actor}
         self.log_temperature.requires_grad_(config.tune_temperature)
+        self._choose_engine(envs, self.critics)
 
-    @torch.no_grad()
     def _explore(self, observations: ndarray, masks: ndarray, is_warm_up: bool) -> tuple[ndarray, Any]:
+        reader = self.policy.reader
         if is_warm_up:
             actions = self.rng.uniform(-1, 1, (len(masks), self._action_width)).astype(np.float32)
+        elif self.engine == "fused":
+            actions, _ = self._fused_sample(reader.normalize(observations))
         else:
-            features = self.policy.network.vision(self.policy.reader.read(observations))
-            actions = checked_actions(self._sample(features)[0].cpu().numpy())
-        return actions, self.policy.actions.to_env(actions)
+            with torch.no_grad():
+                actions = self._sample(self.policy.network.vision(reader.read(observations)))[0].cpu().numpy()
+        return actions, self.policy.actions.to_env(checked_actions(actions))
 
-    def _gradient(self, arrays: Transitions[ndarray]) -> tuple[dict[str, float], ndarray]:
-        read, vision, target = self.policy.reader.read, self.policy.network.vision, self._critics.target
-        batch = Transitions(*map(self._tensor, arrays))._replace(
-            observations=read(arrays.observations), next_observations=read(arrays.next_observations)
-        )
+    def _torch_gradient(self, batch: Transitions[Tensor]) -> Gradient:
+        vision, target = self.policy.network.vision, self._critics.target
         with torch.no_grad():
             next_actions, next_log_probs = self._sample(vision(batch.next_observations))
             later = target(target.vision(batch.next_observations), next_actions).amin(0)
@@ -117,3 +124,30 @@ class SAC(OffPolicy):
 
     def _settings(self) -> Metrics:
         return {**super()._settings(), "temperature": self.temperature.item()}
+
+    # The fused engine
+
+    def _prepare_kernels(self) -> None:
+        self._relu = self.config.model.activation == "relu"
+        self._fused_actor = *self._actor.arrays()[:2], layer_table(self.policy.network.actor)
+        self._fused_critics = *self._critics.arrays(), np.stack(list(map(layer_table, self.critics.twins)))
+
+    def _fused_sample(self, observations: ndarray) -> tuple[ndarray, ndarray]:
+        parameters, _, layers = self._fused_actor
+        noise = self.policy.actions.noise(self.rng, len(observations))
+        return kernel.act(parameters, layers, self._relu, observations, noise)
+
+    def _fused_gradient(self, batch: Transitions[ndarray]) -> Gradient:
+        (parameters, gradients, _), at = self._fused_actor, self.log_temperature.storage_offset()
+        critics, temperature = self._fused_critics, math.exp(parameters[at])
+        next_actions, next_log_probs = self._fused_sample(batch.next_observations)
+        critic_loss, q, errors = kernel.critics_gradient(
+            critics, self._relu, tuple(batch), next_actions, -temperature * next_log_probs
+        )
+        noise = self.policy.actions.noise(self.rng, len(errors))
+        actor_loss, entropy = kernel.actor_gradient(
+            self._fused_actor, critics, self._relu, batch.observations, noise, temperature
+        )
+        gradients[at] = (entropy - self.target_entropy) * self.log_temperature.requires_grad
+        terms = critic_loss, actor_loss, float(parameters[at]) * (entropy - self.target_entropy)
+        return dict(zip(kernel.METRICS, (*terms, sum(terms), q, entropy), strict=True)), errors

@@ -1,4 +1,4 @@
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -14,8 +14,6 @@ class SACConfig(OffPolicyConfig):
     algorithm: NameOrCode = "sac"
     """sac, or your own subclass of SAC as file.py:Class."""
     model: WideModelConfig = Field(default_factory=WideModelConfig)
-    engine: Literal["auto", "torch"] = "auto"
-    """SAC runs on torch. On a CPU, auto takes Adam's step as a compiled kernel."""
     temperature: Positive = 1.0
     """The weight of entropy beside rewards, at first."""
     tune_temperature: bool = True

@@ -112,9 +112,9 @@ def _registered(config: EnvConfig, count: int) -> Callable[[], Any]:
     if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
         require_extra("mujoco", module="mujoco", needed_by=spec.id)
         _quieten_mujoco()
-    # An env's own batched version steps all its copies in one call, but cannot lift its time limit.
+    # An env's own batched version steps many copies faster, but cannot lift its time limit.
     has_limit = config.kwargs.get("max_episode_steps", 1) not in (None, -1)
-    if spec.vector_entry_point and has_limit and not spec.additional_wrappers:
+    if spec.vector_entry_point and count > 1 and has_limit and not spec.additional_wrappers:
         return partial(gymnasium.make_vec, spec, count, **config.kwargs)
     return partial(gymnasium.make, spec, **config.kwargs)
 
@@ -128,7 +128,8 @@ def _find_spec(env_id: str) -> EnvSpec:
     if name not in gymnasium.registry:
         raise InputError(
             f"Unknown env '{name}'.{suggest(name, gymnasium.registry)} Write an env that another package "
-            "registers as package:Name-v0, and a factory as file.py:function."
+            "registers as package:Name-v0, and a factory as file.py:function. "
+            "For a PettingZoo env, use maddpg."
         )
     return gymnasium.registry[name]
 

@@ -4,6 +4,7 @@ import importlib.util
 import re
 from collections.abc import Callable
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import pettingzoo
@@ -19,11 +20,9 @@ from corral.core.errors import InputError, suggest
 
 def make_teams(config: EnvConfig, count: int, seed: int, *, with_state: bool) -> TeamEnvs:
     """`count` envs, reset."""
-    make = (
-        references.resolve(config.id, "env.id")
-        if references.is_code(config.id)
-        else _registered(str(config.id))
-    )
+    # mpe2:simple_tag_v4 looks like a factory, but names a module.
+    is_factory = references.is_code(config.id) and not re.match(r"(mpe2|pettingzoo\.\w+):", str(config.id))
+    make = references.resolve(config.id, "env.id") if is_factory else _registered(str(config.id))
 
     def build() -> TeamEnvs:
         envs = [_parallel(make(**config.kwargs)) for _ in range(count)]
@@ -49,6 +48,10 @@ def _parallel(env: Any) -> Any:
         )
     if not getattr(env, "possible_agents", None):
         raise InputError("The env must list every agent that can appear in possible_agents.")
+    if odd := [name for name in env.possible_agents if not isinstance(name, str | Integral)]:
+        raise InputError(
+            f"An agent's name must be text or a whole number, to be saved. {odd[0]!r} is neither."
+        )
     return env
 
 

@@ -11,7 +11,8 @@ from corral.control.actions import DiscreteActions, action_codec
 from corral.control.envs.agents import Agent, TeamLayout
 from corral.control.envs.base import MASK_KEY, SUCCESS_KEYS, Episode, LocalEnvs, Step, check_finite
 from corral.control.observations import ObservationCodec
-from corral.core.errors import CorralError, InputError
+from corral.core.errors import CorralError, InputError, describe
+from corral.core.log import warn_once
 
 
 class TeamEnvs(LocalEnvs):
@@ -44,6 +45,11 @@ class TeamEnvs(LocalEnvs):
             observations, rewards, terminations, truncations, infos = env.step(dict(actions[index]))
             for name, reward in rewards.items():
                 step.rewards[index, self._place(name)] = np.asarray(reward).item()
+                if reward and name not in actions[index]:
+                    warn_once(
+                        "The env pays an agent for a step that it did not act in. That counts in its return, "
+                        "but is not learned from: pay it while it is present, or keep it in env.agents."
+                    )
             staying = {name for name in env.agents if not (terminations.get(name) or truncations.get(name))}
             cut_off = {
                 name
@@ -100,8 +106,10 @@ class TeamEnvs(LocalEnvs):
             return TeamLayout(agents, None)
         try:
             state = env.state()
-        except NotImplementedError:
-            raise InputError("The env has no state(). Set critic_input=observations.") from None
+        except Exception as error:
+            raise InputError(
+                f"The env has no state() that works ({describe(error)}). Set critic_input=observations."
+            ) from error
         space = getattr(env, "state_space", None) or spaces.Box(-np.inf, np.inf, np.shape(state))
         return TeamLayout(agents, ObservationCodec(space))
 

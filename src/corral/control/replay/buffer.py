@@ -9,6 +9,7 @@ from numpy import ndarray
 from corral.control.batches import Array
 from corral.control.config import ReplayConfig
 from corral.control.envs import Step
+from corral.control.replay import kernels
 from corral.control.replay.frames import Frames
 from corral.control.replay.priorities import SumTree
 from corral.core.errors import InputError
@@ -53,18 +54,16 @@ class Replay:
     ) -> None:
         self._config, self._gamma, self._frames = config, gamma, frames
         self._envs, self._depth = envs, frames.depth if frames else 1
-        self._length = math.ceil(config.size / self._envs)
+        self._length = max(
+            math.ceil(config.size / self._envs), 4 * self._depth
+        )  # Room for a whole transition.
         self._size = self._length * self._envs
-        if self._length < 4 * self._depth:
-            raise InputError(
-                f"replay.size must be at least {4 * self._depth * self._envs:,} for {self._envs} envs."
-            )
         examples = {
             "observations": self._stored(example.next_observations),
             "masks": example.next_masks,
             "actions": np.zeros((1, action_width), np.float32),
-            "rewards": example.rewards.astype(np.float32),
-            "terminated": example.terminated,
+            "rewards": example.rewards.reshape(len(example.valid), -1).astype(np.float32),
+            "terminated": example.terminated.reshape(len(example.valid), -1),
             "is_last": np.zeros(1, bool),
             "successor": np.zeros(1, np.int64),
         }
@@ -77,6 +76,14 @@ class Replay:
         """The row that holds what each env now observes, if there is one."""
         self._priorities = SumTree(self._size) if config.prioritized else None
         self._top_priority = 1.0
+        self._reward_shape = example.rewards.shape[1:]
+        self._successors = np.zeros(self._envs, np.int64)
+        observations, masks, *others = self._columns.values()
+        self._ring = observations, masks, self._is_transition, self._written
+        self._links = *others, self._is_transition
+        # Calls that change nothing, so that compiling is not counted as training time.
+        self.add(example.next_observations, example.next_masks, examples["actions"], example, example.ended)
+        kernels.follow(self._links, np.zeros(0, np.int64), 1, 1.0)
 
     def __len__(self) -> int:
         return int(np.count_nonzero(self._is_transition))
@@ -85,24 +92,25 @@ class Replay:
         self, observations: ndarray, masks: ndarray, actions: ndarray, step: Step, is_last: ndarray
     ) -> None:
         """A step of every env. No sum of rewards goes on past a transition that `is_last`."""
-        envs, columns = step.valid.nonzero()[0], self._columns
-        rows = self._newest[envs]
-        if (is_new := rows < 0).any():
-            rows[is_new] = self._write_whole(envs[is_new], observations, masks)
-        successors = rows
-        if self._frames and len(envs):
-            fits = self._frames.are_shifted(observations[envs], step.next_observations[envs])
-            self._write_history(envs[~fits], step.next_observations)
-        if len(envs):
-            successors = self._write(envs, self._stored(step.next_observations[envs]), step.next_masks[envs])
-        columns["actions"][rows] = actions[envs]
-        columns["rewards"][rows] = step.rewards[envs]
-        columns["terminated"][rows] = step.terminated[envs]
-        columns["is_last"][rows] = is_last[envs]
-        columns["successor"][rows] = successors
-        self._mark(rows, True)
-        self._newest[:] = -1
-        self._newest[envs] = np.where(step.ended[envs], -1, successors)
+        valid, count = step.valid, len(step.valid)
+        is_new = valid & (self._newest[:count] < 0)
+        if is_new.any():
+            self._write_history(is_new, observations, masks)
+            self._write(is_new, self._stored(observations), masks, self._newest)
+        if self._frames:
+            is_shifted = self._frames.are_shifted(observations, step.next_observations)
+            self._write_history(valid & ~is_shifted, step.next_observations, masks)
+        self._write(valid, self._stored(step.next_observations), step.next_masks, self._successors)
+        if self._priorities:
+            self._priorities.set(self._newest[:count][valid], self._top_priority)
+        outcome = (
+            step.rewards.reshape(count, -1),
+            step.terminated.reshape(count, -1),
+            is_last,
+            step.ended,
+            valid,
+        )
+        kernels.link(self._links, (actions, *outcome), self._newest, self._successors)
 
     def sample(
         self, rng: np.random.Generator, count: int, beta: float
@@ -121,17 +129,12 @@ class Replay:
         return rows, self.transitions(rows, weights)
 
     def transitions(self, rows: ndarray, weights: ndarray) -> Transitions[ndarray]:
-        columns, last = self._columns, rows
-        rewards, discounts = columns["rewards"][rows], np.full(len(rows), self._gamma, np.float32)
-        for _ in range(self._config.n_step - 1):
-            later = columns["successor"][last]
-            goes_on = self._is_transition[later] & ~columns["is_last"][last]
-            rewards += (columns["rewards"][later].T * (discounts * goes_on)).T
-            discounts[goes_on] *= self._gamma
-            last = np.where(goes_on, later, last)
-        discounts = np.ascontiguousarray((~columns["terminated"][last].T * discounts).T)
-        now, then = self._observed(rows), self._observed(columns["successor"][last])
-        return Transitions(*now, columns["actions"][rows], rewards, discounts, *then, weights)
+        *sums, reached = kernels.follow(self._links, rows, self._config.n_step, self._gamma)
+        rewards, discounts = (table.reshape(len(rows), *self._reward_shape) for table in sums)
+        actions = self._columns["actions"].take(rows, axis=0)
+        return Transitions(
+            *self._observed(rows), actions, rewards, discounts, *self._observed(reached), weights
+        )
 
     def prioritize(self, rows: ndarray, errors: ndarray) -> None:
         if self._priorities:
@@ -145,6 +148,7 @@ class Replay:
         starts = range(0, min(int(self._written.max()), self._length), positions)
         return {
             "shards": [self._shard(start, min(start + positions, self._length)) for start in starts],
+            "shard_rows": positions * self._envs,
             "is_transition": np.packbits(self._is_transition),
             "written": self._written.copy(),
             "priorities": self._priorities.leaves[self._is_transition.nonzero()]
@@ -154,20 +158,25 @@ class Replay:
         }
 
     def load_state_dict(self, state: State) -> None:
-        start = 0
-        for shard in state["shards"]:
-            span = slice(start, start := start + len(shard["successor"]))
-            for name, column in self._columns.items():
-                if shard[name].shape[1:] != column.shape[1:] or len(state["written"]) != self._envs:
-                    raise InputError(f"The saved replay buffer does not fit this env: its {name} differ.")
-                column[span] = shard[name]
+        if len(state["written"]) != self._envs:
+            raise InputError(
+                f"The saved replay buffer is for {len(state['written'])} envs, not {self._envs}."
+            )
         self._is_transition[:] = np.unpackbits(state["is_transition"], count=self._size)
-        self._written[:], self._top_priority = state["written"], state["top_priority"]
-        self._newest[:] = -1
         if self._priorities:
             priorities = np.zeros(self._size)
             priorities[self._is_transition] = state["priorities"]
             self._priorities.set_all(priorities)
+        for start, shard in zip(range(0, self._size, state["shard_rows"]), state["shards"], strict=False):
+            for name, column in self._columns.items() if shard else ():
+                if shard[name].shape[1:] != column.shape[1:]:
+                    raise InputError(f"The saved replay buffer does not fit this env: its {name} differ.")
+                column[start : start + len(shard[name])] = shard[name]
+            if not shard:  # It was damaged. Transitions nearby need its frames, or lead into it.
+                reach = self._depth * self._envs
+                self._drop(np.arange(start - reach, start + state["shard_rows"] + reach) % self._size)
+        self._written[:], self._top_priority = state["written"], state["top_priority"]
+        self._newest[:] = -1
 
     def _shard(self, start: int, stop: int) -> Shard:
         """Named by how often its rows were written, or the row after them, which completes a transition."""
@@ -191,32 +200,26 @@ class Replay:
             return stored.take(rows, axis=0), masks
         return self._frames.join(stored[self._along_ring(rows, np.arange(1 - self._depth, 1))]), masks
 
-    def _write_whole(self, envs: ndarray, observations: ndarray, masks: ndarray) -> ndarray:
-        self._write_history(envs, observations)
-        return self._write(envs, self._stored(observations[envs]), masks[envs])
-
-    def _write_history(self, envs: ndarray, observations: ndarray) -> None:
+    def _write_history(self, wanted: ndarray, observations: ndarray, masks: ndarray) -> None:
         """The older frames of stacks that do not go on from the row before."""
-        if self._frames and len(envs):
+        if self._frames and wanted.any():
             for frame in range(self._depth - 1):
-                self._write(envs, self._frames.take(observations[envs], frame), True)
+                self._write(wanted, self._frames.take(observations, frame), masks, self._successors)
 
-    def _write(self, envs: ndarray, stored: ndarray, masks: ndarray | bool) -> ndarray:
-        rows = self._written[envs] % self._length * self._envs + envs
-        self._written[envs] += 1
-        self._columns["observations"][rows] = stored
-        self._columns["masks"][rows] = masks
-        # The oldest rows go too, if their stacks reached back to this one.
-        self._mark(self._along_ring(rows, np.arange(self._depth)).ravel() if self._frames else rows, False)
-        return rows
+    def _write(self, wanted: ndarray, stored: ndarray, masks: ndarray, rows: ndarray) -> None:
+        kernels.write(self._ring, self._depth, wanted, stored, masks, rows)
+        if self._priorities:
+            self._priorities.set(
+                self._along_ring(rows[: len(wanted)][wanted], np.arange(self._depth)).ravel(), 0.0
+            )
 
     def _along_ring(self, rows: ndarray, offsets: ndarray) -> ndarray:
         return (rows + offsets[:, None] * self._envs) % self._size
 
-    def _mark(self, rows: ndarray, is_transition: bool) -> None:
-        self._is_transition[rows] = is_transition
+    def _drop(self, rows: ndarray) -> None:
+        self._is_transition[rows] = False
         if self._priorities:
-            self._priorities.set(rows, self._top_priority * is_transition)
+            self._priorities.set(rows, 0.0)
 
 
 def _check_fits(rows: int, row_bytes: int) -> None:
