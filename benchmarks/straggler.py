@@ -35,7 +35,8 @@ def main() -> None:
         env = {"id": Straggling, "kwargs": {"order": str(order)}}
         config = corral.load_config("a3c-cartpole", env=env, lr=1e-3, stop={"steps": None})
         with closing(config.build()) as a3c:
-            last = max(psutil.Process().children(), key=psutil.Process.create_time)
+            workers = [child for child in psutil.Process().children() if child.name() != "sh"]
+            last = max(workers, key=lambda child: (child.create_time(), child.pid))
             even, uneven = [], []
             for _ in range(ROUNDS):
                 slow_down(0, 0)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -19,22 +20,17 @@ def run_together(networks: Sequence[nn.Module], inputs: Sequence[Tensor]) -> lis
         if len(members) == 1:
             outputs[members[0]] = networks[members[0]](inputs[members[0]])
         else:
-            together = _run_mlps(
-                [networks[index] for index in members], torch.stack([inputs[i] for i in members])
-            )
+            mlps = cast(list[MLP], [networks[index] for index in members])
+            together = _run_mlps(mlps, torch.stack([inputs[index] for index in members]))
             outputs |= zip(members, together.unbind(), strict=True)
     return [outputs[index] for index in range(len(networks))]
 
 
-def _run_mlps(networks: Sequence[nn.Module], values: Tensor) -> Tensor:
-    mlps = [network for network in networks if isinstance(network, MLP)]
+def _run_mlps(mlps: Sequence[MLP], values: Tensor) -> Tensor:
     values = values.mT  # With rows last, each weight's gradient comes out in the weight's own layout.
     for depth, layers in enumerate(zip(*(mlp.linears() for mlp in mlps), strict=True)):
         if depth:
             values = values.relu_() if mlps[0].relu else values.tanh_()
-        weights, biases = (
-            torch.stack([layer.weight for layer in layers]),
-            torch.stack([layer.bias for layer in layers]),
-        )
-        values = torch.baddbmm(biases[..., None], weights, values)
+        weights = torch.stack([layer.weight for layer in layers])
+        values = torch.baddbmm(torch.stack([layer.bias for layer in layers]).unsqueeze(2), weights, values)
     return values.mT

@@ -50,14 +50,18 @@ class MLP(nn.Module):
 class PolicyNetwork(nn.Module):
     """From a row of inputs to features, and from those to a distribution over actions."""
 
+    _marker: Tensor
+
     def __init__(self, observations: ObservationCodec, model: ModelConfig, lstm: int | None = None) -> None:
         super().__init__()
         self.vision = Vision(observations, model)
         self.memory = Memory(self.vision.outputs, lstm)
+        # It moves with the network, and is far quicker to reach than a parameter.
+        self.register_buffer("_marker", torch.empty(0), persistent=False)
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        return self._marker.device
 
     def features(
         self, observations: Tensor, memory: Tensor, follows: Tensor | None = None

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -32,7 +33,7 @@ from corral.runtime.updates import check_finite, total_loss
 _MOST_UNSEEN_BYTES = 2**24
 
 Gradient = tuple[dict[str, float], ndarray]
-"""What is known beside it: metrics, and each transition's error."""
+"""What computing one gives back: metrics, and each transition's error."""
 
 
 class OffPolicy(Algorithm):
@@ -155,8 +156,12 @@ class OffPolicy(Algorithm):
         means |= {name: values.detach().mean() for name, values in diagnostics.items()}
         return {name: mean.item() for name, mean in means.items()}
 
+    @cached_property
+    def _device(self) -> torch.device:
+        return next(self.policy.network.parameters()).device
+
     def _tensor(self, array: ndarray) -> Tensor:
-        return torch.as_tensor(array, device=next(iter(self._trainees.values())).target_parameters.device)
+        return torch.as_tensor(array, device=self._device)
 
     def _update_normalizers(self) -> None:
         if self._unseen:

@@ -37,10 +37,12 @@ class Categorical:
 
     def one_hot(self, actions: Tensor) -> Tensor:
         """[batch, choices] as [batch, sum(sizes)]."""
-        return self._flat(one_hot(actions.long(), max(self._sizes)).float())
+        return self._flat(torch.zeros_like(self.log_probs).scatter_(-1, actions.long().unsqueeze(-1), 1.0))
 
     def relaxed_sample(self, gumbel_noise: Tensor, temperature: float) -> Tensor:
         """A one-hot sample, with the gradient of its Gumbel-softmax (Jang et al. 2017, straight-through)."""
+        if not self.log_probs.requires_grad:
+            return self.one_hot(self.sample(gumbel_noise))
         soft = ((self.log_probs + self._by_choice(gumbel_noise)) / temperature).softmax(-1)
         return self.one_hot(soft.argmax(-1)) + self._flat(soft - soft.detach())
 

@@ -131,11 +131,9 @@ class A3C(OnPolicy):
 
     def _traits(self) -> dict[str, Any]:
         """What the gradient may depend on, apart from what a snapshot brings."""
-        plain = {name: value for name, value in vars(self).items() if isinstance(value, int | float | str)}
+        names = [name for name in vars(self).keys() - _OWN_ATTRIBUTES if not name.startswith("_")]
         return {
-            **{
-                name: value for name, value in plain.items() if name[0] != "_" and name not in _OWN_ATTRIBUTES
-            },
+            **{name: value for name in names if isinstance(value := getattr(self, name), int | float | str)},
             "loss": getattr(self.loss, "__qualname__", None),
             "requires_grad": [parameter.requires_grad for parameter in self.policy.network.parameters()],
         }

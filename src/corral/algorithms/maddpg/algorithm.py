@@ -90,6 +90,11 @@ class MADDPG(OffPolicy):
             self._readers.append(Reader(state.space, config.normalize_observations, lambda: device))
             visions.append(Vision(state, config.model))
         self._widths = [agent.action_codec.outputs for agent in agents]
+        shapes = [
+            (agent.action_codec.sizes, agent.action_codec.outputs, not agent.mask_source) for agent in agents
+        ]
+        self._alike = [[i for i, own in enumerate(shapes) if own == shape] for shape in dict.fromkeys(shapes)]
+        """The agents whose actions are of one shape."""
         self._action_width = sum(self._widths)
         self.critics = TeamCritics(
             visions, self._widths, leaders, local, config.model, 1 + config.twin_critics
@@ -172,16 +177,19 @@ class MADDPG(OffPolicy):
 
     def _actions(self, outputs: Sequence[Tensor], flags: Flags, noise: float) -> list[Tensor]:
         """As critics read them, with a gradient: a sample of each choice, and Box actions with `noise`."""
-        actions = []
-        for member, own, legal in zip(self._members, outputs, flags.legal, strict=True):
-            draws = self._tensor(member.actions.noise(self.rng, len(own)))
-            if member.actions.sizes:
-                choices = Categorical(own, member.actions.sizes, given(self._tensor(legal)))
-                actions.append(choices.relaxed_sample(draws, self.config.gumbel_temperature))
+        actions: dict[int, Tensor] = {}
+        for alike in self._alike:
+            codec, own = self._members[alike[0]].actions, torch.cat([outputs[agent] for agent in alike])
+            draws = self._tensor(codec.noise(self.rng, len(own)))
+            if codec.sizes:
+                legal = self._tensor(np.concatenate([flags.legal[agent] for agent in alike]))
+                choices = Categorical(own, codec.sizes, given(legal))
+                together = choices.relaxed_sample(draws, self.config.gumbel_temperature)
             else:
                 limit = _TARGET_NOISE_DEVIATIONS
-                actions.append((own.tanh() + noise * draws.clamp(-limit, limit)).clamp(-1, 1))
-        return actions
+                together = (own.tanh() + noise * draws.clamp(-limit, limit)).clamp(-1, 1)
+            actions |= zip(alike, together.chunk(len(alike)), strict=True)
+        return [actions[agent] for agent in range(len(outputs))]
 
     def _is_actors_turn(self) -> bool:
         return (self.updates + 1) % self.config.actor_delay == 0

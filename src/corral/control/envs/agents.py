@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,23 +39,23 @@ class TeamLayout:
         self.state = state
         self.codecs = [*(agent.observation_codec for agent in agents), *([state] if state else [])]
         self._blanks = [codec.zeros(1) for codec in self.codecs]
-        self._edges = np.cumsum([blank.nbytes for blank in self._blanks])
+        self._edges = list(accumulate((blank.nbytes for blank in self._blanks), initial=0))
         options = [agent.action_codec.outputs if agent.mask_source else 0 for agent in agents]
-        self._mask_edges = np.cumsum([len(agents), len(agents), *options])
+        self._mask_edges = list(accumulate([0, len(agents), len(agents), *options]))
 
     def blank_rows(self, count: int) -> tuple[ndarray, ndarray]:
         """Observations and masks, in which nobody is present."""
         masks = np.ones((count, self._mask_edges[-1]), bool)
-        masks[:, : self._mask_edges[1]] = False
+        masks[:, : 2 * len(self.agents)] = False
         return np.zeros((count, self._edges[-1]), np.uint8), masks
 
     def split(self, observations: ndarray) -> list[ndarray]:
         """Views of each part, as its own codec lays it out."""
-        parts = np.split(observations, self._edges, axis=1)[:-1]
-        return [part.view(blank.dtype) for part, blank in zip(parts, self._blanks, strict=True)]
+        parts = zip(pairwise(self._edges), self._blanks, strict=True)
+        return [observations[:, start:stop].view(blank.dtype) for (start, stop), blank in parts]
 
     def flags(self, masks: ndarray) -> Flags:
-        present, cut_off, *legal = np.split(masks, self._mask_edges[:-1], axis=1)
+        present, cut_off, *legal = (masks[:, start:stop] for start, stop in pairwise(self._mask_edges))
         return Flags(present, cut_off, legal)
 
     def to_envs(self, actions: Sequence[ndarray], masks: ndarray) -> list[dict[Hashable, Any]]:

@@ -56,9 +56,8 @@ class TeamEnvs(LocalEnvs):
                 for name in actions[index].keys() - staying
                 if truncations.get(name) and not terminations.get(name) and name in observations
             }
-            step.terminated[
-                index, [self._index[name] for name in actions[index].keys() - staying - cut_off]
-            ] = True
+            for name in actions[index].keys() - staying - cut_off:
+                step.terminated[index, self._index[name]] = True
             self._observe(following, index, observations, infos, staying, cut_off)
             self._returns[index] += step.rewards[index]
             self._lengths[index] += 1
@@ -78,11 +77,8 @@ class TeamEnvs(LocalEnvs):
         )
 
     def no_step(self) -> Step:
-        return (
-            super()
-            .no_step()
-            ._replace(rewards=np.zeros(self._returns.shape), terminated=np.zeros(self._returns.shape, bool))
-        )
+        rewards = np.zeros_like(self._returns)
+        return super().no_step()._replace(rewards=rewards, terminated=rewards.astype(bool))
 
     def episode_so_far(self, env: int, success: bool | None) -> Episode:
         shares = dict(zip(map(str, self._index), self._returns[env].tolist(), strict=True))

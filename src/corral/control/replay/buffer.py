@@ -54,9 +54,8 @@ class Replay:
     ) -> None:
         self._config, self._gamma, self._frames = config, gamma, frames
         self._envs, self._depth = envs, frames.depth if frames else 1
-        self._length = max(
-            math.ceil(config.size / self._envs), 4 * self._depth
-        )  # Room for a whole transition.
+        least = 4 * self._depth  # Room for the frames of a whole transition.
+        self._length = max(math.ceil(config.size / envs), least)
         self._size = self._length * self._envs
         examples = {
             "observations": self._stored(example.next_observations),
@@ -103,14 +102,10 @@ class Replay:
         self._write(valid, self._stored(step.next_observations), step.next_masks, self._successors)
         if self._priorities:
             self._priorities.set(self._newest[:count][valid], self._top_priority)
-        outcome = (
-            step.rewards.reshape(count, -1),
-            step.terminated.reshape(count, -1),
-            is_last,
-            step.ended,
-            valid,
+        by_agent = step.rewards.reshape(count, -1), step.terminated.reshape(count, -1)
+        kernels.link(
+            self._links, (actions, *by_agent, is_last, step.ended, valid), self._newest, self._successors
         )
-        kernels.link(self._links, (actions, *outcome), self._newest, self._successors)
 
     def sample(
         self, rng: np.random.Generator, count: int, beta: float
@@ -151,9 +146,7 @@ class Replay:
             "shard_rows": positions * self._envs,
             "is_transition": np.packbits(self._is_transition),
             "written": self._written.copy(),
-            "priorities": self._priorities.leaves[self._is_transition.nonzero()]
-            if self._priorities
-            else None,
+            "priorities": self._priorities and self._priorities.leaves[self._is_transition.nonzero()],
             "top_priority": self._top_priority,
         }
 

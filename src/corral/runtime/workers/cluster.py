@@ -131,9 +131,8 @@ def _started_here() -> Iterator[None]:
             logging_level=logging.ERROR,
         )
     # When a driver is killed, Ray's agents linger for a minute.
-    with guard(
-        child.pid for child in psutil.Process().children(recursive=True) if child not in ours
-    ) as watch:
+    started = set(psutil.Process().children(recursive=True)) - ours
+    with guard(process.pid for process in started) as watch:
         try:
             yield
         finally:
