@@ -40,16 +40,22 @@ def pair(env, option):
     return config.replace(engine="fused").build(), config.replace(engine="torch").build()
 
 
-@every_case
-def test_training_agrees(env, option):
-    fused, reference = pair(env, option)
-    start = weights(reference.policy)
+def step_side_by_side(fused, reference):
+    """Three steps, whose metrics must agree. Gives the last."""
     for _ in range(3):
         got, expected = fused.step(), reference.step()
         assert (got.pop("engine"), expected.pop("engine")) == ("fused", "torch")
         for metrics in (got, expected):
             del metrics["rollout_seconds"], metrics["update_seconds"]
         assert got == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    return got
+
+
+@every_case
+def test_training_agrees(env, option):
+    fused, reference = pair(env, option)
+    start = weights(reference.policy)
+    got = step_side_by_side(fused, reference)
     assert (weights(reference.policy) - start).abs().max() > 1e-3
     torch.testing.assert_close(weights(fused.policy), weights(reference.policy), rtol=1e-4, atol=1e-5)
     assert (fused.updates < 3 * 16) if option == "kl_stop" else not got["early_stop"]
@@ -211,12 +217,7 @@ def test_learning_from_replay_agrees(name, changes):
     config = small_replay(name, lr=3e-3, **own).replace(**changes)
     fused, reference = (config.replace(engine=engine).build() for engine in ("fused", "torch"))
     start = reference.state_dict()["trainees"]
-    for _ in range(3):
-        got, expected = fused.step(), reference.step()
-        assert (got.pop("engine"), expected.pop("engine")) == ("fused", "torch")
-        for metrics in (got, expected):
-            del metrics["rollout_seconds"], metrics["update_seconds"]
-        assert got == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    step_side_by_side(fused, reference)
     for part, expected in reference.state_dict()["trainees"].items():
         got = fused.state_dict()["trainees"][part]
         assert not torch.equal(expected["target"], start[part]["target"]) or part == "actor"

@@ -55,9 +55,8 @@ class Fusable(OffPolicy):
                 observations=normalize(batch.observations),
                 next_observations=normalize(batch.next_observations),
             )
-        if (
-            masks := batch.next_masks
-        ).size:  # A final state may allow nothing, and still count after a time limit.
+        masks = batch.next_masks
+        if masks.size:  # A final state may allow nothing, and still count after a time limit.
             batch = batch._replace(next_masks=masks | ~masks.any(axis=1, keepdims=True))
         if self.engine == "fused" and not self._is_kernel_checked:
             self._check_kernel(batch)

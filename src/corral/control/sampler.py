@@ -33,6 +33,8 @@ class Rollout(NamedTuple):
 
     @classmethod
     def side_by_side(cls, rollouts: Sequence["Rollout"]) -> "Rollout":
+        if len(rollouts) == 1:  # Joining would copy every frame.
+            return rollouts[0]
         return cls(*(np.concatenate(arrays, axis=1) for arrays in zip(*rollouts, strict=True)))
 
 
