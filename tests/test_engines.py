@@ -208,6 +208,11 @@ REPLAY_CASES = [
     ("sac", {"env": toy("Target"), "model": {"hidden": [9, 5], "activation": "tanh"}, "target_entropy": 0.5}),
     ("sac", {"replay": {"prioritized": True, "n_step": 3}, "normalize_observations": True, "tau": 0.3}),
     ("sac", {"temperature": 0.3, "tune_temperature": False, "max_grad_norm": 0.1, "model": {"hidden": []}}),
+    ("maddpg", {"gumbel_temperature": 0.5, "output_penalty": 0.1}),
+    ("maddpg", {"critic_input": "state", "local_critics": ["cook"], "model": {"activation": "tanh"}}),
+    ("maddpg", {"share_parameters": ["guest"], "replay": {"n_step": 3, "prioritized": True}}),
+    ("maddpg", {"twin_critics": True, "actor_delay": 2, "target_noise": 0.5}),
+    ("maddpg", {"env": toy("Solo", name="Masked", source="observation", sizes=[3, 4])}),
 ]
 
 

@@ -80,8 +80,8 @@ def test_who_is_paid_and_who_bootstraps(n_step):
 
 
 @pytest.mark.parametrize("option", OPTIONS)
-def test_no_loss_target_or_critic_input_uses_an_absent_agent(option):
-    maddpg = party(**OPTIONS[option]).build()
+def test_no_loss_target_or_critic_input_uses_an_absent_agent(option, engine):
+    maddpg = party(**OPTIONS[option], engine=engine).build()
     maddpg.step(), maddpg.step()
     maddpg.updates += 1  # So that delayed actors have their turn.
     team, batch = maddpg._team, stored(maddpg)
@@ -270,7 +270,6 @@ def taking_turns():
         ({"share_parameters": "guest", "local_critics": "guest_0"}, "cannot share parameters"),
         ({"local_critics": ["guests"]}, "Did you mean 'guest'"),
         ({"eval": {"metric": "return_ghost"}}, "eval.metric names 'ghost'"),
-        ({"engine": "fused"}, "engine must be 'auto' or 'torch'"),
     ],
 )
 def test_what_cannot_work_is_refused(changes, message):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from corral.control.config import ControlConfig
 from corral.control.networks import MLP, ActorCritic
 from corral.control.optimizer import FlatAdam, compile_fused_step
-from corral.control.policy import ActorCriticPolicy, ControlPolicy
+from corral.control.policy import ActorCriticPolicy
 from corral.control.vision import Vision
 from corral.core.errors import InputError
 from corral.functional.returns import generalized_advantages
@@ -122,17 +122,17 @@ def control_device(config: ControlConfig, network: nn.Module) -> torch.device:
     return choose_device("cpu" if config.device == "auto" and is_small else config.device)
 
 
-def why_not_fused(config: ControlConfig, policy: ControlPolicy[Any]) -> str | None:
+def why_not_fused(config: ControlConfig, network: nn.Module) -> str | None:
     if config.engine == "torch":
         return "engine=torch"
-    has_images = policy.reader.codec.has_pixels or bool(policy.network.vision.stacks)
+    has_images = any(isinstance(part, Vision) and part.has_images for part in network.modules())
     if has_images and config.engine == "fused":
         raise InputError("engine=fused reads no images, and this env gives some. Use engine=auto.")
     reasons = {
         "model.network is not the built-in MLP": config.model.network is not None,
         "the env gives images": has_images,
-        "the model has an LSTM": policy.is_recurrent,
-        "the fused engine runs only on a CPU": policy.network.device.type != "cpu",
+        "the model has an LSTM": any(isinstance(part, nn.LSTM) for part in network.modules()),
+        "the fused engine runs only on a CPU": not next(network.parameters()).is_cpu,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 

@@ -1,4 +1,4 @@
-"""An off-policy algorithm for one agent, whose MLPs can run on the fused engine."""
+"""An off-policy algorithm whose MLPs can run on the fused engine."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from corral.control.engines import edit_of, kernel_mismatch, why_not_fused
-from corral.control.envs import Envs
+from corral.control.envs import EnvBatch
 from corral.control.off_policy import Gradient, OffPolicy
 from corral.control.replay import Transitions
 from corral.core.log import log
@@ -19,9 +19,11 @@ from corral.core.log import log
 class Fusable(OffPolicy):
     _kernel_loss: ClassVar[Callable[..., Any]]
     """The one loss that the algorithm's kernel stands for."""
+    _is_probing = False
+    """Whether a gradient is computed only to compile or check the kernel, and so should have every term."""
 
     @abstractmethod
-    def _torch_gradient(self, batch: Transitions[Tensor]) -> Gradient: ...
+    def _torch_gradient(self, arrays: Transitions[ndarray]) -> Gradient: ...
 
     @abstractmethod
     def _fused_gradient(self, batch: Transitions[ndarray]) -> Gradient: ...
@@ -30,40 +32,41 @@ class Fusable(OffPolicy):
     def _prepare_kernels(self) -> None:
         """Find where the layers lie."""
 
-    def _choose_engine(self, envs: Envs, *others: nn.Module) -> None:
+    def _choose_engine(self, envs: EnvBatch, *others: nn.Module) -> None:
         """`others` are the networks that the kernel trains beside the policy's."""
         self._kernel_networks = nn.ModuleList([self.policy.network, *others])
-        if reason := why_not_fused(self.config, self.policy) or self._edit():
-            log.info(f"Engine: torch on {self.policy.network.device} ({reason})")
+        if reason := why_not_fused(self.config, self._kernel_networks) or self._edit():
+            log.info(f"Engine: torch on {self._device} ({reason})")
             return
         log.info("Engine: fused")
         self.engine, self._is_kernel_checked = "fused", False
         self._prepare_kernels()
         self._follow_schedules()
         # Calls on no rows, so that compiling is not counted as training time.
-        observations, masks, column = envs.observations[:0], envs.masks[:0], np.zeros(0, np.float32)
-        actions = column.reshape(0, self._action_width)
+        observations, masks, weights = envs.observations[:0], envs.masks[:0], np.zeros(0, np.float32)
+        actions, rewards = (
+            weights.reshape(0, self._action_width),
+            envs.no_step().rewards[:0].astype(np.float32),
+        )
         self._explore(observations, masks, is_warm_up=False)
-        self._fused_gradient(
-            Transitions(observations, masks, actions, column, column, observations, masks, column)
+        self._probe(
+            self._fused_gradient,
+            Transitions(observations, masks, actions, rewards, rewards, observations, masks, weights),
         )
 
     def _gradient(self, batch: Transitions[ndarray]) -> Gradient:
-        if self.policy.normalizer:
-            normalize = self.policy.reader.normalize
-            batch = batch._replace(
-                observations=normalize(batch.observations),
-                next_observations=normalize(batch.next_observations),
-            )
-        masks = batch.next_masks
-        if masks.size:  # A final state may allow nothing, and still count after a time limit.
-            batch = batch._replace(next_masks=masks | ~masks.any(axis=1, keepdims=True))
+        batch = self._prepared(batch)
         if self.engine == "fused" and not self._is_kernel_checked:
             self._check_kernel(batch)
-        return (
-            self._fused_gradient(batch)
-            if self.engine == "fused"
-            else self._torch_gradient(self._tensors(batch))
+        return self._fused_gradient(batch) if self.engine == "fused" else self._torch_gradient(batch)
+
+    def _prepared(self, batch: Transitions[ndarray]) -> Transitions[ndarray]:
+        normalize, masks = self.policy.reader.normalize, batch.next_masks
+        return batch._replace(
+            observations=normalize(batch.observations),
+            next_observations=normalize(batch.next_observations),
+            # A final state may allow nothing, and still count after a time limit.
+            next_masks=masks | ~masks.any(axis=1, keepdims=True) if masks.size else masks,
         )
 
     def _tensors(self, batch: Transitions[ndarray]) -> Transitions[Tensor]:
@@ -76,20 +79,23 @@ class Fusable(OffPolicy):
     def _check_kernel(self, batch: Transitions[ndarray]) -> None:
         """Once, to catch an edit to the loss's source. Jitter brings in uneven weights and large errors."""
         self._is_kernel_checked = True
-        jitter = np.random.default_rng(0).random((2, len(batch.weights)), np.float32)
-        probe, draws = (
-            batch._replace(rewards=4 * jitter[0] - 2, weights=jitter[1]),
-            self.rng.bit_generator.state,
+        jitter = partial(np.random.default_rng(0).random, dtype=np.float32)
+        probe = batch._replace(
+            rewards=4 * jitter(batch.rewards.shape) - 2, weights=jitter(len(batch.weights))
         )
-
-        def on_the_same_draws(gradient: Callable[[Any], Gradient], rows: Any) -> None:
-            gradient(rows)
-            self.rng.bit_generator.state = draws
-
-        reference = partial(on_the_same_draws, self._torch_gradient, self._tensors(probe))
-        fused = partial(on_the_same_draws, self._fused_gradient, probe)
+        reference, fused = (
+            partial(self._probe, way, probe) for way in (self._torch_gradient, self._fused_gradient)
+        )
         for trainee in self._trainees.values():
             self._leave_fused_if(kernel_mismatch(trainee.optimizer, trainee.network, reference, fused))
+
+    def _probe(
+        self, gradient: Callable[[Transitions[ndarray]], Gradient], batch: Transitions[ndarray]
+    ) -> None:
+        """Leaves the random stream where it was, so that each probe sees the same draws."""
+        draws, self._is_probing = self.rng.bit_generator.state, True
+        gradient(batch)
+        self.rng.bit_generator.state, self._is_probing = draws, False
 
     def _edit(self) -> str | None:
         return edit_of(self, type(self)._kernel_loss, self._kernel_networks)

@@ -208,7 +208,7 @@ class OnPolicy(Algorithm):
         return {name: mean.item() for name, mean in means.items()}
 
     def _choose_engine(self) -> Engine:
-        if reason := why_not_fused(self.config, self.policy) or self._edit():
+        if reason := why_not_fused(self.config, self.policy.network) or self._edit():
             log.info(f"Engine: torch on {self._torch.device} ({reason})")
             return self._torch
         log.info("Engine: fused")

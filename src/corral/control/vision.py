@@ -39,6 +39,7 @@ class Vision(nn.Module):
                 f"{keys[0]} has nothing to shape, because {cause}: it observes {observations.space}. "
                 + WHAT_IS_AN_IMAGE
             )
+        self.has_images = observations.has_pixels or bool(self._images)
         self.stacks = nn.ModuleList()
         self.multiplications = 0
         """Of the convolutions, for one row."""

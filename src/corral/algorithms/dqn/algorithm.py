@@ -66,7 +66,8 @@ class DQN(Fusable):
             actions[envs, 0] = (draws * masks[envs] if masks.size else draws).argmax(axis=1)
         return actions, self.policy.actions.to_env(actions)
 
-    def _torch_gradient(self, batch: Transitions[Tensor]) -> Gradient:
+    def _torch_gradient(self, arrays: Transitions[ndarray]) -> Gradient:
+        batch = self._tensors(arrays)
         network, target = self._q.network, self._q.target
         with torch.no_grad():
             later = target.values(target.vision(batch.next_observations))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from corral.algorithms.maddpg.config import MADDPGConfig
 from corral.algorithms.maddpg.critics import TeamCritics, joint
+from corral.algorithms.maddpg.fused import FusedTeam, Moment
 from corral.algorithms.maddpg.roles import assign_roles
 from corral.control.engines import control_device
 from corral.control.ensembles import run_together
@@ -20,8 +21,9 @@ from corral.control.envs.agents import Flags, choose
 from corral.control.envs.make_team import make_teams
 from corral.control.envs.team import TeamEnvs
 from corral.control.episodes import EpisodeStatistics
+from corral.control.fusable import Fusable
 from corral.control.networks import given
-from corral.control.off_policy import Gradient, OffPolicy
+from corral.control.off_policy import Gradient
 from corral.control.policy import AgentPolicy, checked_actions
 from corral.control.reader import Reader
 from corral.control.replay import Transitions
@@ -57,7 +59,7 @@ class Prediction(NamedTuple):
     """The mean square of that actor's outputs."""
 
 
-class MADDPG(OffPolicy):
+class MADDPG(Fusable):
     config_class = MADDPGConfig
     config: MADDPGConfig
     policy: TeamPolicy
@@ -69,6 +71,8 @@ class MADDPG(OffPolicy):
             return terms
         penalty = self.config.output_penalty * prediction.output_squares
         return {**terms, "actor": -prediction.policy_values, "penalty": penalty}
+
+    _kernel_loss = loss
 
     def _maker(self) -> Maker:
         return partial(make_teams, with_state=self.config.critic_input == "state")
@@ -83,7 +87,7 @@ class MADDPG(OffPolicy):
         self._members = [built[leader] for leader in leaders]
         self.policy = TeamPolicy(dict(zip(self._names, self._members, strict=True)))
         device = control_device(config, self.policy.network)
-        log.info(f"Engine: torch on {device}. Agents: {', '.join(map(str, self._names))}")
+        log.info(f"Agents: {', '.join(map(str, self._names))}")
         self._readers = [member.reader for member in self._members]
         visions = [member.network.vision for member in self._members]
         if state := self._team.state:
@@ -103,6 +107,7 @@ class MADDPG(OffPolicy):
         self._critics = Trainee(self.critics.to(device), config.max_grad_norm, config.engine != "torch")
         self._actors = Trainee(actors, config.max_grad_norm, config.engine != "torch")
         self._trainees = {"critics": self._critics, "actors": self._actors}
+        self._choose_engine(envs, self.critics)
 
     @torch.no_grad()
     def _explore(self, observations: ndarray, masks: ndarray, is_warm_up: bool) -> tuple[ndarray, Any]:
@@ -129,7 +134,7 @@ class MADDPG(OffPolicy):
             actions.append(member.actions.to_env(rows.cpu().numpy()))
         return torch.cat(stored, 1).cpu().numpy(), self._team.to_envs(actions, masks)
 
-    def _gradient(self, arrays: Transitions[ndarray]) -> Gradient:
+    def _torch_gradient(self, arrays: Transitions[ndarray]) -> Gradient:
         count, flags = len(self._members), self._team.flags(arrays.masks)
         rewards, targets = self._tensor(arrays.rewards).T, self._targets(arrays)
         seen = None if flags.present.all() else self._tensor(flags.present)[None]
@@ -146,7 +151,7 @@ class MADDPG(OffPolicy):
         if self._is_actors_turn():
             features = [own.detach() for own in features]
             outputs = self._outputs(self._actors.network, features)
-            fresh = joint(features, self._actions(outputs, flags, noise=0))
+            fresh = joint(features, self._actions(outputs, flags, self._noise(len(taken), 0)))
             own_fresh = torch.where(self.critics.is_own_action, fresh, taken.detach())
             prediction = prediction._replace(
                 policy_values=entries(self._critics.frozen(own_fresh, seen, only_first=True)[0]),
@@ -159,11 +164,11 @@ class MADDPG(OffPolicy):
 
     @torch.no_grad()
     def _targets(self, arrays: Transitions[ndarray]) -> Tensor:
-        """[agents, batch]. Agents that met a time limit are seen only in each other's targets."""
+        """[agents, batch]"""
         critics, flags = self._critics.target, self._team.flags(arrays.next_masks)
-        seen = flags.present | (flags.cut_off & flags.cut_off.T[:, :, None])
+        seen, noise = _seen_in_targets(flags), self._noise(len(arrays.weights), self.config.target_noise)
         features = critics.features(self._read(arrays.next_observations))
-        actions = self._actions(self._outputs(self._actors.target, features), flags, self.config.target_noise)
+        actions = self._actions(self._outputs(self._actors.target, features), flags, noise)
         rows = joint(features, actions).expand(len(seen), -1, -1)
         later = critics(rows, None if seen.all() else self._tensor(seen)).amin(0)
         return self._tensor(arrays.rewards).T + self._tensor(arrays.discounts).T * later
@@ -175,24 +180,49 @@ class MADDPG(OffPolicy):
     def _outputs(self, actors: nn.ModuleList, features: Sequence[Tensor]) -> list[Tensor]:
         return run_together(list(actors), features[: len(actors)])
 
-    def _actions(self, outputs: Sequence[Tensor], flags: Flags, noise: float) -> list[Tensor]:
-        """As critics read them, with a gradient: a sample of each choice, and Box actions with `noise`."""
+    def _noise(self, rows: int, deviation: float) -> list[ndarray]:
+        """What each agent adds to its logits, or to its Box action, in an update."""
+        limit, codecs = _TARGET_NOISE_DEVIATIONS, [member.actions for member in self._members]
+        draws = [(codec, codec.noise(self.rng, rows)) for codec in codecs]
+        return [own if codec.sizes else deviation * own.clip(-limit, limit) for codec, own in draws]
+
+    def _actions(self, outputs: Sequence[Tensor], flags: Flags, noise: Sequence[ndarray]) -> list[Tensor]:
+        """As critics read them, with a gradient: a one-hot sample of each choice, or a Box action."""
         actions: dict[int, Tensor] = {}
         for alike in self._alike:
             codec, own = self._members[alike[0]].actions, torch.cat([outputs[agent] for agent in alike])
-            draws = self._tensor(codec.noise(self.rng, len(own)))
+            draws = self._tensor(np.concatenate([noise[agent] for agent in alike]))
             if codec.sizes:
                 legal = self._tensor(np.concatenate([flags.legal[agent] for agent in alike]))
                 choices = Categorical(own, codec.sizes, given(legal))
                 together = choices.relaxed_sample(draws, self.config.gumbel_temperature)
             else:
-                limit = _TARGET_NOISE_DEVIATIONS
-                together = (own.tanh() + noise * draws.clamp(-limit, limit)).clamp(-1, 1)
+                together = (own.tanh() + draws).clamp(-1, 1)
             actions |= zip(alike, together.chunk(len(alike)), strict=True)
         return [actions[agent] for agent in range(len(outputs))]
 
+    def _prepare_kernels(self) -> None:
+        self._fused = FusedTeam(self.config, self._team, self._actors, self._critics)
+
+    def _fused_gradient(self, batch: Transitions[ndarray]) -> Gradient:
+        def moment(observations: ndarray, masks: ndarray, deviation: float | None) -> Moment:
+            parts = zip(self._readers, self._team.split(observations), strict=True)
+            noise = None if deviation is None else self._noise(len(masks), deviation)
+            inputs = [reader.normalize(np.ascontiguousarray(own)) for reader, own in parts]
+            return Moment(inputs, self._team.flags(masks), noise)
+
+        then = moment(batch.next_observations, batch.next_masks, self.config.target_noise)
+        now = moment(batch.observations, batch.masks, 0 if self._is_actors_turn() else None)
+        return self._fused.gradient(
+            batch, now, self._fused.targets(batch, then, _seen_in_targets(then.flags))
+        )
+
+    def _prepared(self, batch: Transitions[ndarray]) -> Transitions[ndarray]:
+        """A team's rows are read an agent at a time."""
+        return batch
+
     def _is_actors_turn(self) -> bool:
-        return (self.updates + 1) % self.config.actor_delay == 0
+        return self._is_probing or (self.updates + 1) % self.config.actor_delay == 0
 
     def _apply(self) -> float:
         norm = self._critics.step(self.critic_lr)
@@ -254,3 +284,8 @@ class MADDPG(OffPolicy):
         for saved in state["state_normalizers"]:
             assert self._readers[-1].normalizer
             self._readers[-1].normalizer.load_state_dict(saved)
+
+
+def _seen_in_targets(flags: Flags) -> ndarray:
+    """[agents, batch, agents]. Agents that met a time limit are seen only in each other's targets."""
+    return flags.present | (flags.cut_off & flags.cut_off.T[:, :, None])

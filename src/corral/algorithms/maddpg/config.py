@@ -39,8 +39,6 @@ class MADDPGConfig(OffPolicyConfig):
     """maddpg, or your own subclass of MADDPG as file.py:Class."""
     model: ReluModelConfig = Field(default_factory=ReluModelConfig)
     eval: TeamEvalConfig = Field(default_factory=TeamEvalConfig)
-    engine: Literal["auto", "torch"] = "auto"
-    """MADDPG runs on torch. On a CPU, auto takes Adam's step as a compiled kernel."""
     gamma: Fraction = 0.95
     """The discount of each later step's reward."""
     normalize_observations: bool = True

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 import torch
+from numpy import ndarray
 from torch import Tensor, nn
 
 from corral.control.config import ModelConfig
@@ -73,6 +74,11 @@ class TeamCritics(nn.Module):
         networks = [critic for twin in list(self.twins)[: 1 if only_first else None] for critic in twin]  # type: ignore[attr-defined]
         values = run_together(networks, views * (len(networks) // len(views)))
         return torch.stack(values).view(-1, *rows.shape[:2])
+
+    def columns(self, agent: int) -> ndarray:
+        """Those of the joint row that an agent's critic reads, where -2 stands for a 0 and -1 for a 1."""
+        numbered = torch.arange(len(self.owners), dtype=torch.float64)[None] + 2
+        return self._view(agent, len(self.is_own_action), numbered)[0].long().numpy() - 2
 
     def _view(self, agent: int, count: int, rows: Tensor) -> Tensor:
         if agent in self._own_columns:

@@ -99,7 +99,8 @@ class SAC(Fusable):
                 actions = self._sample(self.policy.network.vision(reader.read(observations)))[0].cpu().numpy()
         return actions, self.policy.actions.to_env(checked_actions(actions))
 
-    def _torch_gradient(self, batch: Transitions[Tensor]) -> Gradient:
+    def _torch_gradient(self, arrays: Transitions[ndarray]) -> Gradient:
+        batch = self._tensors(arrays)
         vision, target = self.policy.network.vision, self._critics.target
         with torch.no_grad():
             next_actions, next_log_probs = self._sample(vision(batch.next_observations))
