@@ -4,12 +4,13 @@ env:
   id: simple_speaker_listener_v4
   num_envs: 16
 stop:
-  steps: 80_000
+  steps: 200_000
 eval:
-  every_steps: 20_000
+  every_steps: 40_000
   episodes: 50
 replay:
   n_step: 3
 lr: 2e-3
 tau: 0.02
 updates_per_step: 0.1
+output_penalty: 0.01  # Keeps the speaker from settling on one word for two landmarks.
