@@ -5,7 +5,7 @@ AGILERL ?= .venv-agilerl
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo install test lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo scores
+.PHONY: demo install test lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo benchmark-ope scores
 
 demo: $(VENV)/.core
 	run="$$($(BIN)/corral train ppo-cartpole)" && $(BIN)/corral eval "$$run"
@@ -35,6 +35,11 @@ benchmark-grpo: $(VENV)/.all $(PEERS)/.peers
 	@test -f "$(GSM8K)" || { echo "Give GSM8K's test.jsonl: make benchmark-grpo GSM8K=FILE"; exit 2; }
 	$(BIN)/python benchmarks/grpo_loss.py $(PEERS)/bin/python
 	$(BIN)/python benchmarks/grpo_speed.py --peer-python $(PEERS)/bin/python --prompts "$(GSM8K)"
+
+benchmark-ope: $(VENV)/.all
+	$(BIN)/python benchmarks/ope_speed.py
+	$(BIN)/python benchmarks/ope_coverage.py
+	$(BIN)/python benchmarks/ope_ranking.py
 
 scores: $(VENV)/.all
 	$(BIN)/python benchmarks/scores.py

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from corral.core.errors import CorralError as CorralError
     from corral.core.errors import InputError as InputError
     from corral.core.recipes import load_config as load_config
+    from corral.ope.questions import assess as assess
+    from corral.ope.questions import rank as rank
+    from corral.ope.recording import record as record
     from corral.pipeline import resume as resume
     from corral.pipeline import train as train
     from corral.runtime.callbacks import Callback as Callback
@@ -49,10 +52,13 @@ _MODULES = {
     "CorralError": "core.errors",
     "InputError": "core.errors",
     "Run": "runtime.run",
+    "assess": "ope.questions",
     "evaluate": "scoring",
     "export": "runtime.policies",
     "load_config": "core.recipes",
     "load_policy": "runtime.policies",
+    "rank": "ope.questions",
+    "record": "ope.recording",
     "resume": "pipeline",
     "train": "pipeline",
 }
@@ -62,8 +68,9 @@ __all__ = list(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'corral' has no attribute {name!r}")
-    if _MODULES[name].endswith(".algorithm"):
-        import_module("corral.core.registry").require_extra_of(_MODULES[name].split(".")[1])
+    if not _MODULES[name].endswith(".config"):
+        package = _MODULES[name].removeprefix("algorithms.").partition(".")[0]
+        import_module("corral.core.registry").require_extra_of(package)
     return getattr(import_module(f"corral.{_MODULES[name]}"), name)
 
 

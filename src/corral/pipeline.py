@@ -5,7 +5,7 @@ Under torchrun it runs once on each rank. The leader writes and decides, so all 
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import fmean
@@ -15,7 +15,7 @@ from corral.core import references
 from corral.core.config import RunConfig
 from corral.core.errors import CorralError, InputError, Interrupted
 from corral.core.log import log
-from corral.core.protocols import Metrics, outcomes_of
+from corral.core.protocols import Metrics, Outcomes, outcomes_of
 from corral.runtime import ranks
 from corral.runtime.callbacks import Callback
 from corral.runtime.checkpoints import Checkpoint
@@ -41,6 +41,7 @@ def train(config: RunConfig, out: PathLike | None = None, *, callbacks: Sequence
     hooks = _hooks(config, callbacks)
     # Building comes first, so that bad input leaves no folder behind.
     with StopSignals() as signals, closing(config.build()) as algorithm, ExitStack() as lock:
+        evaluate = config.evaluator(algorithm)
 
         def create() -> Path:
             folder = RunFolder(unused_path(config.label()) if out is None else out)
@@ -51,7 +52,7 @@ def train(config: RunConfig, out: PathLike | None = None, *, callbacks: Sequence
 
         path = ranks.lead(create)
         log.info(f"Training {config.label()} in {path}")
-        _Loop(RunFolder(path), config, algorithm, hooks, signals, None).run()
+        _Loop(RunFolder(path), config, algorithm, evaluate, hooks, signals, None).run()
     return Run(path)
 
 
@@ -71,11 +72,12 @@ def resume(run: PathLike, /, *, callbacks: Sequence[Callback] = (), **overrides:
         hooks = _hooks(config, callbacks)
         with closing((config.replace(init_from=None) if start else config).build()) as algorithm:
             ranks.gather(lambda: algorithm.load_state_dict(start.read_all()) if start else None)
+            evaluate = config.evaluator(algorithm)
             # Only now that the run can go on is anything in its folder changed.
             ranks.lead(lambda: folder.rewind(config, start, damaged))
             origin = f"checkpoint {start.path.name}" if start else "the start, as it has no checkpoint"
             log.info(f"Resuming {folder.path} from {origin}")
-            _Loop(folder, config, algorithm, hooks, signals, start).run()
+            _Loop(folder, config, algorithm, evaluate, hooks, signals, start).run()
     return Run(folder.path)
 
 
@@ -85,11 +87,12 @@ class _Loop:
         folder: RunFolder,
         config: RunConfig,
         algorithm: "Algorithm",
+        evaluate: Callable[[int, int], Outcomes],
         callbacks: list[Callback],
         signals: StopSignals,
         start: Checkpoint | None,
     ) -> None:
-        self.config, self.algorithm, self.signals = config, algorithm, signals
+        self.config, self.algorithm, self.evaluate, self.signals = config, algorithm, evaluate, signals
         self.seconds = start.manifest.seconds if start else 0.0
         progress = [Progress(config, algorithm.steps, self.seconds)] if config.log.progress else []
         self.recorder = Recorder(folder, config, algorithm, [*callbacks, *progress], start)
@@ -158,7 +161,7 @@ class _Loop:
     def _evaluate(self, row: Metrics) -> float:
         """Add an evaluation to `row`. Each plays the same episodes, so that scores can be compared."""
         settings, started = self.config.eval, self.seconds
-        outcomes = self.algorithm.evaluate(settings.episodes, self.algorithm.selection_seed)
+        outcomes = self.evaluate(settings.episodes, self.algorithm.selection_seed)
         score = fmean(outcomes_of(settings.metric, outcomes))
         row |= {f"eval_{name}": fmean(values) for name, values in outcomes.items()}
         row |= {"seconds": self._tick(), "evaluation_seconds": self.seconds - started}

@@ -2,17 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from numbers import Integral
-from pathlib import Path
 from statistics import NormalDist, fmean, stdev
 from typing import Any
 
 from corral.core.errors import InputError
 from corral.core.protocols import outcomes_of
-from corral.runtime.policies import find_policy
-from corral.runtime.randomness import preserved_globals
+from corral.runtime.policies import restored
 from corral.runtime.run import PathLike, RunFolder
 from corral.runtime.seeds import derive_seed
 
@@ -46,10 +43,7 @@ def evaluate(
         episodes = config.eval.episodes if "episodes" in asked else DEFAULT_EPISODES
     if not isinstance(episodes, Integral) or episodes < 1:
         raise InputError(f"episodes must be a whole number, at least 1 (got {episodes}).")
-    found = find_policy(Path(run).expanduser(), checkpoint)
-    with preserved_globals(), closing(config.for_evaluation().build()) as algorithm:
-        algorithm.policy.load_state_dict(found.read("policy"))
-        algorithm.steps = found.manifest.steps  # Schedules stand where they did.
+    with restored(config, run, checkpoint) as (algorithm, found):
         outcomes = algorithm.evaluate(episodes, derive_seed(config.seed, "held out"))
     metric = config.eval.metric
     low, high = mean_interval(outcomes_of(metric, outcomes))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from corral.cli import catalog, runs
+from corral.cli import catalog, offline, runs
 from corral.core.errors import CorralError, InputError, Interrupted
 
 app = App(
@@ -20,9 +20,11 @@ app = App(
 app.command(runs.train, sort_key=1)
 app.command(runs.resume, sort_key=2)
 app.command(runs.evaluate, name="eval", sort_key=3)
-app.command(runs.export, sort_key=4)
-app.command(catalog.recipes, sort_key=5)
-app.command(catalog.config, sort_key=6)
+app.command(offline.record, sort_key=4)
+app.command(offline.ope, sort_key=5)
+app.command(runs.export, sort_key=6)
+app.command(catalog.recipes, sort_key=10)
+app.command(catalog.config, sort_key=11)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -2,13 +2,9 @@
 
 import dataclasses
 import json as json_format
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any
 
+from corral.cli.plumbing import keys, stdout_to_stderr
 from corral.core.errors import InputError
 from corral.runtime import ranks
 
@@ -43,13 +39,13 @@ def train(
         if folder is not None:
             RunFolder(folder).refuse_if_occupied()
     if dry_run:
-        with _stdout_to_stderr():
+        with stdout_to_stderr():
             trackers(config.log)
             config.check()
         print("---\n".join(planned.replace(name=planned.label()).to_yaml() for planned, _ in plans), end="")
         return
     for planned, folder in plans:
-        with _stdout_to_stderr():
+        with stdout_to_stderr():
             run = pipeline.train(planned, folder)
         if ranks.is_leader():
             print(run.path, flush=True)
@@ -64,7 +60,7 @@ def resume(run: Path, /, *overrides: str) -> None:
     """
     from corral import pipeline
 
-    pipeline.resume(run, **_keys(overrides, reserved=["callbacks"]))
+    pipeline.resume(run, **keys(overrides, reserved=["callbacks"]))
 
 
 def evaluate(
@@ -82,8 +78,8 @@ def evaluate(
     from corral import scoring
     from corral.runtime.progress import figure
 
-    changes = _keys(overrides, reserved=["episodes", "checkpoint"])
-    with _stdout_to_stderr():
+    changes = keys(overrides, reserved=["episodes", "checkpoint"])
+    with stdout_to_stderr():
         score = scoring.evaluate(run, episodes=episodes, checkpoint=checkpoint, **changes)
     if not ranks.is_leader():
         return
@@ -113,18 +109,6 @@ def export(run: Path, /, *, out: Path, checkpoint: str = "best", merge_lora: boo
     print(policies.export(run, out, checkpoint=checkpoint, merge_lora=merge_lora))
 
 
-def _keys(overrides: tuple[str, ...], reserved: list[str]) -> dict[str, Any]:
-    """Overrides that cannot be mistaken for the Python call's own arguments."""
-    from corral.core.recipes import parse_overrides
-
-    changes = parse_overrides(overrides)
-    for name in reserved:
-        if name in changes:
-            hint = "is for Python only" if name == "callbacks" else f"is written --{name} {changes[name]}"
-            raise InputError(f"{name} is not a config key: it {hint}.")
-    return changes
-
-
 def _parse_seeds(text: str) -> list[int]:
     words = text.strip("[] ").replace(",", " ").split()
     if not words or not all(word.isdecimal() and len(word) <= 10 for word in words):
@@ -133,17 +117,3 @@ def _parse_seeds(text: str) -> list[int]:
     if len(set(seeds)) < len(seeds):
         raise InputError(f"--seeds names a seed twice (got '{text}').")
     return seeds
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Keep stdout for the result alone, whatever an env prints from Python or from C."""
-    sys.stdout.flush()
-    kept = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(kept, 1)
-        os.close(kept)

@@ -1,14 +1,17 @@
 """The keys that every control algorithm has."""
 
 import re
+from collections.abc import Callable
 from contextlib import closing
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from corral.core import references
+from corral.core import references, registry
 from corral.core.config import EvalConfig, RunConfig, WorkersConfig
+from corral.core.errors import require_extra
 from corral.core.fields import (
+    AbsolutePath,
     Arguments,
     Code,
     Count,
@@ -19,8 +22,12 @@ from corral.core.fields import (
     at_least,
     between,
 )
+from corral.core.protocols import Outcomes
 from corral.core.schedule import Scheduled, highest
 from corral.core.section import Section
+
+if TYPE_CHECKING:
+    from corral.runtime.algorithm import Algorithm
 
 MAX_BATCH = 2**24
 
@@ -85,8 +92,8 @@ class ModelConfig(Section):
     def _check_one_network(self) -> Self:
         if self.network is None and self.kwargs:
             raise ValueError("has kwargs but no model.network to take them")
-        hidden, activation = (type(self).model_fields[key].default for key in ("hidden", "activation"))
-        if self.network is not None and (self.hidden, self.activation) != (hidden, activation):
+        if self.network is not None and self.changed_keys("hidden", "activation"):
+            hidden, activation = (type(self).model_fields[key].default for key in ("hidden", "activation"))
             raise ValueError(
                 "has its own network, which hidden and activation do not shape: leave them at "
                 f"{list(hidden)} and {activation}, and give the network's arguments in model.kwargs"
@@ -94,8 +101,7 @@ class ModelConfig(Section):
         return self
 
     def image_keys_set(self) -> list[str]:
-        keys = ("image_activation", "image_features")
-        changed = [key for key in keys if getattr(self, key) != ModelConfig.model_fields[key].default]
+        changed = self.changed_keys("image_activation", "image_features")
         return [f"model.{key}" for key in ["convolutions"] * bool(self.convolutions) + changed]
 
 
@@ -123,6 +129,29 @@ class QNetworkConfig(ReluModelConfig):
     """Predict the state's value and each action's advantage, and add them."""
 
 
+class LogsConfig(Section):
+    shorthand: ClassVar[str] = "path"
+
+    path: AbsolutePath | None = None
+    """Evaluate during training on these logs, in place of the env: a file, a folder or a pattern."""
+    estimator: Literal["is", "pdis", "wis", "wpdis", "dm", "dr", "wdr"] = "dm"
+    """The estimate that stands for the return. dm, dr and wdr fit a model at each evaluation."""
+    gamma: Fraction = 0.99
+    """The discount of each later step's reward in that estimate."""
+    horizon: Count | None = None
+    """How many steps of an episode count; null for the longest episode's."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """Which column plays a role, as in {reward: click}."""
+    assume_ended: bool = False
+    """Take episodes that were cut off as ended."""
+
+    @model_validator(mode="after")
+    def _check_path(self) -> Self:
+        if self.path is None and self.changed_keys():
+            raise ValueError("has settings, but no eval.logs.path")
+        return self
+
+
 class ControlEvalConfig(EvalConfig):
     metric: Literal["return", "success", "length"] = "return"
     """What decides the best checkpoint and stop.reward: return, success or length."""
@@ -132,6 +161,15 @@ class ControlEvalConfig(EvalConfig):
     """The most copies of the env that an evaluation makes."""
     max_episode_steps: Count = 30_000
     """Cut an evaluation episode off here, for envs that have no time limit."""
+    logs: LogsConfig = Field(default_factory=LogsConfig)
+
+    @model_validator(mode="after")
+    def _check_logs(self) -> Self:
+        if self.logs.path and (self.metric != "return" or not self.episodes):
+            raise ValueError(
+                "on logs estimates the return, so it needs eval.metric=return and eval.episodes above 0"
+            )
+        return self
 
 
 class ControlConfig(RunConfig):
@@ -165,15 +203,24 @@ class ControlConfig(RunConfig):
         self.workers.check()
         with closing(make_envs(self.env, self.env.num_envs, self.seed)) as envs:
             has_vision = bool(envs.observation_codec.images or self.model.image_keys_set())
-        if has_vision or self.init_from or self.model.network or self.device not in ("auto", "cpu"):
-            self.replace(workers=WorkersConfig(), env={"num_envs": 1}).build().close()  # These need torch.
+        needs_torch = has_vision or self.init_from or self.model.network or self.eval.logs.path
+        if needs_torch or self.device not in ("auto", "cpu"):
+            with closing(self.replace(workers=WorkersConfig(), env={"num_envs": 1}).build()) as algorithm:
+                self.evaluator(algorithm)
+
+    def evaluator(self, algorithm: "Algorithm") -> Callable[[int, int], Outcomes]:
+        if not self.eval.logs.path:
+            return super().evaluator(algorithm)
+        require_extra("ope", module="polars", needed_by="eval.logs")
+        return references.resolve(registry.LOG_EVALUATOR, "eval.logs")(self, algorithm.policy)
 
     def for_evaluation(self) -> Self:
         return super().for_evaluation().replace(engine="torch", env={"num_envs": 1}, workers=WorkersConfig())
 
     def _task_settings(self) -> list[Any]:
         env = references.name_of(self.env.id), sorted(self.env.kwargs.items())
-        return [*super()._task_settings(), *env, self.eval.deterministic, self.eval.max_episode_steps]
+        logs = [self.eval.logs] if self.eval.logs.path else []
+        return [*super()._task_settings(), *env, self.eval.deterministic, self.eval.max_episode_steps, *logs]
 
     def label(self) -> str:
         env = re.split(r"[:/]", references.name_of(self.env.id))[-1]
@@ -226,8 +273,7 @@ class ReplayConfig(Section):
 
     @model_validator(mode="after")
     def _check_priorities(self) -> Self:
-        defaults = ReplayConfig.model_fields["alpha"].default, ReplayConfig.model_fields["beta"].default
-        if not self.prioritized and (self.alpha, self.beta) != defaults:
+        if not self.prioritized and self.changed_keys("alpha", "beta"):
             raise ValueError("has an alpha or a beta, which need replay.prioritized=true")
         if highest(self.beta) > 1:
             raise ValueError("needs a beta of at most 1")

@@ -1,13 +1,14 @@
 """Playing whole episodes with a policy, on envs that training never sees."""
 
+from collections.abc import Callable
 from contextlib import closing
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy import ndarray
 
 from corral.control.config import ControlConfig
-from corral.control.envs import Episode, LocalEnvs, Maker
+from corral.control.envs import Episode, LocalEnvs, Maker, Step
 from corral.core.log import warn_once
 from corral.runtime.seeds import derive_seed
 
@@ -20,15 +21,32 @@ class Player(Protocol):
     ) -> tuple[Any, ndarray]: ...
 
 
+class Turn(NamedTuple):
+    """One step of all the envs."""
+
+    observations: ndarray
+    masks: ndarray
+    actions: Any
+    step: Step
+    playing: list[int]
+    """The envs whose episode counts. Each one's number is its own plus `first_episode`."""
+    first_episode: int
+
+
 def evaluate_policy(
-    policy: Player, make_envs: Maker, config: ControlConfig, episodes: int, seed: int
+    policy: Player,
+    make_envs: Maker,
+    config: ControlConfig,
+    episodes: int,
+    seed: int,
+    watch: Callable[[Turn], None] = lambda turn: None,
 ) -> dict[str, list[float]]:
     rng = None if config.eval.deterministic else np.random.default_rng(derive_seed(seed, "actions"))
     played: list[Episode] = []
     with closing(make_envs(config.env, min(episodes, config.eval.num_envs), seed)) as envs:
         while True:
             played += _one_episode_each(
-                policy, envs, episodes - len(played), config.eval.max_episode_steps, rng
+                policy, envs, range(len(played), episodes), config.eval.max_episode_steps, rng, watch
             )
             if len(played) == episodes:
                 break
@@ -46,14 +64,22 @@ def evaluate_policy(
 
 
 def _one_episode_each(
-    policy: Player, envs: LocalEnvs, wanted: int, max_steps: int, rng: np.random.Generator | None
+    policy: Player,
+    envs: LocalEnvs,
+    wanted: range,
+    max_steps: int,
+    rng: np.random.Generator | None,
+    watch: Callable[[Turn], None],
 ) -> list[Episode]:
     """Each env's first episode. Taking the first episodes to end instead would favour short ones."""
-    waiting = set(range(min(wanted, envs.count)))
+    waiting = set(range(min(len(wanted), envs.count)))
     played, memory = [], policy.blank_memory(envs.count)
     for _ in range(max_steps):
-        actions, memory = policy.act_flat(envs.observations, envs.masks, memory, rng)
-        for episode in envs.step(actions).episodes:
+        observations, masks = envs.observations, envs.masks
+        actions, memory = policy.act_flat(observations, masks, memory, rng)
+        step = envs.step(actions)
+        watch(Turn(observations, masks, actions, step, sorted(waiting), wanted.start))
+        for episode in step.episodes:
             if episode.env in waiting:
                 waiting.remove(episode.env)
                 played.append(episode)

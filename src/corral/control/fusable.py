@@ -79,10 +79,9 @@ class Fusable(OffPolicy):
     def _check_kernel(self, batch: Transitions[ndarray]) -> None:
         """Once, to catch an edit to the loss's source. Jitter brings in uneven weights and large errors."""
         self._is_kernel_checked = True
-        jitter = partial(np.random.default_rng(0).random, dtype=np.float32)
-        probe = batch._replace(
-            rewards=4 * jitter(batch.rewards.shape) - 2, weights=jitter(len(batch.weights))
-        )
+        rng = np.random.default_rng(0)
+        rewards, weights = (rng.random(own.shape, np.float32) for own in (batch.rewards, batch.weights))
+        probe = batch._replace(rewards=4 * rewards - 2, weights=weights)
         reference, fused = (
             partial(self._probe, way, probe) for way in (self._torch_gradient, self._fused_gradient)
         )

@@ -26,10 +26,10 @@ class ObservationCodec:
         """How many numbers a network reads."""
         self.float_count = 0
         self.images: list[Image] = []
-        leaves = [(path, part, as_image(part)) for path, part in _leaves(space, ())]
-        self._leaves = sorted(leaves, key=lambda leaf: bool(leaf[2] and leaf[2].brightest))
+        parts = [(path, part, as_image(part)) for path, part in leaves(space)]
+        self.leaves = sorted(parts, key=lambda leaf: bool(leaf[2] and leaf[2].brightest))
         start = 0
-        for _, part, image in self._leaves:
+        for _, part, image in self.leaves:
             self.images += [image._replace(start=start)] if image else []
             start += spaces.flatdim(part)
             self.float_count = self.float_count if image and image.brightest else start
@@ -52,7 +52,7 @@ class ObservationCodec:
         """Observations laid out as a vector env gives them, as a row each."""
         try:
             parts = []
-            for path, space, image in self._leaves:
+            for path, space, image in self.leaves:
                 values = batch
                 for key in path:
                     values = values[key]
@@ -71,10 +71,10 @@ class ObservationCodec:
             raise InputError(f"An observation does not fit the space {self.space}: {error!r}") from error
 
 
-def _leaves(space: Space, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Space]]:
+def leaves(space: Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Space]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, part in _parts(space):
-            yield from _leaves(part, (*path, key))
+            yield from leaves(part, (*path, key))
     else:
         yield path, space
 

@@ -121,15 +121,7 @@ class ControlPolicy(Generic[Network]):
         observations, masks, many = self._flatten(observation, mask)
         if np.size(action) != len(observations) * self.actions.width:
             raise InputError(f"Give one action of {self.action_space} for each observation.")
-        follows = None
-        if self.is_recurrent:
-            if starts is None or np.size(starts) != len(observations) or not np.ravel(starts)[0]:
-                raise InputError(
-                    "A recurrent policy's probabilities depend on the episode so far. Give its steps in "
-                    "order from the first, with starts=[True, False, ...]."
-                )
-            follows = self._tensor(~np.ravel(starts).astype(bool))
-        distribution, _ = self._distribution(observations, masks, self.blank_memory(len(masks)), follows)
+        distribution = self._along(observations, masks, starts)
         codec = self.actions
         if isinstance(codec, BoxActions):
             log_probs = _box_log_probs(distribution, codec, action)
@@ -140,6 +132,12 @@ class ControlPolicy(Generic[Network]):
             known = self._tensor(np.where(inside[:, None], rows, 0))
             log_probs = np.where(inside, distribution.log_prob(known).cpu().numpy(), -np.inf)
         return log_probs.astype(np.float64) if many else float(log_probs[0])
+
+    @torch.no_grad()
+    def distribution(self, observations: Any, *, mask: Any, starts: Any) -> tuple[Distribution, ndarray]:
+        """What `log_prob` reads, for a batch, and the masks that it obeys."""
+        rows, masks, _ = self._flatten(observations, mask)
+        return self._along(rows, masks, starts), masks
 
     @torch.no_grad()
     def act_flat(
@@ -228,6 +226,17 @@ class ControlPolicy(Generic[Network]):
         inputs = self.reader.read(observations)
         features, next_memory = self.network.features(inputs, self._tensor(memory), follows)
         return self.network.distribution(features, self._tensor(masks)), next_memory
+
+    def _along(self, observations: ndarray, masks: ndarray, starts: Any) -> Distribution:
+        follows = None
+        if self.is_recurrent:
+            if starts is None or np.size(starts) != len(observations) or not np.ravel(starts)[0]:
+                raise InputError(
+                    "A recurrent policy's probabilities depend on the episode so far. Give its steps in "
+                    "order from the first, with starts=[True, False, ...]."
+                )
+            follows = self._tensor(~np.ravel(starts).astype(bool))
+        return self._distribution(observations, masks, self.blank_memory(len(masks)), follows)[0]
 
     def _flatten(self, observation: Any, mask: Any) -> tuple[ndarray, ndarray, bool]:
         batch, many = self.reader.codec.batched(observation)

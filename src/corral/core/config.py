@@ -2,15 +2,15 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from corral.core import references, registry, yaml
 from corral.core.errors import InputError, require_extra
-from corral.core.fields import Count, NameOrCode, NonNegative, Positive, at_least, between
+from corral.core.fields import AbsolutePath, Count, NameOrCode, NonNegative, Positive, at_least, between
+from corral.core.protocols import Outcomes
 from corral.core.schedule import Schedule, Scheduled
 from corral.core.section import Section
 
@@ -18,14 +18,6 @@ if TYPE_CHECKING:
     from corral.runtime.algorithm import Algorithm
 
 CONFIG_FORMAT = 1
-
-
-def _absolute(path: Any) -> Any:
-    return (
-        str(Path(path).expanduser().resolve())
-        if isinstance(path, str) or hasattr(path, "__fspath__")
-        else path
-    )
 
 
 class StopConfig(Section):
@@ -118,7 +110,7 @@ class RunConfig(Section):
     """CPU threads for the maths; null to choose by the size of the model."""
     lr: Scheduled = 3e-4
     """The learning rate: a number, or a schedule such as {start: 1e-3, end: 0}."""
-    init_from: Annotated[str, BeforeValidator(_absolute)] | None = None
+    init_from: AbsolutePath | None = None
     """Start from the policy of this run's best checkpoint, or of this checkpoint."""
     stop: StopConfig = Field(default_factory=StopConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
@@ -204,6 +196,10 @@ class RunConfig(Section):
                 "Set `algorithm` to a class whose `config_class` is this config's."
             )
         return found
+
+    def evaluator(self, algorithm: "Algorithm") -> Callable[[int, int], Outcomes]:
+        """What judges the policy during training, given a number of episodes and a seed."""
+        return algorithm.evaluate
 
     def check(self) -> None:
         """For a dry run: try what validation cannot see, such as whether the env exists."""

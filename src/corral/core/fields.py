@@ -31,6 +31,14 @@ def _limited(holds: Callable[[float], bool], wording: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _absolute(path: Any) -> Any:
+    return (
+        str(Path(path).expanduser().resolve())
+        if isinstance(path, str) or hasattr(path, "__fspath__")
+        else path
+    )
+
+
 def _name_or_code(value: Any) -> Any:
     if isinstance(value, str) and value.strip():
         return references.anchor(value.strip(), Path.cwd())
@@ -61,6 +69,7 @@ def _plain_data(value: Any) -> Any:
     )
 
 
+AbsolutePath = Annotated[str, BeforeValidator(_absolute)]
 Count = Annotated[int, at_least(1)]
 Fraction = Annotated[float, between(0, 1)]
 Positive = Annotated[float, above(0)]

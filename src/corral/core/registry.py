@@ -28,12 +28,14 @@ POLICIES = {
 }
 """The kinds of policy that load without `trust_code`. Checkpoints store these names."""
 
-_EXTRAS = {"maddpg": "multiagent", "grpo": "llm", "lm_ppo": "llm", "language": "llm"}
-_EXTRA_MODULES = {"llm": "peft", "multiagent": "pettingzoo"}
+LOG_EVALUATOR = "corral.ope.during_training:LogEvaluator"
+
+_EXTRAS = {"maddpg": "multiagent", "grpo": "llm", "lm_ppo": "llm", "language": "llm", "ope": "ope"}
+_EXTRA_MODULES = {"llm": "peft", "multiagent": "pettingzoo", "ope": "polars"}
 
 
 def require_extra_of(name: str) -> None:
-    """Check for the extra that an algorithm or a kind of policy needs, if any."""
+    """Check for the extra that an algorithm, a kind of policy or a package needs, if any."""
     if extra := _EXTRAS.get(name):
         require_extra(extra, module=_EXTRA_MODULES[extra], needed_by=name)
 

@@ -50,6 +50,13 @@ class Section(BaseModel):
             raise ValueError("is not a switch, so it cannot be true or false")
         return value
 
+    def changed_keys(self, *keys: str) -> list[str]:
+        """Those of `keys`, or of all keys, that are not at their defaults."""
+        fields = type(self).model_fields
+        return [
+            k for k in keys or fields if getattr(self, k) != fields[k].get_default(call_default_factory=True)
+        ]
+
     @classmethod
     def subsection(cls, name: str) -> "type[Section] | None":
         field = cls.model_fields.get(name)

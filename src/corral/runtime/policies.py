@@ -2,16 +2,22 @@
 
 import inspect
 import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from corral.core import references, registry
+from corral.core.config import RunConfig
 from corral.core.errors import InputError, suggest
 from corral.core.log import log
 from corral.runtime import files
 from corral.runtime.checkpoints import MANIFEST, Checkpoint
 from corral.runtime.run import PathLike, RunFolder
+
+if TYPE_CHECKING:
+    from corral.runtime.algorithm import Algorithm
 
 
 def load_policy(
@@ -54,6 +60,20 @@ def export(
             policy.export(Path(drafts, "export"), merge_lora=merge_lora)
             Path(drafts, "export").rename(path)
     return path
+
+
+@contextmanager
+def restored(
+    config: RunConfig, run: PathLike, checkpoint: PathLike
+) -> Iterator[tuple["Algorithm", Checkpoint]]:
+    """A run's algorithm with a stored policy, to play and not to train."""
+    from corral.runtime.randomness import preserved_globals  # It imports torch.
+
+    found = find_policy(Path(run).expanduser(), checkpoint)
+    with preserved_globals(), closing(config.for_evaluation().build()) as algorithm:
+        algorithm.policy.load_state_dict(found.read("policy"))
+        algorithm.steps = found.manifest.steps  # Schedules stand where they did.
+        yield algorithm, found
 
 
 def find_policy(run: Path, checkpoint: PathLike = "best") -> Checkpoint:

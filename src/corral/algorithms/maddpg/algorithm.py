@@ -257,10 +257,7 @@ class MADDPG(Fusable):
         self._scored_agents()
         kinds = {bool(agent.action_codec.sizes) for agent in self._team.agents}
         for key, needs_choices in (("noise", False), ("target_noise", False), ("gumbel_temperature", True)):
-            if (
-                needs_choices not in kinds
-                and getattr(self.config, key) != MADDPGConfig.model_fields[key].default
-            ):
+            if needs_choices not in kinds and self.config.changed_keys(key):
                 kind = "discrete" if needs_choices else "Box"
                 raise InputError(f"{key} is for {kind} actions, and no agent of this env has any.")
 

@@ -1,0 +1,35 @@
+"""What several verbs need."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+from corral.core.errors import InputError
+
+
+def keys(overrides: tuple[str, ...], reserved: list[str]) -> dict[str, Any]:
+    """Overrides that cannot be mistaken for the Python call's own arguments."""
+    from corral.core.recipes import parse_overrides
+
+    changes = parse_overrides(overrides)
+    for name in reserved:
+        if name in changes:
+            hint = "is for Python only" if name == "callbacks" else f"is written --{name} {changes[name]}"
+            raise InputError(f"{name} is not a config key: it {hint}.")
+    return changes
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keep stdout for the result alone, whatever an env prints from Python or from C."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)

@@ -1,0 +1,227 @@
+"""One question, put to one set of logs: every estimator that can answer it, and a verdict."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from corral.ope import diagnostics
+from corral.ope.estimators import Sample, Weights, doubly_robust
+from corral.ope.fqe.inputs import pose
+from corral.ope.intervals import Figure, Interval
+from corral.ope.logs import Logs
+from corral.ope.logs.roles import target_role
+from corral.ope.results import Assessment, Estimate
+from corral.ope.targets import ColumnTarget, Target, Unavailable
+
+ESTIMATORS = ("is", "pdis", "wis", "wpdis", "dm", "dr", "wdr")
+PREFERRED = ("wdr", "wpdis", "dr", "wis", "pdis", "is", "dm")
+MODELLED = ("dm", "dr", "wdr")
+_MOST_CUT_OFF, _MOST_UNSEEN = 0.1, 0.01
+_ROUNDING = 1e-6
+
+
+@dataclass
+class _Findings:
+    figures: dict[str, Figure] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    curves: list[dict[str, Any]] = field(default_factory=list)
+
+    def rule_out(self, names: Sequence[str], reason: object) -> None:
+        self.reasons = dict.fromkeys(names, str(reason)) | self.reasons
+
+
+class Assessor:
+    def __init__(self, logs: Logs, gamma: float, horizon: int | None, assume_ended: bool) -> None:
+        episodes, notes, warnings = logs.episodes, list(logs.notes), list(logs.warnings)
+        if assume_ended and (count := int(np.count_nonzero(~episodes.is_ended))):
+            notes.append(f"{count:,} cut-off episodes are taken as ended.")
+            episodes = replace(episodes, is_ended=np.ones(len(episodes), bool))
+        self.gamma, self.horizon = gamma, horizon or int(episodes.lengths.max())
+        self.sample = Sample(episodes, logs.rewards, gamma, self.horizon)
+        self._cut_off = len(episodes) - len(self.sample)
+        late = int(np.count_nonzero(~episodes.has_start))
+        for count, text in (
+            (late, "lack their first steps, going by t, and feed only FQE."),
+            (
+                self._cut_off - late,
+                f"were cut off before step {self.horizon:,} without ending, and feed only FQE. That favours "
+                "short episodes: lower --horizon, or give --assume-ended if they were over.",
+            ),
+        ):
+            if count:
+                said = warnings if count > _MOST_CUT_OFF * len(episodes) else notes
+                said.append(f"{count:,} of {len(episodes):,} episodes {text}")
+        self.logs = replace(logs, episodes=episodes, notes=notes, warnings=warnings)
+
+    def assess(self, target: Target, wanted: Sequence[str], seed: int) -> Assessment:
+        sample, found = self.sample, _Findings(warnings=list(self.logs.warnings))
+        weights = self._weigh(target, found) if set(wanted) - {"dm"} else None
+        if set(wanted) & set(MODELLED):
+            self._model(target, weights, wanted, found, np.random.default_rng(seed))
+        behavior = sample.mean(sample.returns) if len(sample) else None
+        estimates = {
+            name: self._estimate(found.figures[name], behavior, None if name == "dm" else weights)
+            for name in ESTIMATORS
+            if name in wanted and name in found.figures
+        }
+        if len(sample):
+            found.warnings += [
+                *diagnostics.reward_warnings(sample, weights),
+                *diagnostics.cluster_warnings(sample),
+            ]
+        found.warnings += diagnostics.disagreements(estimates)
+        logged = behavior.interval(sample.cluster_count) if behavior else None
+        basis = next((name for name in PREFERRED if name in estimates), None)
+        verdict, explanation = _verdict(basis, estimates, found.warnings)
+        return Assessment(
+            target=target.name,
+            target_mode=target.mode.name,
+            gamma=self.gamma,
+            horizon=self.horizon,
+            steps=len(self.logs.rewards),
+            episodes=len(sample),
+            cut_off_episodes=self._cut_off,
+            behavior_value=logged.value if logged else None,
+            behavior_low=logged.low if logged else None,
+            behavior_high=logged.high if logged else None,
+            estimates=estimates,
+            unavailable={
+                name: found.reasons[name] for name in ESTIMATORS if name in wanted and name not in estimates
+            },
+            ess=weights.effective_size if weights else None,
+            mean_weight=float(weights.of_episodes.mean()) if weights else None,
+            fqe=found.curves,
+            warnings=found.warnings,
+            notes=[*self.logs.notes, *filter(None, [target.note])],
+            verdict=verdict,
+            basis=basis,
+            explanation=explanation,
+        )
+
+    def why_not(self, estimator: str, target: Target) -> str | None:
+        """Any reason that `estimator` cannot run, found without fitting anything."""
+        try:
+            if estimator != "dm":
+                self._weights(target)
+            if estimator in MODELLED:
+                pose(self.logs, target, self.gamma, self.horizon, np.random.default_rng(0))
+        except Unavailable as reason:
+            return str(reason)
+        return None
+
+    def _weights(self, target: Target) -> Weights:
+        logs, sample = self.logs, self.sample
+        if logs.log_probs is None:
+            raise Unavailable(
+                "the logs have no action_prob or action_logp. Name it with --column action_prob=NAME."
+            )
+        self._refuse_above_one(target, logs.log_probs)
+        if not len(sample):
+            raise Unavailable("no episode ends or reaches the horizon.")
+        return Weights(sample, (target.log_probs() - logs.log_probs)[sample.rows])
+
+    def _weigh(self, target: Target, found: _Findings) -> Weights | None:
+        sample = self.sample
+        try:
+            weights = self._weights(target)
+        except Unavailable as reason:
+            found.rule_out([name for name in ESTIMATORS if name != "dm"], reason)
+            return None
+        found.figures["is"] = weights.whole()
+        found.figures["pdis"] = weights.per_step(sample.rewards)
+        found.figures["wpdis"] = weights.per_step_normalized(sample.rewards)
+        if normalized := weights.whole_normalized():
+            found.figures["wis"] = normalized
+        found.rule_out(["wis"], "the target would have followed no logged episode to its end.")
+        found.warnings += diagnostics.weight_warnings(sample, weights)
+        return weights
+
+    def _refuse_above_one(self, target: Target, log_probs: np.ndarray) -> None:
+        logs = self.logs
+        if target.has_densities or not logs.has_choices:
+            return
+        columns = {"action_prob" if "action_prob" in logs.roles else "action_logp": log_probs}
+        if isinstance(target, ColumnTarget):
+            columns[target_role(target.column)] = target.log_probs()
+        for role, own in columns.items():
+            if own.max() > _ROUNDING:
+                at, hint = (
+                    int(np.argmax(own > _ROUNDING)),
+                    " A density needs its continuous action in the logs.",
+                )
+                value = f"a probability of {np.exp(min(own[at], 700)):.6g}"
+                logs.refuse(at, role, f"{value} is above 1.{hint * (logs.actions is None)}")
+
+    def _model(
+        self,
+        target: Target,
+        weights: Weights | None,
+        wanted: Sequence[str],
+        found: _Findings,
+        rng: np.random.Generator,
+    ) -> None:
+        if weights is None and "dm" not in wanted:
+            return
+        try:
+            problem = pose(self.logs, target, self.gamma, self.horizon, rng)
+        except Unavailable as reason:
+            found.rule_out(MODELLED, reason)
+            return
+        from corral.ope.fqe.fit import Model  # Only now is torch needed.
+
+        model = Model(problem, rng)
+        found.curves = [asdict(fit.curve) for fit in model.fits]
+        if "dm" in wanted:
+            found.figures["dm"] = model.direct()
+        if weights and model.is_cross_fitted:
+            found.figures["dr"], found.figures["wdr"] = doubly_robust(
+                self.sample, weights, *model.values(self.sample.rows)
+            )
+        found.rule_out(["dr", "wdr"], "cross-fitting needs two episodes or clusters.")
+        if not all(fit.curve.converged for fit in model.fits):
+            found.warnings.append(
+                "FQE has not converged: its value was still moving when it stopped. Do not trust dm."
+            )
+        if (unseen := problem.unseen_share()) > _MOST_UNSEEN:
+            found.warnings.append(
+                f"The logs show nothing like {unseen:.0%} of the target's actions, so FQE guesses there."
+            )
+
+    def _estimate(self, figure: Figure, behavior: Figure | None, weights: Weights | None) -> Estimate:
+        sample = self.sample
+        if weights:
+            # Where one weight outweighs the rest, the influences vanish. So allow for one more such episode.
+            figure = figure._replace(
+                other_variance=float(sample.returns.var()) / max(weights.effective_size, 1) ** 2
+            )
+        difference = figure.plus(behavior, -1).interval(sample.cluster_count) if behavior else None
+        return Estimate(**asdict(figure.interval(sample.cluster_count)), difference=difference)
+
+
+def _verdict(basis: str | None, estimates: dict[str, Estimate], warnings: list[str]) -> tuple[str, str]:
+    if basis is None:
+        return "cannot tell", "No estimator can run on these logs."
+    if not (difference := estimates[basis].difference) or difference.low is None or difference.high is None:
+        return "cannot tell", "An interval needs at least two usable episodes, of different clusters."
+    span = f"{difference.low:+.4g} to {difference.high:+.4g}"
+    figures = f"{basis} puts the difference from the logged policy at {difference.value:+.4g} (95%: {span})"
+    if warnings:
+        leaning = _direction(estimates["dm"]) if "dm" in estimates and basis != "dm" else None
+        hint = f" FQE alone, which nothing here confirms, says {leaning}." if leaning else ""
+        return "cannot tell", f"{figures}, but the warnings say not to trust that.{hint}"
+    if not (direction := _direction(estimates[basis])):
+        return "cannot tell", f"{figures}, which could be either way."
+    return direction, f"{figures}." + " That rests on FQE's model alone, which no weights can check." * (
+        basis == "dm"
+    )
+
+
+def _direction(estimate: Estimate) -> str | None:
+    difference: Interval | None = estimate.difference
+    if not difference or difference.low is None or difference.high is None:
+        return None
+    rounding = _ROUNDING * abs(estimate.value)
+    return "better" if difference.low > rounding else "worse" if difference.high < -rounding else None

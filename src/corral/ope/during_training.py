@@ -1,0 +1,50 @@
+"""A run's evaluation from logs, in place of an env."""
+
+from typing import Any
+
+from corral.control.config import ControlConfig
+from corral.core.errors import CorralError, InputError
+from corral.core.log import log, warn_once
+from corral.core.protocols import Outcomes
+from corral.ope.assessor import ESTIMATORS, MODELLED, Assessor
+from corral.ope.logs import read_logs
+from corral.ope.run_target import RunTarget, one_agents
+from corral.ope.targets import Mode
+
+
+class LogEvaluator:
+    """Reads the logs, and refuses what could never be estimated, before any training."""
+
+    def __init__(self, config: ControlConfig, policy: Any) -> None:
+        settings, self._policy = config.eval.logs, one_agents(policy)
+        assert settings.path
+        self._estimator, self._mode = (
+            settings.estimator,
+            Mode.parse("greedy" if config.eval.deterministic else "stochastic"),
+        )
+        self._wanted = [name for name in ESTIMATORS if name not in MODELLED or self._estimator in MODELLED]
+        logs = read_logs(settings.path, settings.columns)
+        self._assessor = Assessor(logs, settings.gamma, settings.horizon, settings.assume_ended)
+        if reason := self._assessor.why_not(self._estimator, self._target()):
+            raise InputError(f"eval.logs.estimator cannot be {self._estimator}: {reason}")
+        log.info(f"Evaluating on {len(logs.episodes):,} logged episodes, by {self._estimator}")
+
+    def __call__(self, episodes: int, seed: int) -> Outcomes:
+        result = self._assessor.assess(self._target(), self._wanted, seed)
+        if self._estimator not in result.estimates:
+            raise CorralError(f"The logs give no {self._estimator}: {result.unavailable[self._estimator]}")
+        if result.warnings:
+            warn_once(
+                "The logs' estimates draw warnings, which eval_warnings counts. `corral ope` words them."
+            )
+        figures = {
+            "return": result.estimates[self._estimator].value,
+            "ess": result.ess,
+            "warnings": len(result.warnings),
+        }
+        for name, own in result.estimates.items():
+            figures |= {name: own.value, f"{name}_low": own.low, f"{name}_high": own.high}
+        return {name: [value] for name, value in figures.items() if value is not None}
+
+    def _target(self) -> RunTarget:
+        return RunTarget("the policy", self._policy, self._mode, self._assessor.logs)

@@ -1,0 +1,124 @@
+"""Importance sampling and doubly robust estimates of the discounted return.
+
+With w_t the product of an episode's probability ratios up to step t, and G its return:
+
+    is     mean(w_T G)                          wis     the same, with weights divided by their mean
+    pdis   mean(sum_t gamma^t w_t r_t)          wpdis   the same, with each step's divided by their mean
+    dr     mean(V_0) + pdis of the errors r_t + gamma V_{t+1} - Q_t
+    wdr    mean(V_0) + wpdis of those errors (Thomas and Brunskill 2016)
+"""
+
+from functools import cached_property
+
+import numpy as np
+from numpy import ndarray
+
+from corral.ope.intervals import Figure
+from corral.ope.logs import Episodes
+
+_LARGEST_LOG_WEIGHT = 500.0  # Its weight times the largest return is still a float.
+
+
+class Sample:
+    """The rows, up to the horizon, of usable episodes: those that start, and end or reach the horizon."""
+
+    def __init__(self, episodes: Episodes, rewards: ndarray, gamma: float, horizon: int) -> None:
+        usable = episodes.has_start & (episodes.is_ended | (episodes.lengths >= horizon))
+        self.rows = (episodes.by_row(usable) & (episodes.t < horizon)).nonzero()[0]
+        lengths = np.minimum(episodes.lengths[usable], horizon)
+        self.episodes = Episodes(lengths, usable[usable], usable[usable], episodes.clusters[usable])
+        self.rewards, self.gamma = rewards[self.rows], gamma
+        self.discounts = (gamma ** np.arange(lengths.max(initial=0)))[self.episodes.t]
+        self._all_clusters = int(episodes.clusters.max()) + 1
+        self.cluster_count = int(np.count_nonzero(np.bincount(self.episodes.clusters)))
+
+    def __len__(self) -> int:
+        return len(self.episodes)
+
+    @cached_property
+    def returns(self) -> ndarray:
+        return self.episodes.sum(self.discounts * self.rewards)
+
+    def mean(self, values: ndarray) -> Figure:
+        """Of a value for each episode."""
+        return self.figure(values.mean(), (values - values.mean()) / len(values))
+
+    def figure(self, value: float, influences: ndarray) -> Figure:
+        return Figure(float(value), np.bincount(self.episodes.clusters, influences, self._all_clusters))
+
+
+class Weights:
+    def __init__(self, sample: Sample, log_ratios: ndarray) -> None:
+        """`log_ratios` is the target's log-probability of each row's action, less the logged policy's."""
+        self._sample, episodes, is_zero = sample, sample.episodes, np.isneginf(log_ratios)
+        bounded = np.where(is_zero, 0, log_ratios.clip(-1e6, 1e6))
+        self._logs = np.where(episodes.cumulate(is_zero * 1) > 0, -np.inf, episodes.cumulate(bounded))
+        self._final_logs = self._logs[episodes.lasts]
+        self.of_episodes = _exp(self._final_logs)
+        peak = self._final_logs.max()
+        self._relative = np.exp(self._final_logs - peak) if np.isfinite(peak) else self.of_episodes
+        self.effective_size = effective_size(self._relative)
+
+    def whole(self) -> Figure:
+        return self._sample.mean(self.of_episodes * self._sample.returns)
+
+    def whole_normalized(self) -> Figure | None:
+        """None if no episode has any weight."""
+        if not self.effective_size:
+            return None
+        shares, returns = self._relative / self._relative.sum(), self._sample.returns
+        value = float(np.sum(shares * returns))
+        return self._sample.figure(value, shares * (returns - value))
+
+    def per_step(self, rewards: ndarray) -> Figure:
+        sample = self._sample
+        return sample.mean(sample.episodes.sum(_exp(self._logs) * sample.discounts * rewards))
+
+    def per_step_normalized(self, rewards: ndarray) -> Figure:
+        """An episode that has ended keeps its last weight, with rewards of 0, so lengths can differ."""
+        episodes, (shares, log_totals) = self._sample.episodes, self._shares
+        discounted = self._sample.discounts * rewards
+        means = np.bincount(episodes.t, shares * discounted)
+        influences = episodes.sum(shares * (discounted - means[episodes.t]))
+        for sign in (1, -1):  # Each ended episode's share of the later means, summed in log space.
+            with np.errstate(divide="ignore"):
+                terms = np.log(np.maximum(sign * means, 0)) - log_totals
+            later = np.append(np.logaddexp.accumulate(terms[::-1])[::-1], -np.inf)
+            influences -= sign * np.exp(self._final_logs + later[episodes.lengths])
+        return self._sample.figure(means.sum(), influences)
+
+    @cached_property
+    def _shares(self) -> tuple[ndarray, ndarray]:
+        """Each row's share of its step's weight, and the logarithm of each step's whole weight."""
+        episodes = self._sample.episodes
+        steps = int(episodes.lengths.max())
+        ended = np.logaddexp.accumulate(_log_sums(episodes.lengths, self._final_logs, steps + 1))[:-1]
+        log_totals = np.logaddexp(_log_sums(episodes.t, self._logs, steps), ended)
+        log_totals[np.isneginf(log_totals)] = 0  # A step with no weight adds nothing.
+        return np.exp(self._logs - log_totals[episodes.t]), log_totals
+
+
+def doubly_robust(sample: Sample, weights: Weights, q: ndarray, v: ndarray) -> tuple[Figure, Figure]:
+    """dr and wdr, from a model's value of each row's action, and of its state under the target."""
+    later = np.append(v[1:], 0)
+    later[sample.episodes.lasts] = 0
+    start, errors = sample.mean(v[sample.episodes.firsts]), sample.rewards + sample.gamma * later - q
+    return start.plus(weights.per_step(errors)), start.plus(weights.per_step_normalized(errors))
+
+
+def effective_size(weights: ndarray) -> float:
+    """(sum w)^2 / sum w^2: as many equal weights would give as steady a mean."""
+    if not (peak := np.abs(weights).max(initial=0)):
+        return 0.0
+    return float(np.sum(np.abs(weights) / peak) ** 2 / np.sum((weights / peak) ** 2))
+
+
+def _exp(logs: ndarray) -> ndarray:
+    return np.exp(np.minimum(logs, _LARGEST_LOG_WEIGHT))
+
+
+def _log_sums(groups: ndarray, logs: ndarray, count: int) -> ndarray:
+    peaks = np.full(count, np.finfo(float).min)
+    np.maximum.at(peaks, groups, logs)
+    with np.errstate(divide="ignore"):
+        return peaks + np.log(np.bincount(groups, np.exp(logs - peaks[groups]), count))

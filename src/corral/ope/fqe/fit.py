@@ -1,0 +1,182 @@
+"""Training FQE's networks, one for each half of the logs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import nn
+
+from corral.control.optimizer import FlatAdam
+from corral.ope.fqe.inputs import Problem
+from corral.ope.fqe.linear import Design, Solution, Sums, dots
+from corral.ope.fqe.network import FEATURES, Features
+from corral.ope.intervals import Figure
+from corral.ope.targets import chunks
+from corral.runtime.hardware import limit_threads
+
+MAX_ROUNDS = 25
+_STEADY_ROUNDS, _TOLERANCE = 4, 0.03
+_ROUND_ROWS, _HELD_OUT_ROWS, _START_ROWS = 8192, 2048, 512
+_UPDATES, _BATCH, _LR = 150, 256, 3e-3
+_HEADS = 5
+_RIDGES = 10.0 ** np.arange(-4, 9)
+# Ridge hides bias from an interval, so dm takes less of it. One step cannot diverge, and needs the least.
+_MOST_DIRECT_RIDGE, _MOST_ONE_STEP_RIDGE = 100.0, 1.0
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One network's training, an entry a round."""
+
+    losses: list[float]
+    """The mean squared TD error on rows that it does not train on."""
+    values: list[float]
+    converged: bool
+
+
+class Fit:
+    """A network and its last layer, which have seen only `rows`."""
+
+    def __init__(self, problem: Problem, rows: ndarray, rng: np.random.Generator) -> None:
+        self._problem, self._rows, self._rng = problem, rows, rng
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(int(rng.integers(2**62)))
+            self.network, self._head = Features(problem), nn.Linear(FEATURES, _HEADS)
+        self._optimizer = FlatAdam(nn.ModuleList([self.network, self._head]), 1e-8, 10.0)
+        starts = np.intersect1d(problem.starts, rows)
+        self._starts = rng.permutation(starts if len(starts) else problem.starts)[:_START_ROWS]
+        self._lowest, self._highest = problem.bounds(rows)
+        self._ridge = list(_RIDGES).index(10)
+        self.curve = self._train()
+
+    def _train(self) -> Curve:
+        """Each round solves the last layer, freezes all as the target network, and trains towards that."""
+        problem, rows, losses, values = self._problem, self._rng.permutation(self._rows), [], []
+        split = min(len(rows) // 5, _HELD_OUT_ROWS)
+        held_out, training = rows[: split or None], rows[split:]
+        for round_ in range(MAX_ROUNDS):
+            own = self._rng.permutation(training)[:_ROUND_ROWS]
+            design, start = (
+                Design.of(self.network, problem, own),
+                self.network.expected(problem, self._starts),
+            )
+            loss, weights = self._choose_ridge(Sums([design]), Design.of(self.network, problem, held_out))
+            losses.append(loss)
+            values.append(float(start.mean(0) @ weights[-1]))
+            # An episode's return has a deviation of about this, so smaller moves cannot matter.
+            noise = math.sqrt(
+                loss * len(rows) / max(len(np.unique(problem.clusters[rows])), 1) / len(self._starts)
+            )
+            recent = values[-_STEADY_ROUNDS:]
+            is_steady = (
+                np.ptp(recent) <= max(_TOLERANCE * abs(values[-1]), noise) and len(values) >= _STEADY_ROUNDS
+            )
+            if is_steady or round_ == MAX_ROUNDS - 1:
+                break
+            self._learn(own, design, weights, _LR * (1 - round_ / MAX_ROUNDS) ** 2)
+        return Curve(losses, values, bool(is_steady))
+
+    def _choose_ridge(self, sums: Sums, held_out: Design) -> tuple[float, ndarray]:
+        """Walk from the last ridge to the one with the least held-out loss. Gives that, and its weights."""
+
+        @cache
+        def attempt(at: int) -> tuple[float, ndarray]:
+            weights = Solution(sums, _RIDGES[at], self._problem).weights
+            return held_out.loss(weights), weights
+
+        for step in (-1, 1):
+            while 0 <= (at := self._ridge + step) < len(_RIDGES) and attempt(at)[0] < attempt(self._ridge)[0]:
+                self._ridge = at
+        return attempt(self._ridge)
+
+    def _learn(self, rows: ndarray, design: Design, weights: ndarray, lr: float) -> None:
+        """A head for each of a few horizons, so that the features serve them all."""
+        left = np.geomspace(1, self._problem.steps, _HEADS).round().astype(int)
+        targets = design.rewards[:, None] + design.later @ weights[left - 1].T
+        targets = targets.clip(self._lowest[left], self._highest[left])
+        is_known = design.is_continued[:, None] | (left == 1)
+        counts = np.maximum(is_known.sum(0), 1)
+        targets = is_known * (targets - (is_known * targets).sum(0) / counts)
+        deviations = np.sqrt((targets**2).sum(0) / counts)
+        scaled, known = (
+            torch.from_numpy(targets / np.where(deviations > 0, deviations, 1)).float(),
+            torch.from_numpy(is_known),
+        )
+        for _ in range(min(_UPDATES, 10 + 8 * len(rows) // _BATCH)):
+            batch = self._rng.integers(len(rows), size=min(_BATCH, len(rows)))
+            errors = self._head(self.network.of_rows(self._problem, rows[batch])) - scaled[batch]
+            self._optimizer.clear_gradients()
+            (errors * known[batch]).square().mean().backward()
+            self._optimizer.step(lr)
+
+    def _designs(self, rows: ndarray) -> Iterator[Design]:
+        return (Design.of(self.network, self._problem, rows[part]) for part in chunks(len(rows)))
+
+    @cached_property
+    def _weights(self) -> ndarray:
+        return Solution(Sums(self._designs(self._rows)), _RIDGES[self._ridge], self._problem).weights
+
+    def values(self, rows: ndarray) -> ndarray:
+        """Q of each row's action and V of its state, [2, rows], with the steps that it has left."""
+        problem, parts = self._problem, [np.zeros((2, 0))]
+        for own in (rows[part] for part in chunks(len(rows))):
+            with torch.no_grad():
+                features = self.network.of_rows(problem, own).numpy(), self.network.expected(problem, own)
+            parts.append(np.array([dots(each, self._weights[problem.steps_left[own]]) for each in features]))
+        return np.concatenate(parts, axis=1)
+
+    def direct(self, rows: ndarray) -> Figure:
+        """The start's value, with the last layer solved on all `rows`."""
+        problem, starts = self._problem, self._problem.starts
+        parts = (self.network.expected(problem, starts[part]).sum(0) for part in chunks(len(starts)))
+        start, sums = np.sum(list(parts), axis=0) / len(starts), Sums(self._designs(rows))
+        ridge = min(_RIDGES[self._ridge], _MOST_DIRECT_RIDGE if problem.steps > 1 else _MOST_ONE_STEP_RIDGE)
+        solution, freer = (Solution(sums, own, problem) for own in (ridge, ridge / 3))
+        bias = float(start @ (solution.weights[-1] - freer.weights[-1]))
+        values = np.concatenate(
+            [
+                self.network.expected(problem, starts[part]) @ solution.weights[-1]
+                for part in chunks(len(starts))
+            ]
+        )
+        count = int(problem.clusters.max()) + 1
+        of_starts = np.bincount(problem.clusters[starts], (values - values.mean()) / len(values), count)
+        of_fit = np.bincount(problem.clusters[rows], solution.influences(start, self._designs(rows)), count)
+        return Figure(float(values.mean()), of_starts + of_fit, bias**2)
+
+
+class Model:
+    """Cross-fitted: the clusters are dealt into two halves, and a row's Q comes from the other half's fit."""
+
+    def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
+        self._rows = (problem.steps_left > 0).nonzero()[0]
+        self._possible = [float(own[-1]) for own in problem.bounds(self._rows)]
+        self._halves = (rng.permutation(int(problem.clusters.max()) + 1) % 2)[problem.clusters]
+        self.is_cross_fitted = bool(self._halves.any())
+        own = [self._rows[self._halves[self._rows] == half * self.is_cross_fitted] for half in (0, 1)]
+        with limit_threads(1), torch.enable_grad():
+            self.fits = [Fit(problem, rows, rng) for rows in own]
+
+    def values(self, rows: ndarray) -> tuple[ndarray, ndarray]:
+        """Q and V of `rows`, each from the fit that never saw its cluster."""
+        values = np.empty((2, len(rows)))
+        with limit_threads(1):
+            for half, fit in enumerate(self.fits):
+                is_unseen = self._halves[rows] != half
+                values[:, is_unseen] = fit.values(rows[is_unseen])
+        return values[0], values[1]
+
+    def direct(self) -> Figure:
+        """The mean of both networks. How far they differ, and still move, is the error of their features."""
+        with limit_threads(1):
+            first, second = (fit.direct(self._rows) for fit in self.fits)
+        drift = np.mean([np.var(fit.curve.values[-_STEADY_ROUNDS:], ddof=1) for fit in self.fits])
+        variance = (
+            (first.value - second.value) ** 2 + first.other_variance + second.other_variance
+        ) / 2 + float(drift)
+        value = min(max((first.value + second.value) / 2, self._possible[0]), self._possible[1])
+        return Figure(value, (first.influences + second.influences) / 2, variance)

@@ -1,0 +1,54 @@
+"""Intervals from how far each cluster of episodes moves an estimate: the infinitesimal jackknife."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+from scipy.special import ndtri, stdtrit
+
+_UPPER_QUANTILE = 0.975
+
+
+@dataclass(frozen=True)
+class Interval:
+    value: float
+    low: float | None
+    """With `high`, the 95% interval. Fewer than two episodes, or two clusters, give none."""
+    high: float | None
+
+
+class Figure(NamedTuple):
+    value: float
+    influences: ndarray
+    """How much of the estimate's error each cluster stands for. They sum to about 0."""
+    other_variance: float = 0.0
+    """What drawing other clusters would not show."""
+
+    def plus(self, other: "Figure", sign: int = 1) -> "Figure":
+        return Figure(
+            self.value + sign * other.value,
+            self.influences + sign * other.influences,
+            self.other_variance + other.other_variance,
+        )
+
+    def interval(self, count: float) -> Interval:
+        """Student's t for `count` independent units, stretched on the side where the influences are skewed.
+
+        The stretch is the Cornish-Fisher term of a studentised mean, skew (2 z^2 + 1) / 6 (Hall 1992).
+        """
+        if count < 2:
+            return Interval(self.value, None, None)
+        scale = float(np.abs(self.influences).max()) or 1.0  # Huge weights would overflow their squares.
+        scaled = self.influences / scale
+        squares = float(np.sum(scaled * scaled))
+        error = scale * math.sqrt(squares * count / (count - 1))
+        stretch = error * float(np.sum(scaled * scaled * scaled)) / (squares or 1) ** 1.5
+        stretch *= (2 * float(ndtri(_UPPER_QUANTILE)) ** 2 + 1) / 6
+        margin = float(stdtrit(count - 1, _UPPER_QUANTILE)) * math.hypot(
+            error, math.sqrt(self.other_variance)
+        )
+        return Interval(
+            self.value, self.value - margin + min(stretch, 0), self.value + margin + max(stretch, 0)
+        )

@@ -1,0 +1,183 @@
+"""From a table's columns to arrays. A cell that cannot be read is refused by its file, row and column."""
+
+import json
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy import ndarray
+
+from corral.core.errors import InputError
+from corral.ope.logs import rllib
+from corral.ope.logs.tables import Table
+
+_TRUTHS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
+_DECIMAL_COMMA = r"^[+-]?\d*,\d+([eE][+-]?\d+)?$"
+_THOUSANDS_COMMA = r"^[+-]?[1-9]\d{0,2},\d{3}$"
+_LIKE_A_NUMBER = r"^[+\-\x{2212}$€£]?[\d\s.,;']+[%€]?$"
+_NOT_A_NUMBER = r"(?i)^([+-]?(nan|inf|infinity)|#(n/a|value!|div/0!|ref!|num!))$"
+
+
+class Block(NamedTuple):
+    values: ndarray
+    """[rows, width] of numbers, or of objects if any column is text."""
+    names: list[str]
+    """The column, or the key within it, that each entry of a row comes from."""
+
+
+def refuse_first(table: Table, column: str, is_bad: ndarray | pl.Series, problem: str) -> None:
+    """`problem` follows the cell's content."""
+    if is_bad.any():
+        index = int(
+            np.argmax(is_bad.fill_null(False).to_numpy() if isinstance(is_bad, pl.Series) else is_bad)
+        )
+        cell = table.frame[column][index]
+        table.refuse(
+            index, column, f"{str(cell.to_list() if isinstance(cell, pl.Series) else cell)[:60]} {problem}"
+        )
+
+
+def labels(table: Table, column: str) -> pl.Series:
+    cells = _filled(table, column)
+    if cells.dtype.is_float():
+        refuse_first(table, column, ~cells.is_finite(), "is not a finite number.")
+    if cells.dtype.is_nested():
+        table.refuse(0, column, "a list cannot name anything. Give one number or name in each row.")
+    return cells
+
+
+def numbers(table: Table, column: str) -> ndarray:
+    cells = _filled(table, column)
+    if _holds_lists(cells):
+        values = _lists(table, column, cells)
+        if values.shape[1] != 1:
+            table.refuse(0, column, f"one number is needed, not a list of {values.shape[1]}.")
+        return values[:, 0].astype(np.float64)
+    return _finite(table, column, _floats(table, column, cells))
+
+
+def flags(table: Table, column: str) -> ndarray:
+    values = _floats(table, column, _filled(table, column))
+    refuse_first(table, column, (values != 0) & (values != 1), "is not true, false, 1 or 0.")
+    return values == 1
+
+
+def block(table: Table, columns: list[str], *, may_mix: bool = False) -> Block:
+    """Columns of numbers, lists or text, side by side. `may_mix` lets text have numbers among its names."""
+    parts = [part for column in columns for part in _parts(table, column, _filled(table, column), may_mix)]
+    values = parts[0][1] if len(parts) == 1 else np.concatenate([own for _, own in parts], axis=1)
+    return Block(values, [name for name, own in parts for _ in range(own.shape[1])])
+
+
+def _parts(table: Table, column: str, cells: pl.Series, may_mix: bool) -> list[tuple[str, ndarray]]:
+    if cells.dtype == pl.String and cells[0].startswith("{"):
+        cells = _objects(table, column, cells)
+    if isinstance(cells.dtype, pl.Struct):
+        fields = cells.struct.unnest()
+        refuse_first(
+            table, column, fields.select(pl.any_horizontal(pl.all().is_null())).to_series(), "lacks a key."
+        )
+        return [(own.name, values) for own in fields for _, values in _parts(table, column, own, may_mix)]
+    if _holds_lists(cells):
+        return [(column, _lists(table, column, cells))]
+    if cells.dtype.is_numeric() or cells.dtype == pl.Boolean:
+        return [(column, numbers(table._replace(frame=cells.to_frame(column)), column)[:, None])]
+    texts = cells.cast(pl.String)
+    refuse_first(table, column, texts.str.contains(_NOT_A_NUMBER), "is not a finite number.")
+    is_number = texts.cast(pl.Float64, strict=False).is_not_null() | texts.str.contains(_LIKE_A_NUMBER)
+    is_truth = texts.str.to_lowercase().is_in(["true", "false"])
+    if is_truth.all() or (is_number.all() if may_mix else 2 * is_number.sum() > len(texts)):
+        return [(column, _finite(table, column, _floats(table, column, texts))[:, None])]
+    return [(column, texts.to_numpy()[:, None])]
+
+
+def _filled(table: Table, column: str) -> pl.Series:
+    cells = table.frame[column]
+    if cells.null_count():
+        table.refuse(
+            cells.is_null().arg_true()[0], column, "the cell is empty. Fill it, or remove its episode."
+        )
+    if cells.dtype == pl.Binary and cells.bin.starts_with(rllib.PACKED_PREFIX.encode()).all():
+        return cells.cast(pl.String)
+    return cells
+
+
+def _floats(table: Table, column: str, cells: pl.Series) -> ndarray:
+    """NaN where a cell is no number."""
+    if not (cells.dtype.is_numeric() or cells.dtype in (pl.String, pl.Boolean)):
+        table.refuse(0, column, f"a number is needed, and the column's type is {cells.dtype}.")
+    values = cells.cast(pl.Float64, strict=False)
+    if values.null_count():
+        texts = cells.str.to_lowercase().str.strip_chars().str.replace("\u2212", "-", literal=True)
+        if (has_comma := texts.str.contains(_DECIMAL_COMMA)).any():
+            if (
+                texts.filter(has_comma).str.contains(_THOUSANDS_COMMA).all()
+                or texts.str.contains(r"\.").any()
+            ):
+                refuse_first(
+                    table, column, has_comma, "may be a decimal or thousands. Write numbers as in 1250.5."
+                )
+            texts = texts.str.replace(",", ".", literal=True)
+        values = texts.cast(pl.Float64, strict=False).fill_null(texts.replace_strict(_TRUTHS, default=None))
+    return values.to_numpy()
+
+
+def _finite(table: Table, column: str, values: ndarray) -> ndarray:
+    refuse_first(table, column, ~np.isfinite(values), "is not a finite number, written as in 1250.5.")
+    return values
+
+
+def _holds_lists(cells: pl.Series) -> bool:
+    if cells.dtype == pl.String:
+        return bool(cells.head(100).str.contains(rf"^([\[(]|{rllib.PACKED_PREFIX})").any())
+    return isinstance(cells.dtype, pl.List | pl.Array)
+
+
+def _lists(table: Table, column: str, cells: pl.Series) -> ndarray:
+    """Nested lists are read flat. In text, commas or spaces part the numbers."""
+    if cells.dtype == pl.String and cells[0].startswith(rllib.PACKED_PREFIX):
+        cells = _unpacked(table, column, cells)
+    elif cells.dtype == pl.String:
+        cells = cells.str.to_lowercase().str.replace_many(["true", "false"], ["1", "0"])
+        cells = cells.str.extract_all(r"[^\s,\[\]()]+")
+    width = 1
+    while isinstance(cells.dtype, pl.List | pl.Array):
+        cells = cells.arr.to_list() if isinstance(cells.dtype, pl.Array) else cells
+        lengths = cells.list.len().fill_null(0).to_numpy().reshape(-1, width)
+        usual = int(np.median(lengths)) if lengths.size > 2 else int(lengths.flat[0])
+        refuse_first(table, column, (lengths == 0).any(1), "is an empty list.")
+        refuse_first(
+            table, column, (lengths != usual).any(1), f"is ragged: other rows' lists hold {usual} entries."
+        )
+        cells, width = cells.explode(), width * usual
+    if isinstance(cells.dtype, pl.Struct):
+        table.refuse(0, column, "a list must hold numbers.")
+    is_small = cells.dtype in (pl.Float32, pl.UInt8) and not cells.null_count()
+    values = (cells if is_small else cells.cast(pl.Float64, strict=False)).to_numpy().reshape(-1, width)
+    refuse_first(table, column, ~np.isfinite(values).all(1), "holds an entry that is not a finite number.")
+    return values
+
+
+def _unpacked(table: Table, column: str, cells: pl.Series) -> pl.Series:
+    arrays = []
+    for index, text in enumerate(cells):
+        try:
+            arrays.append(rllib.unpack(text).ravel().astype(np.float32))
+        except InputError as error:
+            table.refuse(index, column, str(error))
+    return pl.Series(arrays, dtype=pl.List(pl.Float32))
+
+
+def _objects(table: Table, column: str, cells: pl.Series) -> pl.Series:
+    """JSON objects, as a struct of each key's text."""
+    rows = []
+    for index, text in enumerate(cells):
+        try:
+            rows.append(
+                {key: v if isinstance(v, str) else json.dumps(v) for key, v in json.loads(text).items()}
+            )
+        except (ValueError, AttributeError, RecursionError):
+            table.refuse(index, column, f'{text[:60]} is not a JSON object, such as {{"speed": 2}}.')
+    if not (keys := dict.fromkeys((key for row in rows for key in row), pl.String)):
+        table.refuse(0, column, "the object has no keys.")
+    return pl.DataFrame(rows, keys).to_struct()

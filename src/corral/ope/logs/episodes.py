@@ -1,0 +1,124 @@
+"""Sorting rows into episodes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+from numpy import ndarray
+
+
+class Marks(NamedTuple):
+    """What the rows say of their episodes, in the files' order. None where there is no such column."""
+
+    file: ndarray
+    episode: ndarray | None
+    t: ndarray | None
+    terminated: ndarray | None
+    truncated: ndarray | None
+    cluster: ndarray | None
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """Each is a stretch of the sorted rows."""
+
+    lengths: ndarray
+    is_ended: ndarray
+    has_start: ndarray
+    """False where the logs take an episode up in its middle."""
+    clusters: ndarray
+    """Whole numbers from 0. Episodes of different clusters are independent."""
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def firsts(self) -> ndarray:
+        return np.cumsum(self.lengths) - self.lengths
+
+    @cached_property
+    def lasts(self) -> ndarray:
+        return np.cumsum(self.lengths) - 1
+
+    @cached_property
+    def t(self) -> ndarray:
+        """Of each row."""
+        return np.arange(self.lengths.sum()) - self.by_row(self.firsts)
+
+    def by_row(self, values: ndarray) -> ndarray:
+        return np.repeat(values, self.lengths)
+
+    def sum(self, values: ndarray) -> ndarray:
+        return np.add.reduceat(values, self.firsts)
+
+    def cumulate(self, values: ndarray) -> ndarray:
+        """The sum of each row's value and those before it in its episode."""
+        totals = np.cumsum(values)
+        return values if len(values) == len(self) else totals - self.by_row((totals - values)[self.firsts])
+
+
+Refuse = Callable[[int, str, str], NoReturn]
+"""Takes a row in the files' order, a role and a problem."""
+
+
+def arrange(marks: Marks, refuse: Refuse) -> tuple[ndarray, Episodes]:
+    """The order of the rows, and their episodes."""
+    flags = [own for own in (marks.terminated, marks.truncated) if own is not None]
+    stops = np.logical_or.reduce(flags) if flags else np.zeros(len(marks.file), bool)
+    if marks.episode is not None:
+        order, is_first = _by_name(marks, marks.episode, stops, refuse)
+    elif flags:
+        order, is_first = _by_flags(marks, stops)
+    else:
+        order, is_first = np.arange(len(stops)), np.ones(len(stops), bool)
+    firsts = is_first.nonzero()[0]
+    lengths = np.diff(firsts, append=len(order))
+    lasts = order[firsts + lengths - 1]
+    is_ended = ~stops[lasts] if marks.terminated is None else marks.terminated[lasts]
+    has_start = (
+        np.ones(len(firsts), bool) if marks.t is None else _starts(marks.t[order], is_first, order, refuse)
+    )
+    clusters = np.arange(len(firsts))
+    if marks.cluster is not None:
+        clusters = marks.cluster[order[firsts]]
+        if (strays := marks.cluster[order] != np.repeat(clusters, lengths)).any():
+            refuse(order[strays.argmax()], "cluster", "it changes within an episode, which has only one.")
+    return order, Episodes(lengths, is_ended, has_start, clusters)
+
+
+def _by_name(marks: Marks, names: ndarray, stops: ndarray, refuse: Refuse) -> tuple[ndarray, ndarray]:
+    """An episode may go on in another file, unless that cannot be: then each file has names of its own."""
+    for keys in (names, names + marks.file * (names.max() + 1)):
+        order = np.argsort(keys, kind="stable") if marks.t is None else np.lexsort((marks.t, keys))
+        is_first = np.diff(keys[order], prepend=-1) != 0
+        repeats = ~is_first[1:] & (False if marks.t is None else np.diff(marks.t[order]) == 0)
+        overruns = ~is_first[1:] & stops[order[:-1]]
+        if not (repeats.any() or overruns.any()):
+            break
+    if repeats.any():
+        refuse(order[1 + repeats.argmax()], "t", "its episode has this step twice. Remove or renumber one.")
+    if overruns.any():
+        refuse(order[1 + overruns.argmax()], "episode", "it has already ended. Give each a name of its own.")
+    return order, is_first
+
+
+def _by_flags(marks: Marks, stops: ndarray) -> tuple[ndarray, ndarray]:
+    if marks.t is not None and len(np.unique(marks.t)) == len(stops):  # A clock, which orders all rows.
+        order = np.argsort(marks.t)
+        return order, np.append(True, stops[order[:-1]])
+    restarts = np.diff(marks.file) != 0 if marks.t is None else np.diff(marks.t) < 0
+    return np.arange(len(stops)), np.append(True, stops[:-1] | restarts)
+
+
+def _starts(t: ndarray, is_first: ndarray, order: ndarray, refuse: Refuse) -> ndarray:
+    """Where `t` counts steps, from 0 or 1, it shows missing rows. A clock's only use is to order them."""
+    rises, firsts = np.diff(t, prepend=t[0]), t[is_first]
+    is_count = not is_first.all() and (rises[~is_first] == 1).mean() >= 0.5
+    if not is_count or t.min() not in (0, 1) or (len(firsts) > 2 and len(np.unique(t)) == len(t)):
+        return np.ones(len(firsts), bool)
+    if (gaps := ~is_first & (rises != 1)).any():
+        at = gaps.argmax()
+        refuse(order[at], "t", f"its episode goes from step {t[at - 1]:g} to {t[at]:g}. A row is missing.")
+    return firsts == t.min()

@@ -1,0 +1,109 @@
+"""Which of a table's columns plays which role."""
+
+import re
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from corral.core.errors import InputError, suggest
+
+# A role's own name comes first, and then RLlib's.
+NAMES = {
+    "episode": ("episode", "eps_id"),
+    "t": ("t",),
+    "obs": ("obs",),
+    "action": ("action", "actions"),
+    "reward": ("reward", "rewards"),
+    "next_obs": ("next_obs", "new_obs"),
+    "terminated": ("terminated", "terminateds", "dones", "done"),
+    "truncated": ("truncated", "truncateds"),
+    "action_prob": ("action_prob",),
+    "action_logp": ("action_logp",),
+    "cluster": ("cluster",),
+    "agent": ("agent", "agent_index"),
+    "action_mask": ("action_mask",),
+    "next_action_mask": ("next_action_mask",),
+}
+_WIDE_ROLES = ("obs", "next_obs", "action")
+_TWINS = {"action_prob": "action_logp", "action_logp": "action_prob"}
+
+Columns = Mapping[str, str | Sequence[str]]
+
+
+def plain(name: str) -> str:
+    """As a heading is compared: `Action Prob` is `action_prob`."""
+    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+class Roles:
+    def __init__(self, columns: Columns, targets: Sequence[str]) -> None:
+        """`columns` is the user's own mapping. Each of `targets` is a column, and a role of its own."""
+        self._given: dict[str, list[str]] = {}
+        for role, names in columns.items():
+            if plain(role) not in NAMES:
+                hint = suggest(role, NAMES) or f" The roles are: {', '.join(NAMES)}."
+                raise InputError(f"Unknown role '{role}' for a column.{hint}")
+            self._given[plain(role)] = [names] if isinstance(names, str) else list(names)
+        self._given |= {target_role(name): [name] for name in targets}
+
+    def is_header(self, cells: Sequence[str]) -> bool:
+        return bool(set(map(plain, cells)) & set(map(plain, self._given.get("reward", NAMES["reward"]))))
+
+    def assign(self, header: Sequence[str], source: str) -> dict[str, list[str]]:
+        """The columns of each role that `header` fills."""
+        found = {
+            role: [column for name in names for column in _given(role, name, header, source)]
+            for role, names in self._given.items()
+        }
+        free = [column for column in header if not any(column in own for own in found.values())]
+        for role, names in NAMES.items():
+            if role not in self._given and _TWINS.get(role) not in self._given:
+                # A target's column may be the logged policy's own.
+                usual = header if role in _TWINS else free
+                matches = (_named(name, usual, source) or _numbered(role, name, usual) for name in names)
+                found[role] = next(filter(None, matches), [])
+        for role, own in found.items():
+            if len(own) > 1 and role not in _WIDE_ROLES:
+                raise InputError(f"{source}: {role} is one column, not {', '.join(own)}.")
+        if not found.get("reward"):
+            raise InputError(
+                f"{source} has no column 'reward'. Name it with --column reward=NAME."
+                + _offer("reward", header)
+            )
+        return {role: own for role, own in found.items() if own}
+
+
+def target_role(column: str) -> str:
+    return f"target {column}"
+
+
+def _given(role: str, name: str, header: Sequence[str], source: str) -> list[str]:
+    if found := _named(name, header, source):
+        return found
+    if "," in name:
+        return [column for part in name.split(",") for column in _given(role, part, header, source)]
+    if found := [column for column in header if fnmatchcase(plain(column), plain(name))]:
+        return sorted(found, key=_natural)
+    raise InputError(f"{source} has no column '{name}' for the {role.split()[0]}.{_offer(name, header)}")
+
+
+def _named(name: str, header: Sequence[str], source: str) -> list[str]:
+    alike = [column for column in header if plain(column) == plain(name)]
+    alike = [column for column in alike if column == name] or alike
+    if len(alike) > 1:
+        raise InputError(f"{source} has two columns named '{name}'. Rename one.")
+    return alike
+
+
+def _numbered(role: str, name: str, header: Sequence[str]) -> list[str]:
+    """obs_0, obs_1 and so on."""
+    pattern = rf"{name}[_.]?\d+" if role in _WIDE_ROLES else "(?!)"
+    return sorted((column for column in header if re.fullmatch(pattern, plain(column))), key=_natural)
+
+
+def _natural(name: str) -> list[str]:
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", plain(name))]
+
+
+def _offer(name: str, header: Sequence[str]) -> str:
+    named = [column for column in header if column]
+    return suggest(name, named) or f" Its columns start with: {', '.join(c[:40] for c in named[:12])}."

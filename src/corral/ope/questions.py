@@ -1,0 +1,102 @@
+"""The public calls of off-policy evaluation."""
+
+import os
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any, TypedDict, Unpack
+
+from corral.core import references
+from corral.core.errors import InputError, suggest
+from corral.ope.assessor import ESTIMATORS, PREFERRED, Assessor
+from corral.ope.logs import read_logs
+from corral.ope.logs.roles import Columns
+from corral.ope.results import Assessment, Ranking
+from corral.ope.targets import STOCHASTIC, ColumnTarget, Mode, is_uniform, make_target
+
+
+class Options(TypedDict, total=False):
+    gamma: float
+    horizon: int | None
+    columns: Columns
+    target_mode: str | None
+    estimators: Sequence[str]
+    assume_ended: bool
+    checkpoint: str | os.PathLike[str]
+    policy_batch: str | None
+    seed: int
+
+
+def assess(
+    logs: Any, policy: Any = None, *, target_column: str | None = None, **options: Unpack[Options]
+) -> Assessment:
+    """Estimate one policy's value from logs. `options` are those of `rank`."""
+    if (policy is None) == (target_column is None):
+        raise InputError("assess takes one policy or one target_column. For several, use rank.")
+    policies, columns = ([policy], []) if target_column is None else ([], [target_column])
+    return rank(logs, policies, target_columns=columns, **options).targets[0]
+
+
+def rank(
+    logs: Any,
+    policies: Sequence[Any] = (),
+    *,
+    target_columns: Sequence[str] = (),
+    gamma: float = 0.99,
+    horizon: int | None = None,
+    columns: Columns | None = None,
+    target_mode: str | None = None,
+    estimators: Sequence[str] = ESTIMATORS,
+    assume_ended: bool = False,
+    checkpoint: str | os.PathLike[str] = "best",
+    policy_batch: str | None = None,
+    seed: int = 0,
+) -> Ranking:
+    """Estimate several policies' values from the same logs, and put the best first."""
+    if not all(isinstance(own, list | tuple) for own in (policies, target_columns, estimators)):
+        raise InputError("policies, target_columns and estimators are lists.")
+    if not (policies or target_columns):
+        raise InputError(
+            "Say what to evaluate: --policy RUN, uniform or file.py:function, or --target-column NAME."
+        )
+    _check_numbers(gamma, horizon, seed)
+    for name in set(estimators or [""]) - set(ESTIMATORS):
+        raise InputError(f"Unknown estimator '{name}'.{suggest(str(name), ESTIMATORS)}")
+    mode = None if target_mode is None else Mode.parse(target_mode)
+    if mode not in (None, STOCHASTIC) and all(map(is_uniform, policies)):
+        raise InputError(
+            f"--target-mode {target_mode} is for a run or a function. A column or uniform stands as it is."
+        )
+    paths = [own for own in policies if isinstance(own, str | os.PathLike)]
+    if checkpoint != "best" and all(is_uniform(own) or references.is_code(own) for own in paths):
+        raise InputError("--checkpoint is for a run, and no policy here is one.")
+
+    found = read_logs(
+        logs, columns or {}, target_columns, with_states=bool(policies), policy_batch=policy_batch
+    )
+    assessor = Assessor(found, float(gamma), horizon and int(horizon), assume_ended)
+    targets = [make_target(policy, mode, checkpoint, assessor.logs) for policy in policies]
+    targets += [ColumnTarget(column, assessor.logs) for column in target_columns]
+    names = [target.name for target in targets]
+    for number, target in enumerate(targets, start=1):
+        target.name += f" ({number})" * (names.count(target.name) > 1)
+    return _ranked([assessor.assess(target, estimators, seed) for target in targets])
+
+
+def _check_numbers(gamma: Any, horizon: Any, seed: Any) -> None:
+    if not (isinstance(gamma, Real) and 0 <= float(gamma) <= 1):
+        raise InputError(f"gamma must be between 0 and 1 (got {gamma}).")
+    if horizon is not None and not (isinstance(horizon, Integral) and 1 <= int(horizon) <= 10**12):
+        raise InputError(f"horizon must be a whole number of steps, from 1 to 10^12 (got {horizon}).")
+    if not (isinstance(seed, Integral) and int(seed) >= 0):
+        raise InputError(f"seed must be a whole number, at least 0 (got {seed}).")
+
+
+def _ranked(assessments: list[Assessment]) -> Ranking:
+    """By the preferred estimator that all have. Where warnings undermine the weights, FQE ranks better."""
+    order = ("dm", *PREFERRED) if any(own.warnings for own in assessments) else PREFERRED
+    shared = next((name for name in order if all(name in own.estimates for own in assessments)), None)
+
+    def value(own: Assessment) -> float:
+        return own.estimates[name].value if (name := shared or own.basis) else -float("inf")
+
+    return Ranking(sorted(assessments, key=value, reverse=True), shared)

@@ -1,0 +1,129 @@
+"""Playing a run's policy, and writing each step with the probability of its action."""
+
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+import torch
+from gymnasium import spaces
+from numpy import ndarray
+
+from corral.control import values
+from corral.control.config import ControlConfig
+from corral.control.envs import make_envs
+from corral.control.evaluation import Turn, evaluate_policy
+from corral.control.policy import ControlPolicy
+from corral.core.errors import InputError
+from corral.core.log import log
+from corral.ope.logs import read_logs
+from corral.ope.logs.tables import FORMAT_KEY, LOG_FORMAT
+from corral.ope.run_target import RunTarget, one_agents, refuse_unfit_mode, uniform_over
+from corral.ope.targets import Mode
+from corral.runtime import files
+from corral.runtime.policies import restored
+from corral.runtime.run import PathLike, RunFolder
+from corral.runtime.seeds import derive_seed
+
+
+def record(
+    run: PathLike,
+    out: PathLike,
+    /,
+    *,
+    episodes: int,
+    mode: str = "stochastic",
+    checkpoint: PathLike = "best",
+    **overrides: Any,
+) -> Path:
+    """Write `episodes` of a run's policy, a row a step, to the new Parquet file `out`."""
+    path, sampling = Path(out).expanduser(), Mode.parse(mode)
+    if path.suffix.lower() != ".parquet" or path.exists():
+        fault = "already exists" if path.exists() else "is not Parquet"
+        raise InputError(f"{path} {fault}. Give --out a new FILE.parquet.")
+    if not isinstance(episodes, Integral) or episodes < 1:
+        raise InputError(f"episodes must be a whole number, at least 1 (got {episodes}).")
+    if sampling.epsilon == 0:
+        raise InputError(
+            "Logs of a greedy policy say nothing of other actions. Use --mode stochastic or epsilon:E."
+        )
+    config = RunFolder.open(run).read_config({"device": "auto", **overrides})
+    if not isinstance(config, ControlConfig):
+        raise InputError("record plays a PPO, A3C, DQN or SAC run, not a language model.")
+    with restored(config, run, checkpoint) as (algorithm, _):
+        policy = one_agents(algorithm.policy)
+        refuse_unfit_mode(policy, sampling)
+        turns: list[dict[str, ndarray]] = []
+        evaluate_policy(
+            _Explorer(policy, sampling),
+            make_envs,
+            config.replace(eval={"deterministic": False}),
+            episodes,
+            derive_seed(config.seed, "record"),
+            lambda turn: turns.append(_columns(policy, turn)),
+        )
+        frame = _frame(turns)
+        logs = read_logs(frame, {})
+        probabilities = np.exp(RunTarget(str(run), policy, sampling, logs).log_probs())
+    if policy.actions.sizes and probabilities.min() > 0.999:
+        log.warning("The policy took only its likeliest actions. To explore, give --mode epsilon:0.1.")
+    with files.writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        frame = frame.with_columns(action_prob=probabilities)
+        with files.temporary(path).open("wb") as stream:
+            frame.write_parquet(stream, metadata={FORMAT_KEY: str(LOG_FORMAT)})
+        files.sync(files.temporary(path))
+        files.temporary(path).replace(path)
+    mean = logs.rewards.sum() / episodes
+    log.info(f"Recorded {episodes:,} episodes, {len(frame):,} steps, with a mean return of {mean:.4g}")
+    return path
+
+
+class _Explorer:
+    """Samples as the policy does or, with an epsilon, takes a uniform legal action that often."""
+
+    def __init__(self, policy: ControlPolicy[Any], mode: Mode) -> None:
+        self._policy, self._epsilon, self.blank_memory = policy, mode.epsilon, policy.blank_memory
+
+    def act_flat(
+        self, observations: ndarray, masks: ndarray, memory: ndarray, rng: np.random.Generator | None
+    ) -> tuple[Any, ndarray]:
+        assert rng
+        actions, memory = self._policy.act_flat(
+            observations, masks, memory, rng if self._epsilon is None else None
+        )
+        if self._epsilon:
+            codec, explores = self._policy.actions, rng.random(len(masks)) < self._epsilon
+            legal = masks if masks.shape[1] else np.ones((len(masks), codec.outputs), bool)
+            rows = uniform_over(legal, codec.sizes).sample(torch.from_numpy(codec.noise(rng, len(masks))))
+            actions[explores] = codec.to_env(rows.numpy())[explores]
+        return actions, memory
+
+
+def _columns(policy: ControlPolicy[Any], turn: Turn) -> dict[str, ndarray]:
+    step, codec, envs = turn.step, policy.reader.codec, np.array(turn.playing)
+
+    def shaped(rows: ndarray, space: spaces.Space) -> ndarray:
+        return rows.reshape(len(envs)) if isinstance(space, spaces.Discrete) else rows.reshape(len(envs), -1)
+
+    columns = {
+        "episode": turn.first_episode + envs,
+        "obs": shaped(values.from_rows(codec, turn.observations[envs]), codec.space),
+        "action": shaped(turn.actions[envs], policy.action_space),
+        "reward": step.rewards[envs].astype(np.float64),
+        "next_obs": shaped(values.from_rows(codec, step.next_observations[envs]), codec.space),
+        "terminated": step.terminated[envs],
+        "truncated": (step.ended & ~step.terminated)[envs],
+    }
+    if turn.masks.shape[1]:
+        columns |= {"action_mask": turn.masks[envs], "next_action_mask": step.next_masks[envs]}
+    return columns
+
+
+def _frame(turns: list[dict[str, ndarray]]) -> pl.DataFrame:
+    frame = pl.DataFrame({name: np.concatenate([turn[name] for turn in turns]) for name in turns[0]})
+    frame = frame.sort("episode", maintain_order=True).with_columns(pl.selectors.array().arr.to_list())
+    is_last = pl.col("episode").is_last_distinct()  # Also where eval.max_episode_steps cut it off.
+    frame = frame.with_columns(truncated=is_last & ~pl.col("terminated"))
+    return frame.select("episode", pl.int_range(pl.len()).over("episode").alias("t"), pl.exclude("episode"))

@@ -1,0 +1,54 @@
+"""What an off-policy evaluation gives back."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from corral.ope.intervals import Interval
+
+RESULT_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Estimate(Interval):
+    difference: Interval | None
+    """The target's value less the logged policy's."""
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """docs/ope.md describes each field."""
+
+    target: str
+    target_mode: str
+    gamma: float
+    horizon: int
+    steps: int
+    episodes: int
+    cut_off_episodes: int
+    behavior_value: float | None
+    behavior_low: float | None
+    behavior_high: float | None
+    estimates: dict[str, Estimate]
+    unavailable: dict[str, str]
+    ess: float | None
+    mean_weight: float | None
+    fqe: list[dict[str, Any]]
+    warnings: list[str]
+    notes: list[str]
+    verdict: str
+    basis: str | None
+    explanation: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"kind": "ope", "format": RESULT_FORMAT, **asdict(self)}
+
+
+@dataclass(frozen=True)
+class Ranking:
+    targets: list[Assessment]
+    """The best first."""
+    ranked_by: str | None
+    """None if no estimator serves every target, so that each stands at its own basis."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"kind": "ope_ranking", "format": RESULT_FORMAT, **asdict(self)}

@@ -1,0 +1,174 @@
+"""A trained policy as a target."""
+
+import math
+import os
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy import ndarray
+
+from corral.control import values
+from corral.control.actions import BoxActions
+from corral.control.policy import ControlPolicy
+from corral.core.errors import InputError
+from corral.functional.distributions import Categorical, Distribution
+from corral.ope.logs import Logs
+from corral.ope.targets import (
+    CHUNK_ROWS,
+    SAMPLED_ACTIONS,
+    Choices,
+    Mode,
+    Target,
+    Unavailable,
+    chunks,
+    logarithm,
+)
+from corral.runtime.policies import load_policy
+from corral.runtime.run import PathLike
+
+_NUMBERS_AT_ONCE = 2**22
+
+
+class RunTarget(Target):
+    def __init__(self, name: str, policy: ControlPolicy[Any], mode: Mode, logs: Logs) -> None:
+        self.name, self.mode, self._policy, self._logs = name, mode, policy, logs
+        self.sizes, self.has_densities = policy.actions.sizes, not policy.actions.sizes
+        refuse_unfit_mode(policy, mode)
+        for role, column in (("obs", logs.states), ("action", logs.actions)):
+            if column is None:
+                raise InputError(f"{name} needs the logs' {role}. Name its column with --column {role}=NAME.")
+        assert logs.states and logs.actions is not None
+        self._observations = values.in_order(policy.observation_space, *logs.states)
+        self._chunk = max(min(_NUMBERS_AT_ONCE // self._observations.shape[1], CHUNK_ROWS), 1)
+        if misfit := values.misfit(policy.observation_space, self._observations):
+            logs.refuse(misfit[0], "obs", f"{misfit[1]} So it does not fit the observations of {name}.")
+        if misfit := _misfit(policy, logs.actions):
+            logs.refuse(misfit[0], "action", f"{misfit[1]} {name} acts in {policy.action_space}.")
+        if logs.masks.shape[1] not in (0, sum(self.sizes)):
+            logs.refuse(
+                0, "action_mask", f"its {logs.masks.shape[1]} entries do not fit {policy.action_space}."
+            )
+        if policy.mask_source not in (None, "observation") and not logs.masks.shape[1]:
+            raise InputError(f"{name} obeys action masks. Name their column with --column action_mask=NAME.")
+        codec = policy.actions
+        self.actions = (
+            logs.actions if isinstance(codec, BoxActions) else codec.from_env(logs.actions).astype(int)
+        )
+
+    @classmethod
+    def of(cls, policy: Any, mode: Mode, checkpoint: PathLike, logs: Logs) -> Self:
+        is_path = isinstance(policy, str | os.PathLike)
+        name = os.fspath(policy) if is_path else "policy"
+        return cls(
+            name,
+            one_agents(load_policy(policy, checkpoint, trust_code=True) if is_path else policy),
+            mode,
+            logs,
+        )
+
+    def log_probs(self) -> ndarray:
+        if self.has_densities and self.mode.epsilon is not None:
+            raise Unavailable(
+                "a deterministic continuous action has no density, and no logged action equals it. "
+                "For the policy as it samples, give --target-mode stochastic."
+            )
+        return np.concatenate([self._log_probs(rows) for rows in self._whole_episodes()])
+
+    def choices(self, states: slice, rng: np.random.Generator) -> Choices:
+        if self._policy.is_recurrent:
+            raise Unavailable("a recurrent policy's value depends on its memory, which FQE does not see.")
+        codec, (distribution, legal) = self._policy.actions, self._distribution(states)
+        if len(self.sizes) == 1:
+            assert isinstance(distribution, Categorical)
+            table, best = distribution.log_probs[:, 0].exp().cpu().numpy(), _rows(distribution.mode())[:, 0]
+            return Choices.from_table(self.mode.apply(table, best.astype(int), legal), rng)
+        # Too many actions to list: the likeliest, if it has a share of its own, and samples for the rest.
+        epsilon, count = self.mode.epsilon, states.stop - states.start
+        sampled = distribution if epsilon is None or not self.sizes else uniform_over(legal, self.sizes)
+        draws = [codec.noise(rng, count) for _ in range(SAMPLED_ACTIONS * (epsilon != 0))]
+        device = distribution.mode().device if sampled is distribution else "cpu"
+        rows = [_rows(sampled.sample(torch.as_tensor(noise, device=device))) for noise in draws]
+        weights = [(epsilon or 1) / SAMPLED_ACTIONS] * len(rows)
+        if epsilon is not None:
+            rows, weights = [_rows(distribution.mode()), *rows], [1 - epsilon, *weights]
+        actions = [
+            own.astype(np.int32) if self.sizes else codec.to_env(own).reshape(count, -1) for own in rows
+        ]
+        return Choices(np.stack(actions, 1), np.tile(np.array(weights, np.float32), (count, 1)))
+
+    def _log_probs(self, rows: slice) -> ndarray:
+        assert self._logs.actions is not None
+        if (epsilon := self.mode.epsilon) is None:
+            observations, settings = self._inputs(rows)
+            return self._policy.log_prob(observations, self._inside(self._logs.actions[rows]), **settings)
+        (distribution, legal), actions = self._distribution(rows), self.actions[rows]
+        is_best = (_rows(distribution.mode()) == actions).all(1)
+        is_legal = np.take_along_axis(legal, actions + np.cumsum((0, *self.sizes[:-1])), 1).all(1)
+        options = math.prod(
+            part.sum(1, dtype=float) for part in np.split(legal, np.cumsum(self.sizes[:-1], dtype=int), 1)
+        )
+        return logarithm((1 - epsilon) * is_best + epsilon * is_legal / options)
+
+    def _inside(self, actions: ndarray) -> ndarray:
+        codec = self._policy.actions
+        return actions.clip(codec.low, codec.high) if isinstance(codec, BoxActions) else actions
+
+    def _inputs(self, states: slice) -> tuple[Any, dict[str, Any]]:
+        masks = self._logs.masks[states]
+        starts = self._logs.episodes.t[states] == 0 if self._policy.is_recurrent else None
+        batch = values.to_batch(self._policy.observation_space, self._observations[states])
+        return batch, {"mask": masks if masks.shape[1] else None, "starts": starts}
+
+    def _distribution(self, states: slice) -> tuple[Distribution, ndarray]:
+        observations, settings = self._inputs(states)
+        distribution, masks = self._policy.distribution(observations, **settings)
+        return distribution, masks if masks.shape[1] else np.ones((len(masks), sum(self.sizes)), bool)
+
+    def _whole_episodes(self) -> Iterator[slice]:
+        """Stretches of rows, which for a recurrent policy each begin with an episode."""
+        count, firsts = len(self.actions), self._logs.episodes.firsts
+        if not self._policy.is_recurrent:
+            return chunks(count, self._chunk)
+        starts = np.unique(
+            firsts[np.searchsorted(firsts, np.arange(0, count, self._chunk), "right") - 1]
+        ).tolist()
+        return map(slice, starts, [*starts[1:], count])
+
+
+def one_agents(policy: Any) -> ControlPolicy[Any]:
+    if not isinstance(policy, ControlPolicy):
+        raise InputError(
+            "A policy here is one agent's: a PPO, A3C, DQN or SAC run, uniform, or a function as in "
+            f"file.py:name. It cannot be a {type(policy).__name__}."
+        )
+    return policy
+
+
+def refuse_unfit_mode(policy: ControlPolicy[Any], mode: Mode) -> None:
+    if mode.name.startswith("epsilon") and not policy.actions.sizes:
+        raise InputError(f"{mode.name} needs discrete actions, not {policy.action_space}. Use stochastic.")
+
+
+def uniform_over(legal: ndarray, sizes: tuple[int, ...]) -> Categorical:
+    return Categorical(torch.zeros(legal.shape), sizes, torch.as_tensor(legal))
+
+
+def _rows(actions: torch.Tensor) -> ndarray:
+    return actions.detach().cpu().numpy()
+
+
+def _misfit(policy: ControlPolicy[Any], actions: ndarray) -> tuple[int, str] | None:
+    """The first logged action that the policy's env would not take, and why."""
+    codec = policy.actions
+    if actions.dtype == object or actions.shape[1] != codec.width:
+        return 0, f"{actions[0].tolist()} is not {codec.width} number{'s' * (codec.width > 1)}."
+    if isinstance(codec, BoxActions):
+        rounding = 1e-5 * np.maximum(np.abs(actions), 1)
+        is_outside = (actions < codec.low - rounding) | (actions > codec.high + rounding)
+    else:
+        rows = codec.from_env(actions)
+        is_outside = (rows < 0) | (rows >= codec.sizes) | (rows % 1 != 0)
+    at = int(is_outside.any(1).argmax())
+    return (at, f"{actions[at].tolist()} is outside the space.") if is_outside.any() else None

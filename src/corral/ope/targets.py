@@ -1,0 +1,267 @@
+"""The policies whose value is asked for, behind one interface."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from corral.core import references
+from corral.core.errors import InputError, describe
+from corral.ope.logs import Logs
+
+CHUNK_ROWS = 8192
+MAX_EXACT_ACTIONS = 64
+SAMPLED_ACTIONS = 16
+MAX_ACTIONS = 100_000
+
+
+class Unavailable(Exception):
+    """Why some estimators cannot run. The others still do."""
+
+
+class Mode(NamedTuple):
+    name: str
+    epsilon: float | None
+    """The chance of a uniform action in place of the likeliest. None to sample as the policy does."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Mode":
+        name, _, number = (part.strip() for part in str(text).lower().partition(":"))
+        if name in ("greedy", "stochastic") and not number:
+            return cls(name, 0.0 if name == "greedy" else None)
+        try:
+            if name == "epsilon" and 0 <= float(number) <= 1:
+                return cls(f"epsilon:{float(number):g}", float(number))
+        except ValueError:
+            pass
+        raise InputError(f"The mode is greedy, stochastic or epsilon:E with E from 0 to 1, not '{text}'.")
+
+    def apply(self, table: ndarray, best: ndarray, legal: ndarray) -> ndarray:
+        """[states, actions] probabilities, from the policy's own and its `best` actions."""
+        if self.epsilon is None:
+            return table
+        mixed = self.epsilon * legal / legal.sum(1, keepdims=True)
+        mixed[np.arange(len(table)), best] += 1 - self.epsilon
+        return mixed
+
+
+STOCHASTIC = Mode("stochastic", None)
+
+
+class Choices(NamedTuple):
+    """What a target does in some states, as a few actions for each, whose weights sum to 1."""
+
+    actions: ndarray
+    """[states, candidates, width], coded as `Target.actions`."""
+    weights: ndarray
+
+    @classmethod
+    def from_table(cls, table: ndarray, rng: np.random.Generator) -> "Choices":
+        """Every possible action or, past `MAX_EXACT_ACTIONS`, a stratified sample with the same mean."""
+        count = int(np.count_nonzero(table, axis=1).max())
+        if count <= MAX_EXACT_ACTIONS:
+            actions = np.argsort(-table, axis=1, kind="stable")[:, :count]
+            return cls(
+                actions[..., None].astype(np.int32), np.take_along_axis(table, actions, 1).astype(np.float32)
+            )
+        points = (np.arange(SAMPLED_ACTIONS) + rng.random((len(table), 1))) / SAMPLED_ACTIONS
+        sums = np.cumsum(table, 1)
+        actions = np.stack([(sums < point[:, None] * sums[:, -1:]).sum(1) for point in points.T], 1)
+        return cls(
+            actions[..., None].astype(np.int32), np.full(actions.shape, 1 / SAMPLED_ACTIONS, np.float32)
+        )
+
+
+class Target(ABC):
+    """A policy, fitted to one set of logs. A method raises `Unavailable` for what it cannot give."""
+
+    name: str
+    mode: Mode = STOCHASTIC
+    note: str | None = None
+    has_densities = False
+    actions: ndarray
+    """The logged ones, [rows, width]: indices into `sizes`, or without sizes, numbers."""
+    sizes: tuple[int, ...] = ()
+
+    @abstractmethod
+    def log_probs(self) -> ndarray:
+        """Of each row's action."""
+
+    @abstractmethod
+    def choices(self, states: slice, rng: np.random.Generator) -> Choices: ...
+
+
+def chunks(count: int, size: int = CHUNK_ROWS) -> Iterator[slice]:
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def logarithm(probabilities: ndarray) -> ndarray:
+    with np.errstate(divide="ignore"):
+        return np.log(probabilities)
+
+
+class ColumnTarget(Target):
+    def __init__(self, column: str, logs: Logs) -> None:
+        self.name, self.column, self._logs = column, column, logs
+
+    def log_probs(self) -> ndarray:
+        return logarithm(self._logs.target_columns[self.column])
+
+    def choices(self, states: slice, rng: np.random.Generator) -> Choices:
+        raise Unavailable("a column gives only the logged action's probability. Give --policy for FQE.")
+
+
+class TableTarget(Target):
+    """A probability for each of one set of actions, which the logs name or number."""
+
+    def __init__(self, name: str, logs: Logs) -> None:
+        self.name, self._logs = name, logs
+        if logs.actions is None:
+            raise InputError(f"{name} needs the logged actions. Name their column with --column action=NAME.")
+        if not logs.has_choices or logs.actions.shape[1] > 1:
+            logs.refuse(
+                int(np.argmax(logs.actions[:, 0] % 1 != 0)) if not logs.has_choices else 0,
+                "action",
+                f"{name} needs one name or whole number as the action. Or give a run or a column.",
+            )
+        seen, codes = np.unique(logs.actions[:, 0], return_inverse=True)
+        self._names: list[Any] = seen.tolist() if seen.dtype == object else list(map(int, seen))
+        self.actions, self.sizes = codes[:, None], (len(seen),)
+
+    @abstractmethod
+    def _table(self, states: slice) -> ndarray: ...
+
+    def log_probs(self) -> ndarray:
+        parts = chunks(len(self.actions), max(min(2**22 // self.sizes[0], 8 * CHUNK_ROWS), 1))
+        return logarithm(
+            np.concatenate([np.take_along_axis(self._table(p), self.actions[p], 1)[:, 0] for p in parts])
+        )
+
+    def choices(self, states: slice, rng: np.random.Generator) -> Choices:
+        return Choices.from_table(self._table(states), rng)
+
+    def _number_actions(self, count: int) -> None:
+        """Line the logged actions up with `count` columns: by their numbers, or else in sorted order."""
+        names = self._names
+        if isinstance(names[0], int) and names[0] >= 0 and names[-1] < count:
+            self.actions, self._names = np.array(names)[self.actions], list(range(count))
+        elif len(names) == count:
+            self.note = f"{self.name}'s columns are taken as the actions in order: {_listed(names)}."
+        else:
+            self._logs.refuse(
+                int(self.actions.argmax()),
+                "action",
+                f"{self.name} has {count} actions, which do not line up with the logs' {_listed(names)}.",
+            )
+        self.sizes = (count,)
+
+    def _legal(self, states: slice) -> ndarray:
+        masks = self._logs.masks[states]
+        if masks.shape[1] not in (0, self.sizes[0]):
+            self._logs.refuse(
+                0, "action_mask", f"it has {masks.shape[1]} entries for {self.sizes[0]} actions."
+            )
+        if masks.shape[1] and not masks.any(1).all():
+            self._logs.refuse(
+                states.start + int(masks.any(1).argmin()), "action_mask", "it allows no action."
+            )
+        return masks if masks.shape[1] else np.ones((len(masks), self.sizes[0]), bool)
+
+
+class UniformTarget(TableTarget):
+    def __init__(self, name: str, logs: Logs) -> None:
+        super().__init__(name, logs)
+        stated, seen = name.partition(":")[2], len(self._names)
+        if stated and not (stated.isdecimal() and seen <= int(stated[:12]) <= MAX_ACTIONS):
+            raise InputError(
+                f"uniform:N needs a whole number of actions, from the logs' {seen} to {MAX_ACTIONS:,}."
+            )
+        if logs.masks.shape[1]:
+            self._number_actions(int(stated or logs.masks.shape[1]))
+        elif stated:
+            self.sizes = (int(stated),)
+        else:
+            self.note = f"uniform is over the {seen} actions that the logs show. For more, write uniform:N."
+
+    def _table(self, states: slice) -> ndarray:
+        legal = self._legal(states)
+        return legal / legal.sum(1, keepdims=True)
+
+
+class FunctionTarget(TableTarget):
+    def __init__(self, function: str | Callable[..., Any], mode: Mode, logs: Logs) -> None:
+        is_text = isinstance(function, str)
+        super().__init__(str(function) if is_text else references.name_of(function), logs)
+        self._function, self.mode = references.resolve(function, "--policy"), mode
+        given = self._call(slice(0, min(len(self.actions), 3)))
+        if isinstance(given, dict):
+            self._names += [name for name in given if name not in self._names]
+            self.sizes = (len(self._names),)
+        else:
+            self._number_actions(given.shape[1])
+
+    def _table(self, states: slice) -> ndarray:
+        table, count = self._call(states), states.stop - states.start
+        if isinstance(table, dict):
+            for name in table.keys() - set(self._names):
+                raise InputError(
+                    f"{self.name} must name the same actions in every call, and not add {name!r}."
+                )
+            table = np.stack([table.get(name, np.zeros(count)) for name in self._names], 1)
+        if table.shape[1] != self.sizes[0]:
+            raise InputError(
+                f"{self.name} gave {self.sizes[0]} actions' probabilities, and then {table.shape[1]}."
+            )
+        legal = self._legal(states)
+        if not (is_fine := (table >= 0).all(1) & (np.abs(table.sum(1) - 1) < 1e-3)).all():
+            at = int(is_fine.argmin())
+            problem = f"{self.name} gives {_listed(table[at].round(4).tolist())}. Probabilities sum to 1."
+            self._logs.refuse(states.start + at, "obs", problem)
+        return self.mode.apply(table, np.where(legal, table, -1).argmax(1), legal)
+
+    def _call(self, states: slice) -> ndarray | dict[Any, ndarray]:
+        count, logged = states.stop - states.start, self._logs.states
+        observations = logged.values[states].copy() if logged else np.zeros((count, 0))
+        if observations.shape[1] == 1:
+            observations = observations[:, 0]
+            if observations.dtype != object and (observations % 1 == 0).all():
+                observations = observations.astype(np.int64)  # So that a numbered state can index a table.
+        contract = (
+            f"{self.name} is called with a batch of observations, here of shape {list(observations.shape)}, "
+            "and must give [batch, actions] probabilities, or a dict from each action to [batch]."
+        )
+        try:
+            given = self._function(observations)
+            if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
+                given = {name: [row.get(name, 0) for row in given] for row in given for name in row}
+            if isinstance(given, Mapping):
+                given = {name: np.asarray(column, float) for name, column in given.items()}
+                if all(column.shape == (count,) for column in given.values()):
+                    return given
+            elif (given := np.asarray(given, float)).ndim == 2 and len(given) == count:
+                return given
+        except Exception as error:
+            raise InputError(f"{contract} It failed with {describe(error)}") from error
+        raise InputError(f"{contract} It gave another shape.")
+
+
+def is_uniform(policy: Any) -> bool:
+    return isinstance(policy, str) and policy.partition(":")[0] == "uniform"
+
+
+def make_target(policy: Any, mode: Mode | None, checkpoint: str | os.PathLike[str], logs: Logs) -> Target:
+    """Without a `mode`, a run is greedy, as it is deployed, and a function's probabilities stand."""
+    if is_uniform(policy):
+        return UniformTarget(policy, logs)
+    if references.is_code(policy):
+        return FunctionTarget(policy, mode or STOCHASTIC, logs)
+    from corral.ope.run_target import RunTarget  # Only this kind needs torch.
+
+    return RunTarget.of(policy, mode or Mode.parse("greedy"), checkpoint, logs)
+
+
+def _listed(values: list[Any]) -> str:
+    return ", ".join(map(str, values[:8])) + ", ..." * (len(values) > 8)
