@@ -5,7 +5,7 @@ AGILERL ?= .venv-agilerl
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo install test lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo benchmark-ope scores
+.PHONY: demo install test lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo benchmark-ope benchmark-cuda scores
 
 demo: $(VENV)/.core
 	run="$$($(BIN)/corral train ppo-cartpole)" && $(BIN)/corral eval "$$run"
@@ -40,6 +40,9 @@ benchmark-ope: $(VENV)/.all
 	$(BIN)/python benchmarks/ope_speed.py
 	$(BIN)/python benchmarks/ope_coverage.py
 	$(BIN)/python benchmarks/ope_ranking.py
+
+benchmark-cuda: $(VENV)/.core
+	$(BIN)/python benchmarks/cuda_speed.py
 
 scores: $(VENV)/.all
 	$(BIN)/python benchmarks/scores.py

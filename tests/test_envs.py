@@ -209,7 +209,7 @@ def test_a_wrapper_whose_statistics_would_be_lost_draws_a_warning(capsys):
 def test_evaluation_does_not_favour_short_episodes():
     outcomes = small(env=toy("counters", mode="NEXT_STEP")).build().evaluate(13, seed=0)
     assert sorted(outcomes["length"]) == sorted([*range(2, 12), 2, 3, 4])
-    assert outcomes["success"] == [1] * 13
+    assert outcomes["success_at_end"] == outcomes["success_once"] == [1] * 13
 
 
 def test_an_endless_evaluation_episode_is_cut_off(capsys):

@@ -17,9 +17,8 @@ from corral.scoring import mean_interval
 seeds, fractions = st.integers(0, 2**32 - 1), st.floats(0, 1)
 
 
-def torch_advantages(*arrays_and_settings):
-    *arrays, gamma, gae_lambda = arrays_and_settings
-    return returns.generalized_advantages(*map(torch.from_numpy, arrays), gamma, gae_lambda).numpy()
+def torch_advantages(*arguments):
+    return returns.generalized_advantages(*map(torch.from_numpy, arguments[:5]), *arguments[5:]).numpy()
 
 
 both_advantages = pytest.mark.parametrize(
@@ -37,20 +36,23 @@ def trajectory(seed, length=9):
 
 
 @both_advantages
+@pytest.mark.parametrize("finite_horizon", [False, True])
 @given(seed=seeds, gamma=fractions, gae_lambda=fractions)
-def test_advantages_are_the_lambda_mixture_of_n_step_returns(advantages, seed, gamma, gae_lambda):
+def test_advantages_are_the_lambda_mixture_of_n_step_returns(
+    advantages, finite_horizon, seed, gamma, gae_lambda
+):
     rewards, values, next_values, terminated, ended = arrays = trajectory(seed)
     expected = -values.astype(float)
     for start, env in np.ndindex(rewards.shape):
         last = next(t for t in range(start, len(rewards)) if ended[t, env] or t == len(rewards) - 1)
+        n_step_returns, weights = [], []
         for end in range(start, last + 1):
             n = end - start + 1
             earned = sum(gamma**k * rewards[start + k, env] for k in range(n))
-            n_step_return = earned + (0 if terminated[end, env] else gamma**n * next_values[end, env])
-            expected[start, env] += (
-                gae_lambda ** (n - 1) * (1 if end == last else 1 - gae_lambda) * n_step_return
-            )
-    np.testing.assert_allclose(advantages(*arrays, gamma, gae_lambda), expected, atol=2e-5)
+            n_step_returns.append(earned + (0 if terminated[end, env] else gamma**n * next_values[end, env]))
+            weights.append(gae_lambda ** (n - 1) * (1 if end == last or finite_horizon else 1 - gae_lambda))
+        expected[start, env] += np.dot(weights, n_step_returns) / (sum(weights) if finite_horizon else 1)
+    np.testing.assert_allclose(advantages(*arrays, gamma, gae_lambda, finite_horizon), expected, atol=2e-5)
 
 
 @both_advantages
@@ -58,9 +60,9 @@ def test_advantages_are_the_lambda_mixture_of_n_step_returns(advantages, seed, g
 def test_the_next_episode_leaves_earlier_advantages_alone(advantages, terminal):
     rewards, _, _, terminated, ended = arrays = trajectory(0)
     terminated[4], ended[4] = terminal, True
-    before = advantages(*arrays, 0.9, 0.9)
+    before = advantages(*arrays, 0.9, 0.9, False)
     rewards[5:] += 100
-    after = advantages(*arrays, 0.9, 0.9)
+    after = advantages(*arrays, 0.9, 0.9, False)
     np.testing.assert_array_equal(before[:5], after[:5])
     assert (after[5:] > before[5:] + 99).all()
 

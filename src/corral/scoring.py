@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from pathlib import Path
 from statistics import NormalDist, fmean, stdev
 from typing import Any
 
@@ -34,7 +35,13 @@ class Score:
 
 
 def evaluate(
-    run: PathLike, /, *, episodes: int | None = None, checkpoint: PathLike = "best", **overrides: Any
+    run: PathLike,
+    /,
+    *,
+    episodes: int | None = None,
+    checkpoint: PathLike = "best",
+    video: PathLike | None = None,
+    **overrides: Any,
 ) -> Score:
     """Score a run on episodes (100 by default) that played no part in training or in choosing the best."""
     config = RunFolder.open(run).read_config({"device": "auto", **overrides})
@@ -44,7 +51,10 @@ def evaluate(
     if not isinstance(episodes, Integral) or episodes < 1:
         raise InputError(f"episodes must be a whole number, at least 1 (got {episodes}).")
     with restored(config, run, checkpoint) as (algorithm, found):
-        outcomes = algorithm.evaluate(episodes, derive_seed(config.seed, "held out"))
+        seed = derive_seed(config.seed, "held out")
+        if video is not None:
+            algorithm.film(Path(video).expanduser(), seed)
+        outcomes = algorithm.evaluate(episodes, seed)
     metric = config.eval.metric
     low, high = mean_interval(outcomes_of(metric, outcomes))
     means = {name: fmean(values) for name, values in outcomes.items()}

@@ -64,7 +64,13 @@ def resume(run: Path, /, *overrides: str) -> None:
 
 
 def evaluate(
-    run: Path, /, *overrides: str, episodes: int | None = None, checkpoint: str = "best", json: bool = False
+    run: Path,
+    /,
+    *overrides: str,
+    episodes: int | None = None,
+    checkpoint: str = "best",
+    json: bool = False,
+    video: Path | None = None,
 ) -> None:
     """Score a run's policy on fresh episodes.
 
@@ -74,13 +80,14 @@ def evaluate(
         episodes: How many to play. By default 100.
         checkpoint: best, latest, or a checkpoint's folder.
         json: Print one JSON object.
+        video: Also write one episode to this new .mp4 or .gif.
     """
     from corral import scoring
     from corral.runtime.progress import figure
 
-    changes = keys(overrides, reserved=["episodes", "checkpoint"])
+    changes = keys(overrides, reserved=["episodes", "checkpoint", "video"])
     with stdout_to_stderr():
-        score = scoring.evaluate(run, episodes=episodes, checkpoint=checkpoint, **changes)
+        score = scoring.evaluate(run, episodes=episodes, checkpoint=checkpoint, video=video, **changes)
     if not ranks.is_leader():
         return
     if json:
@@ -96,17 +103,19 @@ def evaluate(
 
 
 def export(run: Path, /, *, out: Path, checkpoint: str = "best", merge_lora: bool = False) -> None:
-    """Write a language model as a folder that plain transformers loads.
+    """Write a policy for use without Corral: ONNX, or for a language model a transformers folder.
 
     Args:
         run: The run's folder.
-        out: The new folder.
+        out: The new file, as in policy.onnx, or for a language model the new folder.
         checkpoint: best, latest, or a checkpoint's folder.
         merge_lora: Write a whole model with LoRA merged in, instead of the adapter alone.
     """
     from corral.runtime import policies
 
-    print(policies.export(run, out, checkpoint=checkpoint, merge_lora=merge_lora))
+    with stdout_to_stderr():
+        paths = policies.export(run, out, checkpoint=checkpoint, merge_lora=merge_lora, trust_code=True)
+    print(*paths, sep="\n")
 
 
 def _parse_seeds(text: str) -> list[int]:

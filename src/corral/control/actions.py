@@ -27,20 +27,20 @@ class DiscreteActions:
         self.sizes: tuple[int, ...] = tuple(sizes.ravel().tolist())
         self.width = len(self.sizes)
         self.outputs = sum(self.sizes)
-        self._starts = starts.ravel().astype(np.int64)
+        self.starts = starts.ravel().astype(np.int64)
         self._first_options = np.cumsum((0, *self.sizes[:-1]))
 
     def noise(self, rng: np.random.Generator, rows: int) -> ndarray:
         return rng.gumbel(size=(rows, self.outputs)).astype(np.float32)
 
     def to_env(self, rows: ndarray) -> ndarray:
-        return (rows.astype(np.int64) + self._starts).astype(self.space.dtype).reshape(-1, *self.shape)
+        return (rows.astype(np.int64) + self.starts).astype(self.space.dtype).reshape(-1, *self.shape)
 
     def split(self, actions: ndarray) -> list[Any]:
         return list(actions)
 
     def from_env(self, actions: ndarray) -> ndarray:
-        return np.reshape(actions, (-1, self.width)) - self._starts
+        return np.reshape(actions, (-1, self.width)) - self.starts
 
     def flatten_mask(self, mask: Any) -> ndarray:
         """One mask, flat or with an array for each choice, as [outputs]."""

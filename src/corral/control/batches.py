@@ -1,14 +1,14 @@
 """A rollout as the rows that a loss reads."""
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
+import torch
 from numpy import ndarray
 from torch import Tensor
 
+from corral.control.arrays import Array, like, namespace
 from corral.control.sampler import Rollout
-
-Array = TypeVar("Array", ndarray, Tensor)
 
 
 class Batch(NamedTuple, Generic[Array]):
@@ -34,33 +34,37 @@ class Prediction(NamedTuple):
     values: Tensor
 
 
-def to_batch(rollout: Rollout, advantages: ndarray, sequence_steps: int) -> Batch[ndarray]:
+def to_batch(rollout: Rollout, advantages: Array, sequence_steps: int) -> Batch:
     """With memory, an env's steps stay together, in sequences that start with each episode."""
-    is_recurrent = rollout.memory.shape[2] > 0
-    rows = rollout.valid.T.nonzero()[::-1] if is_recurrent else rollout.valid.nonzero()
-    acted = rollout.observations, rollout.masks, rollout.actions, rollout.log_probs, rollout.values
-    observations, masks, actions, log_probs, values = (array[rows] for array in acted)
-    advantages, memory = advantages[rows], rollout.memory[rows]
-    follows = np.zeros(len(values), bool)
-    if is_recurrent:
-        times, envs = rows
-        follows[1:] = (np.diff(times) == 1) & (np.diff(envs) == 0) & ~rollout.ended[rows][:-1]
-        index = np.arange(len(follows))
-        follows &= (index - np.maximum.accumulate(np.where(follows, 0, index))) % sequence_steps > 0
-    return Batch(
-        observations, masks, actions, log_probs, values, advantages, advantages + values, memory, follows
-    )
+    valid, values = rollout.valid, rollout.values
+    arrays: list[Any] = [rollout.observations, rollout.masks, rollout.actions, rollout.log_probs, values]
+    arrays += [advantages, advantages + values, rollout.memory]
+    if not rollout.memory.shape[2]:
+        return Batch._make(array[valid] for array in (*arrays, valid & False))
+    goes_on = torch.as_tensor(valid & ~rollout.ended).roll(1, 0)
+    goes_on[0] = False
+    times = torch.arange(len(valid), device=goes_on.device)[:, None]
+    follows = (times - times.where(~goes_on, 0).cummax(0).values) % sequence_steps > 0
+    return Batch._make(array.swapaxes(0, 1)[valid.T] for array in (*arrays, like(valid, follows)))
 
 
-def take(batch: Batch[ndarray], rows: ndarray) -> Batch[ndarray]:
+def take(batch: Batch, rows: ndarray) -> Batch:
     """A row that is parted from the one before it starts from the memory that it acted with."""
-    taken = Batch(*(array[rows] for array in batch))
-    return taken._replace(follows=taken.follows & (np.diff(rows, prepend=rows[:1]) == 1))
+    indices = like(batch.returns, rows)
+    taken: Batch = Batch._make(array[indices] for array in batch)
+    if not batch.memory.shape[1]:
+        return taken
+    return taken._replace(follows=taken.follows & like(indices, np.diff(rows, prepend=rows[:1]) == 1))
 
 
-def explained_variance(batch: Batch[ndarray]) -> float | None:
-    spread = batch.returns.var(dtype=np.float64)
-    return float(1 - (batch.returns - batch.values).var(dtype=np.float64) / spread) if spread > 0 else None
+def variance(values: Array) -> Array:
+    xp = namespace(values)
+    return xp.var(xp.asarray(values, dtype=xp.float64), correction=0)
+
+
+def explained_variance(batch: Batch[Array]) -> float | None:
+    spread = float(variance(batch.returns))
+    return 1 - float(variance(batch.returns - batch.values)) / spread if spread > 0 else None
 
 
 def empty(observation_size: int) -> Batch[ndarray]:

@@ -66,6 +66,10 @@ class EnvConfig(Section):
     """Copies of the env that step together, in each worker if there are workers."""
     action_masks: bool = True
     """Obey the env's action masks, if it gives any."""
+    bootstrap_on_success: bool = False
+    """Count the value of the state in which an episode ended with success, as after a time limit."""
+    partial_resets: bool = True
+    """For ManiSkill: in training, start anew on success or failure. false plays on to the time limit."""
 
     def identity(self) -> str:
         """The same for the same env, wherever its file has moved."""
@@ -153,8 +157,8 @@ class LogsConfig(Section):
 
 
 class ControlEvalConfig(EvalConfig):
-    metric: Literal["return", "success", "length"] = "return"
-    """What decides the best checkpoint and stop.reward: return, success or length."""
+    metric: Literal["return", "success_once", "success_at_end", "length"] = "return"
+    """What decides the best checkpoint and stop.reward: return, success_once, success_at_end or length."""
     deterministic: bool = True
     """Take the most likely action; false samples one."""
     num_envs: EnvCount = 10
@@ -197,16 +201,19 @@ class ControlConfig(RunConfig):
         return self
 
     def check(self) -> None:
-        from corral.control.envs import make_envs  # Gymnasium is slow to import.
+        from corral.control.envs import maker_for  # Gymnasium is slow to import.
 
         super().check()
         self.workers.check()
-        with closing(make_envs(self.env, self.env.num_envs, self.seed)) as envs:
+        with closing(maker_for(self)(self.env, self.env.num_envs, self.seed)) as envs:
             has_vision = bool(envs.observation_codec.images or self.model.image_keys_set())
-        needs_torch = has_vision or self.init_from or self.model.network or self.eval.logs.path
-        if needs_torch or self.device not in ("auto", "cpu"):
+        if has_vision or self._needs_a_learner_to_check():
             with closing(self.replace(workers=WorkersConfig(), env={"num_envs": 1}).build()) as algorithm:
                 self.evaluator(algorithm)
+
+    def _needs_a_learner_to_check(self) -> bool:
+        is_elsewhere = self.device not in ("auto", "cpu")
+        return bool(is_elsewhere or self.init_from or self.model.network or self.eval.logs.path)
 
     def evaluator(self, algorithm: "Algorithm") -> Callable[[int, int], Outcomes]:
         if not self.eval.logs.path:
@@ -241,12 +248,16 @@ class OnPolicyConfig(ControlConfig):
     """Steps of each env in a batch."""
     gae_lambda: Fraction = 0.95
     """Advantages from one step (0) to whole returns (1)."""
+    finite_horizon_gae: bool = False
+    """Take the weighted mean of the 1- to K-step advantages, instead of giving the last what is left."""
     value_coef: NonNegative = 0.5
     """The weight of the squared error of values."""
     entropy_coef: Scheduled = 0.0
     """The weight of the entropy bonus: a number or a schedule."""
     max_grad_norm: Positive | None = 0.5
     """Scale longer gradients down to this norm; null for no limit."""
+    cuda_graphs: bool = False
+    """On CUDA, replay acting and the gradient as graphs. It has never run on a GPU."""
 
     @model_validator(mode="after")
     def _check_rollouts(self) -> Self:
@@ -254,7 +265,15 @@ class OnPolicyConfig(ControlConfig):
             raise ValueError(f"rollout_steps times the number of envs must be at most {MAX_BATCH:,}.")
         if self.engine == "fused" and self.model.lstm:
             raise ValueError("engine=fused runs only the built-in MLP, not model.lstm. Use engine=auto.")
+        if self.cuda_graphs and self.model.lstm:
+            raise ValueError("cuda_graphs cannot hold model.lstm, whose sequences differ in length.")
         return self
+
+    def _needs_a_learner_to_check(self) -> bool:
+        return self.cuda_graphs or super()._needs_a_learner_to_check()
+
+    def for_evaluation(self) -> Self:
+        return super().for_evaluation().replace(cuda_graphs=False)
 
 
 class ReplayConfig(Section):

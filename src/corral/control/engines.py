@@ -1,6 +1,6 @@
-"""The two engines that run an actor-critic. Both take and return NumPy arrays, and give the same results."""
+"""The two engines that run an actor-critic. Both take NumPy arrays, and give the same results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,9 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
+from corral.control.arrays import Array, like
 from corral.control.config import ControlConfig
+from corral.control.graphs import Graphed
 from corral.control.networks import MLP, ActorCritic
 from corral.control.optimizer import FlatAdam, compile_fused_step
 from corral.control.policy import ActorCriticPolicy
@@ -23,41 +25,44 @@ _WORK_FOR_THREADS = 30_000_000
 
 
 class TorchEngine:
-    """The reference: any module, on any device."""
+    """The reference: any module, on any device. Given tensors, it returns tensors."""
 
     name = "torch"
 
-    def __init__(self, policy: ActorCriticPolicy, optimizer: FlatAdam) -> None:
+    def __init__(self, policy: ActorCriticPolicy, optimizer: FlatAdam, use_graphs: bool) -> None:
         self.network = policy.network
         self.optimizer = optimizer
         self.device = optimizer.state.device
         self._inputs = policy.reader.inputs
+        self._sample = Graphed(self.sample) if use_graphs else self.sample
 
-    def tensor(self, array: ndarray) -> Tensor:
+    def tensor(self, array: ndarray | Tensor) -> Tensor:
         return torch.as_tensor(array, device=self.device)
 
-    @torch.no_grad()
-    def act(
-        self, observations: ndarray, masks: ndarray, noise: ndarray, memory: ndarray
-    ) -> tuple[ndarray, ...]:
+    def act(self, observations: Array, masks: Array, noise: Array, memory: Array) -> tuple[Array, ...]:
         """Sampled actions, their log-probabilities, the values of the observations, and the next memory."""
-        features, next_memory = self.network.features(self._inputs(observations), self.tensor(memory))
-        distribution = self.network.distribution(features, self.tensor(masks))
-        actions = distribution.sample(self.tensor(noise))
-        results = actions, distribution.log_prob(actions), self.network.values(features), next_memory
-        return tuple(result.cpu().numpy() for result in results)
+        results = self._sample(self._inputs(observations), *map(self.tensor, (masks, noise, memory)))
+        return tuple(like(observations, result) for result in results)
 
     @torch.no_grad()
-    def values(self, observations: ndarray, memory: ndarray) -> ndarray:
-        features, _ = self.network.features(self._inputs(observations), self.tensor(memory))
-        return self.network.values(features).cpu().numpy()
+    def sample(self, inputs: Tensor, masks: Tensor, noise: Tensor, memory: Tensor) -> tuple[Tensor, ...]:
+        features, next_memory = self.network.features(inputs, memory)
+        distribution = self.network.distribution(features, masks)
+        actions = distribution.sample(noise)
+        return actions, distribution.log_prob(actions), self.network.values(features), next_memory
 
-    def advantages(self, *arrays: ndarray, gamma: float, gae_lambda: float) -> ndarray:
+    @torch.no_grad()
+    def values(self, observations: Array, memory: Array) -> Array:
+        features, _ = self.network.features(self._inputs(observations), self.tensor(memory))
+        return like(observations, self.network.values(features))
+
+    def advantages(self, arrays: Sequence[Any], *settings: Any) -> Any:
         """See `functional.returns.generalized_advantages`."""
-        rewards, values, next_values, terminated, ended = map(torch.from_numpy, arrays)
-        return generalized_advantages(
-            rewards, values, next_values, terminated, ended, gamma, gae_lambda
-        ).numpy()
+        rewards, values, next_values, terminated, ended = map(torch.as_tensor, arrays)
+        advantages = generalized_advantages(
+            rewards.float(), values, next_values, terminated, ended, *settings
+        )
+        return like(arrays[0], advantages)
 
     def step(self, lr: float) -> float:
         """See `FlatAdam.step`."""
@@ -94,11 +99,8 @@ class FusedEngine:
         network = self.network
         return mlp.forward(network.parameters, network.critic, network.relu, observations)[-1][:, 0]
 
-    def advantages(self, *arrays: ndarray, gamma: float, gae_lambda: float) -> ndarray:
-        rewards, values, next_values, terminated, ended = arrays
-        return returns.generalized_advantages(
-            rewards, values, next_values, terminated, ended, gamma, gae_lambda
-        )
+    def advantages(self, arrays: Sequence[Any], *settings: Any) -> Any:
+        return returns.generalized_advantages(arrays[0].astype(np.float32), *arrays[1:], *settings)
 
     def step(self, lr: float) -> float:
         return self.optimizer.fused_step(lr)
@@ -109,7 +111,7 @@ class FusedEngine:
         observations = np.zeros((0, self.network.actor[0, 2]), np.float32)
         self.act(observations, flags, floats, floats)
         self.values(observations, floats)
-        self.advantages(floats, floats, floats, flags, flags, gamma=1.0, gae_lambda=1.0)
+        self.advantages((floats, floats, floats, flags, flags), 1.0, 1.0, False)
         compile_fused_step()
 
 

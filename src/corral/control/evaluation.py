@@ -40,13 +40,16 @@ def evaluate_policy(
     episodes: int,
     seed: int,
     watch: Callable[[Turn], None] = lambda turn: None,
+    look: Callable[[LocalEnvs], None] = lambda envs: None,
 ) -> dict[str, list[float]]:
+    """`look` is called before each step, and `watch` after it."""
     rng = None if config.eval.deterministic else np.random.default_rng(derive_seed(seed, "actions"))
     played: list[Episode] = []
     with closing(make_envs(config.env, min(episodes, config.eval.num_envs), seed)) as envs:
+        envs.prepare_to_evaluate()
         while True:
             played += _one_episode_each(
-                policy, envs, range(len(played), episodes), config.eval.max_episode_steps, rng, watch
+                policy, envs, range(len(played), episodes), config.eval.max_episode_steps, rng, watch, look
             )
             if len(played) == episodes:
                 break
@@ -56,10 +59,13 @@ def evaluate_policy(
     for name in played[0].shares:
         outcomes[f"return_{name}"] = [episode.shares[name] for episode in played]
     # Many envs mention success only when there was one.
-    if any(episode.success is not None for episode in played) or config.eval.metric == "success":
-        outcomes["success"] = [float(bool(episode.success)) for episode in played]
-        if all(episode.success is None for episode in played):
-            warn_once("No episode ended with info['is_success'] or info['success'], so success counts as 0.")
+    is_mentioned = any(episode.success is not None or episode.success_once for episode in played)
+    if is_mentioned or config.eval.metric.startswith("success"):
+        outcomes["success_at_end"] = [float(bool(episode.success)) for episode in played]
+        if not played[0].shares:
+            outcomes["success_once"] = [float(episode.success_once) for episode in played]
+        if not is_mentioned:
+            warn_once("No episode gave info['is_success'] or info['success'], so success counts as 0.")
     return outcomes
 
 
@@ -70,11 +76,13 @@ def _one_episode_each(
     max_steps: int,
     rng: np.random.Generator | None,
     watch: Callable[[Turn], None],
+    look: Callable[[LocalEnvs], None],
 ) -> list[Episode]:
     """Each env's first episode. Taking the first episodes to end instead would favour short ones."""
     waiting = set(range(min(len(wanted), envs.count)))
     played, memory = [], policy.blank_memory(envs.count)
     for _ in range(max_steps):
+        look(envs)
         observations, masks = envs.observations, envs.masks
         actions, memory = policy.act_flat(observations, masks, memory, rng)
         step = envs.step(actions)

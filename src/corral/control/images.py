@@ -32,7 +32,7 @@ def as_image(space: Space) -> Image | None:
     if not (isinstance(space, spaces.Box) and 2 <= len(space.shape) <= 4 and space.is_bounded()):
         return None
     is_bytes = space.dtype in (np.uint8, np.bool_)
-    first = _height_axis(space.shape)
+    first = height_axis(space.shape)
     height, width = space.shape[first : first + 2]
     smallest = 3 if len(space.shape) > 2 else 8 if is_bytes else 32
     if min(height, width) < smallest:
@@ -43,19 +43,19 @@ def as_image(space: Space) -> Image | None:
 
 def channels_last(frames: ndarray) -> ndarray:
     """[batch, *shape] as new rows, with the frames of a stack side by side as channels."""
-    first = 1 + _height_axis(frames.shape[1:])
+    first = 1 + height_axis(frames.shape[1:])
     pixels = math.prod(frames.shape[first : first + 2])
     planes = frames.reshape(len(frames), math.prod(frames.shape[1:first]), pixels, -1)
     # Copying a plane at a time is several times faster than copying a transposed view.
     return np.stack(list(planes.swapaxes(0, 1)), axis=2).reshape(len(frames), -1)
 
 
-def _height_axis(shape: tuple[int, ...]) -> int:
+def height_axis(shape: tuple[int, ...]) -> int:
     """The width follows it. Axes before and after the two are channels."""
     if len(shape) == 2:
         return 0
     if len(shape) == 4:
-        return 1 + _height_axis(shape[1:])
+        return 1 + height_axis(shape[1:])
     if shape[0] == shape[1] or shape[1] == shape[2]:  # A square is a picture, however many planes it has.
         return int(shape[0] != shape[1])
     return int(shape[0] < shape[2])

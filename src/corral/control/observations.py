@@ -53,9 +53,7 @@ class ObservationCodec:
         try:
             parts = []
             for path, space, image in self.leaves:
-                values = batch
-                for key in path:
-                    values = values[key]
+                values = leaf_of(batch, path)
                 rows = _flatten_image(space, image, values) if image else _flatten(space, values)
                 parts.append(rows.view(np.uint8) if self.has_pixels else rows)
             return np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
@@ -77,6 +75,12 @@ def leaves(space: Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any
             yield from leaves(part, (*path, key))
     else:
         yield path, space
+
+
+def leaf_of(observations: Any, path: tuple[Any, ...]) -> Any:
+    for key in path:
+        observations = observations[key]
+    return observations
 
 
 def _flatten_image(space: Space, image: Image, batch: Any) -> ndarray:

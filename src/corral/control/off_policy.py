@@ -14,18 +14,17 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
+from corral.control.algorithm import Control
 from corral.control.config import OffPolicyConfig
 from corral.control.engines import thread_count
-from corral.control.envs import EnvBatch, Envs, Maker, Step, make_envs
+from corral.control.envs import EnvBatch, Envs, Step
 from corral.control.envs.remote import RemoteEnvs
 from corral.control.episodes import EpisodeStatistics
-from corral.control.evaluation import evaluate_policy
 from corral.control.replay import Frames, Replay, Transitions
 from corral.control.trainee import Trainee
 from corral.core.errors import InputError
 from corral.core.log import log
-from corral.core.protocols import Metrics, Outcomes, State
-from corral.runtime.algorithm import Algorithm
+from corral.core.protocols import Metrics, State
 from corral.runtime.hardware import limit_threads
 from corral.runtime.seeds import derive_seed
 from corral.runtime.updates import check_finite, total_loss
@@ -36,9 +35,8 @@ Gradient = tuple[dict[str, float], ndarray]
 """What computing one gives back: metrics, and each transition's error."""
 
 
-class OffPolicy(Algorithm):
+class OffPolicy(Control):
     config: OffPolicyConfig
-    policy: Any
     engine = "torch"
     _trainees: dict[str, Trainee[Any]]
     _action_width: int
@@ -170,9 +168,6 @@ class OffPolicy(Algorithm):
 
     # What an algorithm may add to, or a team must change
 
-    def _maker(self) -> Maker:
-        return make_envs
-
     def _frames(self, envs: EnvBatch) -> Frames | None:
         stated = self.config.replay.frame_stack
         frames = (
@@ -202,12 +197,6 @@ class OffPolicy(Algorithm):
             trainee.optimizer.check_covers(trainee.network)
 
     # The lifecycle
-
-    def evaluate(self, episodes: int, seed: int) -> Outcomes:
-        with limit_threads(
-            thread_count(self.config, self.policy.network, min(episodes, self.config.eval.num_envs))
-        ):
-            return evaluate_policy(self.policy, self._maker(), self.config, episodes, seed)
 
     def state_dict(self) -> State:
         self._update_normalizers()

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,6 +12,8 @@ from numpy import ndarray
 from torch import Tensor
 
 from corral.control import batches
+from corral.control.algorithm import Control
+from corral.control.arrays import namespace
 from corral.control.batches import Batch, Prediction
 from corral.control.config import OnPolicyConfig
 from corral.control.engines import (
@@ -21,21 +23,21 @@ from corral.control.engines import (
     control_device,
     edit_of,
     kernel_mismatch,
-    thread_count,
     why_not_fused,
 )
-from corral.control.envs import Envs, make_envs
+from corral.control.envs import Envs
+from corral.control.envs.tensors import TensorEnvs
 from corral.control.episodes import EpisodeStatistics
-from corral.control.evaluation import evaluate_policy
+from corral.control.graphs import Graphed
 from corral.control.normalizers import Moments, RewardScaler
 from corral.control.optimizer import FlatAdam
 from corral.control.policy import ActorCriticPolicy
 from corral.control.replicas import start_replicas
 from corral.control.sampler import Rollout, Sampler, Sightings
+from corral.control.tensor_sampler import TensorSampler
+from corral.core.errors import InputError
 from corral.core.log import log
-from corral.core.protocols import Outcomes, State
-from corral.runtime.algorithm import Algorithm
-from corral.runtime.hardware import limit_threads
+from corral.core.protocols import Metrics, State
 from corral.runtime.seeds import derive_seed
 from corral.runtime.updates import total_loss
 
@@ -55,7 +57,7 @@ class Snapshot(NamedTuple):
     resumed_at: int
 
 
-class OnPolicy(Algorithm):
+class OnPolicy(Control):
     """Each worker holds a replica: the same class, built without workers and with a seed of its own."""
 
     config: OnPolicyConfig
@@ -66,7 +68,8 @@ class OnPolicy(Algorithm):
     def __init__(self, config: OnPolicyConfig) -> None:
         super().__init__(config)
         count = 1 if config.workers.count else config.env.num_envs  # With workers, only to see the spaces.
-        envs = make_envs(config.env, count, derive_seed(config.seed, "envs"))
+        envs = self._maker()(config.env, count, derive_seed(config.seed, "envs"))
+        assert isinstance(envs, Envs)
         with ExitStack() as unless_stepped_here:
             unless_stepped_here.callback(envs.close)
             self._build_learner(envs)
@@ -78,18 +81,25 @@ class OnPolicy(Algorithm):
     def _build_learner(self, envs: Envs) -> None:
         config = self.config
         self.policy = ActorCriticPolicy.for_envs(envs, config)
-        network = self.policy.network.to(self._choose_device())
+        may_use_tensors = not config.workers.count and config.engine != "fused"
+        env_device = envs.device if isinstance(envs, TensorEnvs) and may_use_tensors else None
+        device = env_device if env_device and config.device == "auto" else self._choose_device()
+        network = self.policy.network.to(device)
+        if config.cuda_graphs and network.device.type != "cuda":
+            raise InputError(f"cuda_graphs needs device=cuda, and this run is on {network.device}.")
         self._optimizer = FlatAdam(network, ADAM_EPSILON, config.max_grad_norm)
         self._constants = {
             name: t for name, t in network.state_dict(keep_vars=True).items() if not t.requires_grad
         }
-        self._sampler = Sampler(envs, self.policy, self.rng)
+        self._stays_on_device = network.device == env_device
+        self._sampler = (TensorSampler if self._stays_on_device else Sampler)(envs, self.policy, self.rng)
         self._episodes = EpisodeStatistics()
         self._reward_scaler = RewardScaler(config.gamma)
         self._last_seen = Moments((envs.observation_codec.size,))
         self._resumed_at = 0
         self._follow_schedules()
-        self._torch = TorchEngine(self.policy, self._optimizer)
+        self._torch = TorchEngine(self.policy, self._optimizer, config.cuda_graphs)
+        self._graphed_backward = Graphed(self._backward, self._loss_settings)
         self._engine = self._choose_engine()
         self._is_kernel_checked = False
 
@@ -110,8 +120,9 @@ class OnPolicy(Algorithm):
         self.lr = self.config.scheduled(self.config.lr, self.steps)
         self.entropy_coef = self.config.scheduled(self.config.entropy_coef, self.steps)
 
-    def _threads(self, batch_size: int) -> AbstractContextManager[None]:
-        return limit_threads(thread_count(self.config, self.policy.network, batch_size))
+    def _loss_settings(self) -> Metrics:
+        """The numbers in the loss that may follow a schedule."""
+        return {"entropy_coef": self.entropy_coef}
 
     # Rollouts
 
@@ -132,23 +143,19 @@ class OnPolicy(Algorithm):
             self.policy.normalizer.merge(self._last_seen)
             self._last_seen = Moments(self._last_seen.mean.shape)
 
-    def _to_batch(self, rollout: Rollout, sequence_steps: int) -> Batch[ndarray]:
+    def _to_batch(self, rollout: Rollout, sequence_steps: int) -> Batch:
         config = self.config
         rewards = rollout.rewards.clip(-1, 1) if config.clip_rewards else rollout.rewards
         if config.normalize_rewards:
             rewards = self._reward_scaler.update_and_scale(rewards, rollout.ended, rollout.valid)
+        arrays = rewards, rollout.values, rollout.next_values, rollout.terminated, rollout.ended
         advantages = self._engine.advantages(
-            rewards.astype(np.float32),
-            rollout.values,
-            rollout.next_values,
-            rollout.terminated,
-            rollout.ended,
-            gamma=config.gamma,
-            gae_lambda=config.gae_lambda,
+            arrays, config.gamma, config.gae_lambda, config.finite_horizon_gae
         )
         batch = batches.to_batch(rollout, advantages, sequence_steps)
         if config.normalize_advantages and len(advantages := batch.advantages) > 1:
-            return batch._replace(advantages=(advantages - advantages.mean()) / (advantages.std() + 1e-8))
+            spread = namespace(advantages).std(advantages, correction=0)
+            return batch._replace(advantages=(advantages - advantages.mean()) / (spread + 1e-8))
         return batch
 
     # Workers
@@ -182,7 +189,7 @@ class OnPolicy(Algorithm):
 
     # Gradients
 
-    def _gradient_function(self, batch: Batch[ndarray], size: int) -> Callable[..., dict[str, float]]:
+    def _gradient_function(self, batch: Batch, size: int) -> Callable[..., dict[str, float]]:
         """The fused one only for as long as it gives the gradient of `loss`. `size` is a minibatch's."""
         self._optimizer.check_covers(self.policy.network)
         is_fused = isinstance(self._engine, FusedEngine)
@@ -191,11 +198,17 @@ class OnPolicy(Algorithm):
             self._engine, is_fused = self._torch, False
         return self._fused_gradient if is_fused else self._torch_gradient
 
-    def _torch_gradient(self, batch: Batch[ndarray], rows: ndarray) -> dict[str, float]:
+    def _torch_gradient(self, batch: Batch, rows: ndarray) -> dict[str, float]:
         """Leave the gradient of the loss over `rows` in the parameters, and return its metrics."""
         observations, *others = batches.take(batch, rows)
-        minibatch = Batch(self.policy.reader.inputs(observations), *map(self._torch.tensor, others))
-        network = self.policy.network
+        # A graph would go on using the Python values that an overriding loss read when it was captured.
+        backward = self._graphed_backward if self.config.cuda_graphs and not self._edit() else self._backward
+        (means,) = backward(self.policy.reader.inputs(observations), *map(self._torch.tensor, others))
+        return dict(zip(self._metric_names, means.tolist(), strict=True))
+
+    def _backward(self, *columns: Tensor) -> tuple[Tensor]:
+        """The metrics come as one tensor, so that the host waits only once before it judges the KL."""
+        minibatch, network = Batch(*columns), self.policy.network
         features, _ = network.features(minibatch.observations, minibatch.memory, minibatch.follows)
         distribution = network.distribution(features, minibatch.masks)
         log_probs = distribution.log_prob(minibatch.actions)
@@ -205,10 +218,12 @@ class OnPolicy(Algorithm):
         loss.backward()
         with torch.no_grad():
             means |= self._diagnostics(minibatch, prediction)
-        return {name: mean.item() for name, mean in means.items()}
+        self._metric_names = list(means)
+        return (torch.stack([mean.detach().to(loss.device) for mean in means.values()]),)
 
     def _choose_engine(self) -> Engine:
-        if reason := why_not_fused(self.config, self.policy.network) or self._edit():
+        tensors = "the env gives tensors" if self._stays_on_device else None
+        if reason := why_not_fused(self.config, self.policy.network) or self._edit() or tensors:
             log.info(f"Engine: torch on {self._torch.device} ({reason})")
             return self._torch
         log.info("Engine: fused")
@@ -236,10 +251,6 @@ class OnPolicy(Algorithm):
         return kernel_mismatch(self._optimizer, self.policy.network, reference, fused)
 
     # The lifecycle
-
-    def evaluate(self, episodes: int, seed: int) -> Outcomes:
-        with self._threads(min(episodes, self.config.eval.num_envs)):
-            return evaluate_policy(self.policy, make_envs, self.config, episodes, seed)
 
     def state_dict(self) -> State:
         return {

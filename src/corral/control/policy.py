@@ -1,6 +1,7 @@
 """The policies of control algorithms, which differ only in their networks."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -9,6 +10,7 @@ from gymnasium import Space
 from numpy import ndarray
 from torch import Tensor
 
+from corral.control import onnx
 from corral.control.actions import BoxActions, DiscreteActions, action_codec
 from corral.control.config import (
     ActorCriticConfig,
@@ -150,6 +152,9 @@ class ControlPolicy(Generic[Network]):
         else:
             rows = distribution.sample(self._tensor(self.actions.noise(rng, len(observations))))
         return self.actions.to_env(checked_actions(rows.cpu().numpy())), next_memory.cpu().numpy()
+
+    def export(self, path: Path, *, merge_lora: bool) -> None:
+        onnx.export(self, path, merge_lora)
 
     def blank_memory(self, count: int) -> ndarray:
         return np.zeros((count, self.network.memory.width), np.float32)

@@ -7,7 +7,8 @@ from gymnasium import Space
 from numpy import ndarray
 from torch import Tensor
 
-from corral.control.normalizers import CLIP, Moments, ObservationNormalizer
+from corral.control.arrays import Array, like
+from corral.control.normalizers import Moments, ObservationNormalizer
 from corral.control.observations import ObservationCodec
 from corral.control.vision import unpack_pixels
 
@@ -23,29 +24,24 @@ class Reader:
     def read(self, rows: ndarray) -> Tensor:
         return self.inputs(self.normalize(rows))
 
-    def normalize(self, rows: ndarray) -> ndarray:
+    def normalize(self, rows: Array) -> Array:
         """Rows with pixels stay bytes, and `inputs` normalises them as they are used."""
         return self.normalizer(rows) if self.normalizer and not self.codec.has_pixels else rows
 
-    def inputs(self, rows: ndarray) -> Tensor:
+    def inputs(self, rows: ndarray | Tensor) -> Tensor:
         """From the rows that `normalize` gave."""
         numbers = torch.as_tensor(rows, device=self._device())
         if not self.codec.has_pixels:
             return numbers
         numbers = unpack_pixels(numbers, self.codec)
-        if self.normalizer:
-            shift, scale = (
-                torch.from_numpy(a).to(numbers) for a in (self.normalizer.shift, self.normalizer.scale)
-            )
-            numbers.sub_(shift).mul_(scale).clamp_(-float(CLIP), float(CLIP))
-        return numbers
+        return self.normalizer.in_place(numbers) if self.normalizer else numbers
 
-    def moments_of(self, rows: ndarray, valid: ndarray) -> Moments:
+    def moments_of(self, rows: Array, valid: Array) -> Moments:
         """What the `valid` rows would add to the normaliser."""
         moments = Moments((self.codec.size if self.normalizer else 0,))
         if self.normalizer and self.codec.has_pixels:
-            for frames in torch.from_numpy(rows[valid]).split(_FRAMES_AT_ONCE):
-                moments.update(unpack_pixels(frames, self.codec).numpy())
+            for frames in torch.as_tensor(rows[valid]).split(_FRAMES_AT_ONCE):
+                moments.update(like(rows, unpack_pixels(frames, self.codec)))
         elif self.normalizer:
             moments.update(rows[valid])
         return moments

@@ -19,6 +19,7 @@ def start_replicas(algorithm: type[Algorithm], config: ControlConfig) -> Workers
         workers=WorkersConfig(),
         init_from=None,
         device="cpu",
+        cuda_graphs=False,
         threads=config.threads or 1,
     )
     return Workers(config.workers, partial(_build, registrations()), dict(alone.dotted_values()))

@@ -1,41 +1,41 @@
 """Collecting on-policy experience."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
-from numpy import ndarray
 
+from corral.control.arrays import Array
 from corral.control.engines import Engine
 from corral.control.envs import Envs, Episode
 from corral.control.normalizers import Moments
 from corral.control.policy import ActorCriticPolicy, checked_actions
 
 
-class Rollout(NamedTuple):
+class Rollout(NamedTuple, Generic[Array]):
     """Each array is [time, envs, ...]."""
 
-    observations: ndarray
+    observations: Array
     """As `Reader.normalize` gave them."""
-    next_values: ndarray
+    next_values: Array
     """Of the state that each step led to, before any reset."""
-    masks: ndarray
-    memory: ndarray
+    masks: Array
+    memory: Array
     """Before the step."""
-    actions: ndarray
+    actions: Array
     """As sampled, before any scaling or clipping."""
-    log_probs: ndarray
-    values: ndarray
-    rewards: ndarray
-    terminated: ndarray
-    ended: ndarray
-    valid: ndarray
+    log_probs: Array
+    values: Array
+    rewards: Array
+    terminated: Array
+    ended: Array
+    valid: Array
 
-    @classmethod
-    def side_by_side(cls, rollouts: Sequence["Rollout"]) -> "Rollout":
-        if len(rollouts) == 1:  # Joining would copy every frame.
-            return rollouts[0]
-        return cls(*(np.concatenate(arrays, axis=1) for arrays in zip(*rollouts, strict=True)))
+
+def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
+    if len(rollouts) == 1:  # Joining would copy every frame.
+        return rollouts[0]
+    return Rollout._make(np.concatenate(arrays, axis=1) for arrays in zip(*rollouts, strict=True))
 
 
 class Sightings(NamedTuple):

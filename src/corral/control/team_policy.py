@@ -1,7 +1,9 @@
 """The policy of several agents."""
 
 from collections.abc import Hashable, Mapping
+from pathlib import Path
 from typing import Any, ClassVar, Self
+from urllib.parse import quote
 
 import numpy as np
 from numpy import ndarray
@@ -66,6 +68,11 @@ class TeamPolicy:
             name: self.agents[name].log_prob(observations[name], own, mask=masks.get(name))
             for name, own in action.items()
         }
+
+    def export(self, path: Path, *, merge_lora: bool) -> None:
+        """A file for each agent, with its name before the ending: policy.agent_0.onnx."""
+        for name, policy in self.agents.items():
+            policy.export(path.with_stem(f"{path.stem}.{quote(str(name), safe='')}"), merge_lora=merge_lora)
 
     def blank_memory(self, count: int) -> ndarray:
         return np.zeros((count, 0), np.float32)

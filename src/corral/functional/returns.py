@@ -12,6 +12,7 @@ def generalized_advantages(
     ended: Tensor,
     gamma: float,
     gae_lambda: float,
+    finite_horizon: bool = False,
 ) -> Tensor:
     """Generalized advantage estimation (Schulman et al. 2016, eq. 16). All tensors are [time, ...].
 
@@ -20,9 +21,20 @@ def generalized_advantages(
 
     `next_values` is V of the state that each step led to, before any reset. It counts as 0 where the
     episode `terminated`. The sum stops wherever an episode `ended`, by termination or by a time limit.
+
+    That weighs the k-step advantage by lambda^(k-1), and gives the longest all the weight that is left.
+    `finite_horizon` divides by the sum of the weights instead, which is W:
+
+        W_t = 1 + lambda W_{t+1}
+        W_t A_t = W_t delta_t + gamma lambda W_{t+1} A_{t+1}
     """
     advantages = rewards + gamma * next_values.masked_fill(terminated, 0.0) - values
     decays = torch.where(ended, 0.0, gamma * gae_lambda)
+    if finite_horizon:
+        weights, lambdas = torch.ones_like(advantages), torch.where(ended, 0.0, gae_lambda)
+        for t in reversed(range(len(rewards) - 1)):
+            weights[t] += lambdas[t] * weights[t + 1]
+        decays[:-1] *= weights[1:] / weights[:-1]
     for t in reversed(range(len(rewards) - 1)):
         advantages[t] += decays[t] * advantages[t + 1]
     return advantages

@@ -12,7 +12,7 @@ from numpy import ndarray
 
 from corral.control import values
 from corral.control.config import ControlConfig
-from corral.control.envs import make_envs
+from corral.control.envs import maker_for
 from corral.control.evaluation import Turn, evaluate_policy
 from corral.control.policy import ControlPolicy
 from corral.core.errors import InputError
@@ -57,7 +57,7 @@ def record(
         turns: list[dict[str, ndarray]] = []
         evaluate_policy(
             _Explorer(policy, sampling),
-            make_envs,
+            maker_for(config),
             config.replace(eval={"deterministic": False}),
             episodes,
             derive_seed(config.seed, "record"),

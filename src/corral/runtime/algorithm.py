@@ -73,6 +73,10 @@ class Algorithm(ABC):
     def evaluate(self, episodes: int, seed: int) -> Outcomes:
         """Judge the policy, leaving it and its training as they were."""
 
+    def film(self, path: Path, seed: int) -> None:
+        """Write a video of one episode."""
+        raise InputError(f"{type(self).__name__} has no env to make a video of.")
+
     def state_dict(self) -> State:
         """All that training needs to go on. Subclasses add their own."""
         return {

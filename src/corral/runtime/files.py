@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from corral.core.errors import CorralError
+from corral.core.errors import CorralError, InputError
 
 TEMPORARY_PREFIX = ".tmp-"
 
@@ -30,6 +31,26 @@ def write_atomically(path: Path, text: str) -> None:
         sync(temporary(path))
         temporary(path).replace(path)
         sync(path.parent)
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """A place to write the new `path`, and files beside it. They appear only if all goes well."""
+    _refuse_if_taken(path)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=TEMPORARY_PREFIX, dir=path.absolute().parent) as folder:
+            yield Path(folder, path.absolute().name)
+            drafts = {draft: path.absolute().with_name(draft.name) for draft in Path(folder).iterdir()}
+            for final in drafts.values():
+                _refuse_if_taken(final)
+            for draft, final in drafts.items():
+                draft.rename(final)
+
+
+def _refuse_if_taken(path: Path) -> None:
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise InputError(f"{path} already exists. Give a new path.")
 
 
 def set_aside(path: Path, label: str) -> Path:

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from corral.core import references, registry
@@ -46,20 +45,15 @@ def load_policy(
 
 def export(
     run: PathLike, out: PathLike, *, checkpoint: PathLike = "best", merge_lora: bool = False, **code: Any
-) -> Path:
-    """Write a run's policy to the new path `out`, in a form that loads without Corral."""
+) -> list[Path]:
+    """Write a run's policy to the new path `out`, for use without Corral. Gives what it wrote."""
     path = Path(out).expanduser()
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        raise InputError(f"{path} already exists. Give --out a new path.")
     policy = load_policy(run, checkpoint, **code)
     if not hasattr(policy, "export"):
-        raise InputError("Only language models can be exported. Use this policy through corral.load_policy.")
-    with files.writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=files.TEMPORARY_PREFIX, dir=path.absolute().parent) as drafts:
-            policy.export(Path(drafts, "export"), merge_lora=merge_lora)
-            Path(drafts, "export").rename(path)
-    return path
+        raise InputError(f"A {type(policy).__name__} has no export. Use it through corral.load_policy.")
+    with files.drafting(path) as draft:
+        policy.export(draft, merge_lora=merge_lora)
+        return [path.parent / written.name for written in sorted(draft.parent.iterdir())]
 
 
 @contextmanager

@@ -96,7 +96,7 @@ class A3C(OnPolicy):
             "dropped_gradients": len(seen) - len(norms),
             "worker_gradients": np.bincount(senders, minlength=config.workers.count).tolist(),
             "lr": self.lr,
-            "entropy_coef": self.entropy_coef,
+            **self._loss_settings(),
             "engine": fragment.engine,
             **(workers.metrics() if workers else {}),
         }

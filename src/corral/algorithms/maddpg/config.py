@@ -17,13 +17,13 @@ Agents = Annotated[bool | tuple[str, ...], BeforeValidator(_agents)]
 
 class TeamEvalConfig(ControlEvalConfig):
     metric: str = "return"  # type: ignore[assignment]
-    """return (the sum), success, length, or chosen agents' or groups' return, as in return_alice+bob."""
+    """return (the sum), success_at_end, length, or some agents' or groups' return: return_alice+bob."""
 
     @field_validator("metric")
     @classmethod
     def _check_metric(cls, metric: str) -> str:
-        if not re.fullmatch(r"return(_.+)?|success|length", metric):
-            raise ValueError("must be return, success, length, or return_ and agents or groups joined by +")
+        if not re.fullmatch(r"return(_.+)?|success_at_end|length", metric):
+            raise ValueError("must be return, success_at_end, length, or return_ and names joined by +")
         return metric
 
 

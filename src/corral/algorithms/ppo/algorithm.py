@@ -5,15 +5,17 @@ import time
 from collections.abc import Mapping
 from functools import partial
 
+import numpy as np
 from numpy import ndarray
 from torch import Tensor
 
 from corral.algorithms.ppo import kernel
 from corral.algorithms.ppo.config import PPOConfig
+from corral.control.arrays import on_host
 from corral.control.batches import Batch, Prediction, explained_variance
 from corral.control.engines import FusedEngine
 from corral.control.on_policy import OnPolicy, Snapshot
-from corral.control.sampler import Rollout, Sightings
+from corral.control.sampler import Rollout, Sightings, side_by_side
 from corral.core.protocols import Metrics
 from corral.functional.losses import approximate_kl, clipped_surrogate_loss, value_loss
 from corral.runtime.updates import shuffled_minibatches, take_updates
@@ -53,8 +55,7 @@ class PPO(OnPolicy):
             **self._episodes.metrics(),
             **learning,
             "lr": self.lr,
-            "clip": self.clip,
-            "entropy_coef": self.entropy_coef,
+            **self._loss_settings(),
             "engine": self._engine.name,
             "rollout_seconds": collected - started,
             "update_seconds": time.perf_counter() - collected,
@@ -65,17 +66,18 @@ class PPO(OnPolicy):
         results = self._workers.map("_collect_for", self._snapshot()) if self._workers else [self._collect()]
         for _, sightings in results:
             self._note(sightings)
-        return Rollout.side_by_side([rollout for rollout, _ in results])
+        return side_by_side([rollout for rollout, _ in results])
 
     def _collect_for(self, learner: Snapshot) -> tuple[Rollout, Sightings]:
         """Runs in a worker."""
         self._adopt(learner)
-        return self._collect()
+        rollout, sightings = self._collect()
+        return Rollout._make(map(on_host, rollout)), sightings
 
-    def _update(self, batch: Batch[ndarray]) -> Metrics:
+    def _update(self, batch: Batch) -> Metrics:
         config, size = self.config, self.config.minibatch_size
         gradient = partial(self._gradient_function(batch, size), batch)
-        follows = batch.follows if self.policy.is_recurrent else None
+        follows = np.array(batch.follows.tolist()) if self.policy.is_recurrent else None
         minibatches = shuffled_minibatches(self.rng, len(batch.returns), size, config.epochs, follows)
         learning = take_updates(
             self, minibatches, gradient, partial(self._engine.step, self.lr), config.target_kl
@@ -85,6 +87,9 @@ class PPO(OnPolicy):
     def _follow_schedules(self) -> None:
         super()._follow_schedules()
         self.clip = self.config.scheduled(self.config.clip, self.steps)
+
+    def _loss_settings(self) -> Metrics:
+        return {"clip": self.clip, **super()._loss_settings()}
 
     def _diagnostics(self, batch: Batch[Tensor], prediction: Prediction) -> dict[str, Tensor]:
         log_ratios = prediction.log_probs - batch.log_probs

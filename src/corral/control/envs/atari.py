@@ -20,6 +20,7 @@ _REFUSED = {
     "life_loss_info": "would report each life as a game. Set env.kwargs.episodic_life=true instead",
     "batch_size": "would step only some of the envs. Use workers.count instead",
 }
+_WHOLE_SCREEN = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
 
 
 def register_if_meant(name: str) -> None:
@@ -51,12 +52,35 @@ def maker(spec: EnvSpec, count: int, kwargs: Mapping[str, Any]) -> Callable[[], 
     own = {key: value for key, value in spec.kwargs.items() if (key, value) != ("frameskip", 1)}
     settings = {**own, **kwargs, "reward_clipping": False}
     ends_with_life = settings.pop("episodic_life", False)
+    draws = settings.pop("render_mode", None) is not None
 
     def make() -> VectorEnv:
         env = gymnasium.make_vec(f"ALE/{game}-v5", count, **settings)
+        if draws:
+            env = _Screen(env, gymnasium.make_vec(f"ALE/{game}-v5", count, **{**settings, **_WHOLE_SCREEN}))
         return _LifeEnds(env) if ends_with_life else env
 
     return make
+
+
+class _Screen(gymnasium.vector.VectorWrapper):
+    """ale-py's vector env does not render. A twin plays the same game, and observes the screen in colour."""
+
+    def __init__(self, env: VectorEnv, twin: VectorEnv) -> None:
+        super().__init__(env)
+        self._twin = twin
+        self.metadata = {**env.metadata, "render_fps": 15}
+
+    def reset(self, **arguments: Any) -> Any:
+        self._screens = self._twin.reset(**arguments)[0]
+        return self.env.reset(**arguments)
+
+    def step(self, actions: ndarray) -> Any:
+        self._screens = self._twin.step(actions)[0]
+        return self.env.step(actions)
+
+    def render(self) -> Any:
+        return self._screens[:, 0]
 
 
 class _LifeEnds(gymnasium.vector.VectorWrapper):

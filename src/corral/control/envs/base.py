@@ -11,7 +11,7 @@ from numpy import ndarray
 from corral.control.actions import DiscreteActions, action_codec
 from corral.control.observations import ObservationCodec
 from corral.core.errors import CorralError, Diverged, InputError
-from corral.core.log import log
+from corral.core.log import log, warn_once
 
 MASK_KEY = "action_mask"
 MASK_METHOD = "action_masks"
@@ -24,8 +24,10 @@ class Episode(NamedTuple):
     reward: float
     length: int
     success: bool | None
+    """At its last step, or None if the env did not say."""
     shares: Mapping[str, float] = {}
     """Each agent's part of the reward, if there are several."""
+    success_once: bool = False
 
 
 class Step(NamedTuple):
@@ -71,12 +73,21 @@ class LocalEnvs(EnvBatch):
     @abstractmethod
     def episode_so_far(self, env: int, success: bool | None) -> Episode: ...
 
+    @abstractmethod
+    def first_env(self) -> Any:
+        """The first env itself, or the vector env that holds them all."""
+
+    def prepare_to_evaluate(self) -> None:
+        """Some simulators are judged on episodes that play on after success."""
+
 
 class Envs(LocalEnvs):
     """Envs of one agent."""
 
     frame_stack = 1
     """How many successive frames the env is known to put in each image."""
+    bootstraps_on_success = False
+    advice: str | None = None
 
     def __init__(self, count: int, observation_space: Space, action_space: Space, obey_masks: bool) -> None:
         self.count = count
@@ -90,11 +101,12 @@ class Envs(LocalEnvs):
         """`observation`, `info` or `method`, known after the first reset."""
         self.returns = np.zeros(count)
         self.lengths = np.zeros(count, np.int64)
+        self.succeeded = np.zeros(count, bool)
         self._may_mask = obey_masks and isinstance(self.action_codec, DiscreteActions)
         self._all_valid = np.ones(count, bool)
 
     def reset(self, seed: int) -> None:
-        self.returns[:], self.lengths[:] = 0, 0
+        self.returns[:], self.lengths[:], self.succeeded[:] = 0, 0, False
         self._reset(seed)
         self._check_next_inputs()
 
@@ -108,17 +120,22 @@ class Envs(LocalEnvs):
         self.lengths += step.valid
         for env, success in successes.items():
             step.episodes.append(self.episode_so_far(env, success))
-            self.returns[env], self.lengths[env] = 0, 0
+            self.returns[env], self.lengths[env], self.succeeded[env] = 0, 0, False
+            if success and self.bootstraps_on_success:
+                step.terminated[env] = False
         return step
 
     def episode_so_far(self, env: int, success: bool | None) -> Episode:
-        return Episode(env, float(self.returns[env]), int(self.lengths[env]), success)
+        ever = bool(success or self.succeeded[env])
+        return Episode(env, float(self.returns[env]), int(self.lengths[env]), success, success_once=ever)
 
     def describe(self, asked_for: int) -> None:
         if self.count != asked_for:
             log.info(
                 f"The factory's vector env has a size of its own, {self.count}, in place of env.num_envs"
             )
+        if self.advice:
+            warn_once(self.advice)
         if self.mask_source:
             log.info(f"Obeying the action masks from the env's {self.mask_source}")
         for image in self.observation_codec.images:

@@ -2,10 +2,12 @@
 
 import inspect
 import pickle
+import re
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import filterfalse
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -14,10 +16,11 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
-from corral.control.config import EnvConfig
-from corral.control.envs import atari
+from corral.control.config import ControlConfig, EnvConfig
+from corral.control.envs import atari, maniskill
 from corral.control.envs.base import Envs, LocalEnvs
 from corral.control.envs.serial import SerialEnvs
+from corral.control.envs.tensors import TensorEnvs, device_of
 from corral.control.envs.vector import VectorEnvs
 from corral.core import references
 from corral.core.errors import CorralError, InputError, describe, require_extra, suggest
@@ -36,10 +39,15 @@ _HIDDEN_STATE = {
 _owners: WeakValueDictionary[int, Envs] = WeakValueDictionary()
 
 
-def make_envs(config: EnvConfig, count: int, seed: int) -> Envs:
+def make_envs(config: EnvConfig, count: int, seed: int, device: str = "cpu") -> Envs:
     """`count` envs, reset. A factory's vector env may have a size of its own."""
-    make = _factory(config, count) if references.is_code(config.id) else _registered(config, count)
-    return started(lambda: _wrap(make, count, config.action_masks), config, seed)
+    make = _factory(config, count) if references.is_code(config.id) else _registered(config, count, device)
+    return started(lambda: _wrap(make, count, config, seed), config, seed)
+
+
+def maker_for(config: ControlConfig) -> Callable[[EnvConfig, int, int], Envs]:
+    """A run's simulators all share a device, because one process cannot mix them. Workers use the CPU."""
+    return partial(make_envs, device="cpu" if config.workers.count else config.device)
 
 
 def started(build: Callable[[], Batch], config: EnvConfig, seed: int) -> Batch:
@@ -59,10 +67,16 @@ def started(build: Callable[[], Batch], config: EnvConfig, seed: int) -> Batch:
     return envs
 
 
+def is_pettingzoo_name(env_id: Any) -> bool:
+    """mpe2:simple_tag_v4 looks like a factory, but names a module."""
+    return bool(re.match(r"(mpe2|pettingzoo\.\w+):", str(env_id)))
+
+
 def registrations() -> list[bytes]:
     """For `register` in a worker, which does not run the script that may have registered envs."""
     packed = []
-    for spec in gymnasium.registry.values():
+    # ManiSkill takes seconds to import, and a worker that needs its tasks finds them itself.
+    for spec in filterfalse(maniskill.is_task, gymnasium.registry.values()):
         with suppress(Exception):  # One that cannot travel matters only if it is made, which then fails.
             packed.append(cloudpickle.dumps(spec))
     return packed
@@ -76,7 +90,7 @@ def register(packed: list[bytes]) -> None:
             gymnasium.registry[spec.id] = spec
 
 
-def _wrap(make: Callable[[], Any], count: int, obey_masks: bool) -> Envs:
+def _wrap(make: Callable[[], Any], count: int, config: EnvConfig, seed: int) -> Envs:
     first = make()
     _warn_of_hidden_state(first)
     if not isinstance(first, gymnasium.Env | VectorEnv):
@@ -84,17 +98,27 @@ def _wrap(make: Callable[[], Any], count: int, obey_masks: bool) -> Envs:
         raise InputError(
             f"env.id must return a Gymnasium Env or VectorEnv, not {type(first).__name__}.{hint}"
         )
-    made: list[Any] = (
-        [first] if isinstance(first, VectorEnv) else [first, *(make() for _ in range(count - 1))]
-    )
+    is_robot = maniskill.is_simulator(first)
+    is_batched = isinstance(first, VectorEnv) or (is_robot and first.unwrapped.num_envs > 1)  # type: ignore[attr-defined]
+    made: list[Any] = [first, *(make() for _ in range(0 if is_batched else count - 1))]
     identities = {id(env.unwrapped) for env in made}
     if len(identities) < len(made) or any(key in _owners and _owners[key].is_open for key in identities):
         raise InputError("env.id returned the same env twice. It must build a new one on each call.")
+    if not (is_robot or config.partial_resets):
+        raise InputError("env.partial_resets is for ManiSkill's own envs, and this is none. Leave it out.")
+    env = maniskill.Robots(made, config.partial_resets) if is_robot else first
     envs: Envs
-    if isinstance(first, VectorEnv):
-        envs = (atari.AtariEnvs if atari.is_ale(first) else VectorEnvs)(first, obey_masks)
+    if not isinstance(env, VectorEnv):
+        envs = SerialEnvs(made, config.action_masks)
+    elif atari.is_ale(env):
+        envs = atari.AtariEnvs(env, config.action_masks)
+    elif device := device_of(env, seed):
+        envs = TensorEnvs(env, config.action_masks, device)
     else:
-        envs = SerialEnvs(made, obey_masks)
+        envs = VectorEnvs(env, config.action_masks)
+    envs.bootstraps_on_success = config.bootstrap_on_success
+    if is_robot and config.partial_resets and not config.bootstrap_on_success:
+        envs.advice = maniskill.ADVICE
     _owners.update(dict.fromkeys(identities, envs))
     return envs
 
@@ -105,10 +129,12 @@ def _factory(config: EnvConfig, count: int) -> Callable[[], Any]:
     return partial(factory, **{**size, **config.kwargs})
 
 
-def _registered(config: EnvConfig, count: int) -> Callable[[], Any]:
+def _registered(config: EnvConfig, count: int, device: str) -> Callable[[], Any]:
     spec = _find_spec(str(config.id))
     if atari.is_game(spec):
         return atari.maker(spec, count, config.kwargs)
+    if maniskill.is_task(spec):
+        return maniskill.maker(spec, count, config.kwargs, device)
     if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
         require_extra("mujoco", module="mujoco", needed_by=spec.id)
         _quieten_mujoco()
@@ -123,8 +149,9 @@ def _find_spec(env_id: str) -> EnvSpec:
     module, _, name = env_id.rpartition(":")
     if module:  # Gymnasium's `module:Name-v0` imports the module that registers the env.
         references.import_source(module, "env.id")
-    if name not in gymnasium.registry:
-        atari.register_if_meant(name)
+    for source in atari, maniskill:
+        if name not in gymnasium.registry:
+            source.register_if_meant(name)
     if name not in gymnasium.registry:
         raise InputError(
             f"Unknown env '{name}'.{suggest(name, gymnasium.registry)} Write an env that another package "

@@ -11,7 +11,7 @@ import pettingzoo
 from pettingzoo.utils.conversions import aec_to_parallel
 
 from corral.control.config import EnvConfig
-from corral.control.envs.make import started
+from corral.control.envs.make import is_pettingzoo_name, started
 from corral.control.envs.team import TeamEnvs
 from corral.control.envs.two_step import TwoStep
 from corral.core import references
@@ -20,8 +20,9 @@ from corral.core.errors import InputError, suggest
 
 def make_teams(config: EnvConfig, count: int, seed: int, *, with_state: bool) -> TeamEnvs:
     """`count` envs, reset."""
-    # mpe2:simple_tag_v4 looks like a factory, but names a module.
-    is_factory = references.is_code(config.id) and not re.match(r"(mpe2|pettingzoo\.\w+):", str(config.id))
+    for key in config.changed_keys("bootstrap_on_success", "partial_resets"):
+        raise InputError(f"env.{key} is for envs of one agent. Leave it out.")
+    is_factory = references.is_code(config.id) and not is_pettingzoo_name(config.id)
     make = references.resolve(config.id, "env.id") if is_factory else _registered(str(config.id))
 
     def build() -> TeamEnvs:

@@ -22,6 +22,9 @@ class SerialEnvs(Envs):
         if envs[0].has_wrapper_attr(STACK_ATTRIBUTE):
             self.frame_stack = envs[0].get_wrapper_attr(STACK_ATTRIBUTE)
 
+    def first_env(self) -> Any:
+        return self._envs[0]
+
     def _close(self) -> None:
         for env in self._envs:
             env.close()
@@ -56,6 +59,8 @@ class SerialEnvs(Envs):
                 ) from error
             if has_mask:
                 self._refuse_stray_mask(info)
+            if info and any(map(info.get, SUCCESS_KEYS)):
+                self.succeeded[index] = True
             if terminal or truncated:
                 terminated[index], ended[index] = bool(terminal), True
                 self._observe(index, observation, info)

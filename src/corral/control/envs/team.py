@@ -82,7 +82,10 @@ class TeamEnvs(LocalEnvs):
 
     def episode_so_far(self, env: int, success: bool | None) -> Episode:
         shares = dict(zip(map(str, self._index), self._returns[env].tolist(), strict=True))
-        return Episode(env, sum(shares.values()), int(self._lengths[env]), success, shares)
+        return Episode(env, sum(shares.values()), int(self._lengths[env]), success, shares, bool(success))
+
+    def first_env(self) -> Any:
+        return self._envs[0]
 
     def close(self) -> None:
         for env in self._envs:

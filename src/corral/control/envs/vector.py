@@ -28,6 +28,9 @@ class VectorEnvs(Envs):
         if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
             env.unwrapped.envs = [_CopyFinalObservation(inner) for inner in env.unwrapped.envs]
 
+    def first_env(self) -> Any:
+        return self._env
+
     def _close(self) -> None:
         try:
             self._env.close()
@@ -52,6 +55,8 @@ class VectorEnvs(Envs):
         self.observations = next_observations = self.observation_codec.flatten_batch(observations)
         self.masks = next_masks = self._read_masks(observations, info)
 
+        for key in info.keys() & SUCCESS_KEYS:
+            self.succeeded |= np.logical_and(info[key], valid & ~ended)
         finished = ended.nonzero()[0].tolist()
         successes = {index: _success(info.get("final_info", info), index) for index in finished}
         if finished and self._mode is AutoresetMode.NEXT_STEP:

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from corral.control.batches import Array
+from corral.control.arrays import Array
 from corral.control.config import ReplayConfig
 from corral.control.envs import Step
 from corral.control.replay import kernels

@@ -1,0 +1,135 @@
+"""Batched envs that speak torch tensors."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from numpy import ndarray
+from torch import Tensor
+
+from corral.control.envs.base import MASK_KEY, MASK_METHOD, SUCCESS_KEYS, Envs, Step
+from corral.control.tensor_codecs import ActionWriter, Flattener
+from corral.core.errors import InputError
+
+_FINAL_KEYS = ("final_obs", "final_observation")  # Gymnasium's, and ManiSkill's.
+
+
+class TensorStep(NamedTuple):
+    rewards: Tensor
+    terminated: Tensor
+    ended: Tensor
+    valid: Tensor
+    success: Tensor | None
+    finals: tuple[Tensor, Tensor] | None
+    """The rows and masks that the actions led to, if some envs have been reset since."""
+
+
+def device_of(env: VectorEnv, seed: int) -> torch.device | None:
+    """Where the env keeps its observations, or None if they are no tensors."""
+    if isinstance(env, SyncVectorEnv | AsyncVectorEnv):
+        return None
+    found = env.reset(seed=seed)[0]
+    while isinstance(found, Mapping | tuple) and found:
+        found = next(filter(len, found.values() if isinstance(found, Mapping) else found))
+    return found.device if isinstance(found, Tensor) else None
+
+
+class TensorEnvs(Envs):
+    """`advance` stays on the env's device and never waits for it. `step` copies its results to NumPy."""
+
+    rows: Tensor
+    legal: Tensor
+    """With `rows`, the masks and observations to act on next."""
+    _running: Tensor
+    """False where an episode has ended and the next step will only reset."""
+
+    def __init__(self, env: VectorEnv, obey_masks: bool, device: torch.device) -> None:
+        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, obey_masks)
+        self.device, self._env = device, env
+        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._flatten = Flattener(self.observation_codec).to(device)
+        self.to_env = ActionWriter(self.action_codec).to(device)
+
+    def first_env(self) -> Any:
+        return self._env
+
+    def prepare_to_evaluate(self) -> None:
+        if hasattr(self._env, "ignore_terminations"):
+            self._env.ignore_terminations = True
+
+    def advance(self, actions: Tensor) -> TensorStep:
+        observations, rewards, terminated, truncated, info = self._env.step(actions)
+        valid, rewards = self._running, torch.where(self._running, self._column(rewards), 0.0)
+        terminated = self._column(terminated).bool() & valid
+        ended = self._column(truncated).bool() & valid | terminated
+        self.rows, self.legal = self._read(observations, info)
+        success, finals = self._success(info), None
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._running = ~ended
+            self.legal |= ended[:, None]  # Any action will do, and a final state may allow none.
+        elif key := next((key for key in _FINAL_KEYS if key in info), None):
+            last_info = info.get("final_info", {})
+            rows, legal = self._read(info[key], {**info, **last_info})
+            finals = rows.where(ended[:, None], self.rows), legal.where(ended[:, None], self.legal)
+            if (last := self._success(last_info)) is not None:
+                success = last & ended if success is None else last.where(ended, success)
+        elif self._mode is AutoresetMode.DISABLED and ended.any():  # Here the host has to know.
+            finals = self.rows, self.legal
+            rows, legal = self._read(*self._env.reset(options={"reset_mask": ended.clone()}))
+            self.rows, self.legal = (
+                rows.where(ended[:, None], self.rows),
+                legal.where(ended[:, None], self.legal),
+            )
+        if self.bootstraps_on_success and success is not None:
+            terminated = terminated & ~success
+        return TensorStep(rewards, terminated, ended, valid, success, finals)
+
+    def _reset(self, seed: int) -> None:
+        observations, info = self._env.reset(seed=seed)
+        self._running = torch.ones(self.count, dtype=torch.bool, device=self.device)
+        self._find_mask_source(info, hasattr(self._env.unwrapped, MASK_METHOD))
+        self.rows, self.legal = self._read(observations, info)
+        self.observations, self.masks = _on_host(self.rows, self.legal)
+
+    def _step(self, actions: ndarray) -> tuple[Step, dict[int, bool | None]]:
+        step = self.advance(torch.tensor(actions, device=self.device))
+        self.observations, self.masks = _on_host(self.rows, self.legal)
+        rewards, terminated, ended, valid = _on_host(step.rewards.double(), *step[1:4])
+        following = _on_host(*step.finals) if step.finals else (self.observations, self.masks)
+        successes: dict[int, bool | None] = dict.fromkeys(ended.nonzero()[0].tolist())
+        if step.success is not None:
+            (success,) = _on_host(step.success & step.valid)
+            self.succeeded |= success
+            successes = {index: bool(success[index]) for index in successes}
+        return Step(rewards, terminated, ended, following[0], following[1], valid, []), successes
+
+    def _close(self) -> None:
+        self._env.close()
+
+    def _column(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, device=self.device).reshape(self.count)
+
+    def _success(self, info: Mapping[str, Any]) -> Tensor | None:
+        return next((self._column(info[key]) != 0 for key in SUCCESS_KEYS if key in info), None)
+
+    def _read(self, observations: Any, info: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+        rows = self._flatten(observations)
+        if self.mask_source is None:
+            self._refuse_stray_mask(info)
+            return rows, torch.ones(self.count, 0, dtype=torch.bool, device=self.device)
+        if self.mask_source == "method":
+            masks = getattr(self._env.unwrapped, MASK_METHOD)()
+        else:
+            masks = (observations if self.mask_source == "observation" else info).get(MASK_KEY)
+        shape = self.count, self._choices.outputs
+        if not isinstance(masks, Tensor) or masks.shape != shape:
+            raise InputError(
+                f"A tensor env's action masks must be one tensor of the shape {list(shape)}, at every step. "
+                "To train without masks, set env.action_masks=false."
+            )
+        return rows, masks != 0
+
+
+def _on_host(*tensors: Tensor) -> list[ndarray]:
+    return [tensor.cpu().numpy() for tensor in tensors]
