@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from corral.cli import catalog, offline, runs
+from corral.cli import catalog, checks, offline, runs
 from corral.core.errors import CorralError, InputError, Interrupted
 
 app = App(
     name="corral",
-    help="Train, resume, evaluate and export reinforcement-learning policies.",
+    help="Train, evaluate, compare and export reinforcement-learning policies.",
     default_parameter=Parameter(negative=()),
     result_action="return_value",
     suppress_keyboard_interrupt=False,
@@ -23,6 +23,9 @@ app.command(runs.evaluate, name="eval", sort_key=3)
 app.command(offline.record, sort_key=4)
 app.command(offline.ope, sort_key=5)
 app.command(runs.export, sort_key=6)
+app.command(checks.regress, sort_key=7)
+app.command(checks.report, sort_key=8)
+app.command(checks.import_rllib, sort_key=9)
 app.command(catalog.recipes, sort_key=10)
 app.command(catalog.config, sort_key=11)
 

@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from corral.cli.plumbing import keys, stdout_to_stderr
+from corral.cli.plumbing import keys, stdout_to_stderr, table
 from corral.core.errors import InputError, require_extra
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ def _report(ranking: "Ranking") -> list[str]:
         for place, own in enumerate(ranking.targets, start=1):
             estimate = own.estimates.get(ranking.ranked_by or own.basis or "")
             rows.append([str(place), own.target, *_cells(estimate), own.verdict])
-        lines += ["", *_table(rows)]
+        lines += ["", *table(rows)]
     return lines
 
 
@@ -146,7 +146,7 @@ def _section(result: "Assessment", said: list[str]) -> list[str]:
         rows = [[name, *_cells(own), *_cells(own.difference)] for name, own in result.estimates.items()]
         lines += [
             "",
-            *_table([["Estimator", "Value", "95% interval", "Difference", "95% interval"], *rows]),
+            *table([["Estimator", "Value", "95% interval", "Difference", "95% interval"], *rows]),
             "",
         ]
     for reason in dict.fromkeys(result.unavailable.values()):
@@ -168,11 +168,6 @@ def _span(low: float | None, high: float | None, form: str) -> str:
 
 def _figure(value: float | None) -> str:
     return f"{value:,.0f}" if value and 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
-
-
-def _table(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _wrapped(label: str, text: str) -> str:

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -22,9 +23,7 @@ from corral.core.log import log
 from corral.runtime import files
 
 _USUAL_RATE = 30
-_MUJOCO_HINT = (
-    "\nWith no display, MuJoCo needs MUJOCO_GL=osmesa and OSMesa (Debian's libosmesa6), or MUJOCO_GL=egl."
-)
+_MUJOCO_HINT = "\nWith no display, MuJoCo needs OSMesa (Debian's libosmesa6), or MUJOCO_GL=egl."
 _OFF_SCREEN = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
 _PALETTE_A_FRAME = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
 _ENCODINGS: dict[str, dict[str, Any]] = {
@@ -97,8 +96,10 @@ def _encoder(path: Path) -> Generator[None, tuple[ndarray, float], None]:
 
 @contextmanager
 def _off_screen() -> Iterator[None]:
-    added = _OFF_SCREEN.keys() - os.environ.keys()
-    os.environ.update({name: _OFF_SCREEN[name] for name in added})
+    is_headless = sys.platform == "linux" and "DISPLAY" not in os.environ
+    settings = _OFF_SCREEN | ({"MUJOCO_GL": "osmesa"} if is_headless else {})
+    added = settings.keys() - os.environ.keys()
+    os.environ.update({name: settings[name] for name in added})
     try:
         yield
     finally:

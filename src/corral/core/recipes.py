@@ -20,7 +20,7 @@ Layer = Mapping[str, Any]
 
 def load_config(recipe: str | os.PathLike[str], /, **overrides: Any) -> RunConfig:
     """The config of a built-in recipe, a YAML file or an algorithm's defaults, with overrides on top."""
-    return config_from(*_recipe_layers(os.fspath(recipe), Path(), ()), overrides)
+    return config_from(*recipe_layers(os.fspath(recipe), Path()), overrides)
 
 
 def config_from(*layers: Layer) -> RunConfig:
@@ -60,11 +60,11 @@ def summary(recipe: Path) -> str:
 def read_layer(file: Path) -> dict[str, Any]:
     values = yaml.read(file)
     if not isinstance(values, dict):
-        raise InputError(f"{file} must hold `key: value` lines, such as `algorithm: ppo`.")
+        raise InputError(f"{file} must hold `key: value` lines.")
     return values
 
 
-def _recipe_layers(recipe: str, folder: Path, children: tuple[Path, ...]) -> list[Layer]:
+def recipe_layers(recipe: str, folder: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
     """The layers of a recipe, its oldest ancestor first."""
     built_in = built_in_recipes()
     file = built_in.get(recipe, folder / Path(recipe).expanduser())
@@ -81,21 +81,22 @@ def _recipe_layers(recipe: str, folder: Path, children: tuple[Path, ...]) -> lis
     if len(children) > MAX_EXTENDS:
         raise InputError(f"{children[0]} extends more than the limit of {MAX_EXTENDS} recipes.")
 
-    layer = {"name": file.stem, **_anchored(read_layer(file), file.parent)}
+    layer = {"name": file.stem, **anchored(read_layer(file), file.parent)}
     parent = layer.pop("extends", None)
     if parent is None:
         return [layer]
     if not isinstance(parent, str):
         raise InputError(f"{file}: extends must name one recipe (got {parent!r}).")
-    return [*_recipe_layers(parent, file.parent, (*children, file.resolve())), layer]
+    return [*recipe_layers(parent, file.parent, (*children, file.resolve())), layer]
 
 
-def _anchored(value: Any, folder: Path) -> Any:
+def anchored(value: Any, folder: Path) -> Any:
     """Point `file.py:name`, `file.ending` and `./folder` at what lies beside the recipe, if anything does."""
     if isinstance(value, dict):
-        return {key: _anchored(item, folder) for key, item in value.items()}
+        # A virtual environment's `python` is a link, and following it would leave the environment.
+        return {key: item if key == "python" else anchored(item, folder) for key, item in value.items()}
     if isinstance(value, list):
-        return [_anchored(item, folder) for item in value]
+        return [anchored(item, folder) for item in value]
     if isinstance(value, str) and (file := references.file_of(value)) and (folder / file).is_file():
         return references.anchor(value, folder)
     if isinstance(value, str) and _PATH.fullmatch(value) and os.path.exists(folder / value):  # noqa: PTH110

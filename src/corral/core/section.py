@@ -136,6 +136,14 @@ class Section(BaseModel):
         return suggest(path[0], choices) or " `corral config ALGORITHM` lists the keys."
 
 
+def flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
 def _overlay_dicts(earlier: Any, value: Any) -> Any:
     """Free-form mappings merge key by key, and an empty one clears what was there."""
     if not (isinstance(earlier, Mapping) and isinstance(value, Mapping) and value):

@@ -134,7 +134,7 @@ class LanguageModel:
         kinds = set(getattr(config, "layer_types", None) or ["local" if is_local else "full_attention"])
         if kinds != {"full_attention"} or not self.inner.is_backend_compatible():
             return False
-        rows = [Row([1, 2, 3], [4, 5, 6]), Row([1, 2, 3], [7, 8]), Row([9], [2, 1])]
+        rows = [Row([1, 2, 3], [3, 0, 2]), Row([1, 2, 3], [1, 0]), Row([3], [2, 1])]
         expected, original = self._read_plain(rows, 1.0), self.inner.config._attn_implementation
         tolerance = 1e-3 if self.inner.dtype == torch.float32 else 5e-2
         try:

@@ -145,7 +145,7 @@ class RunFolder:
         """Record a start or a resume. The config comes last: with it, the folder is a run."""
         is_new = not (self._absolute / CONFIG).exists()
         record = _new_record() if is_new else self.record()
-        record["starts"].append(describe_start(steps))
+        record["starts"].append(describe_start(steps, config.to_dict()))
         files.write_atomically(self._absolute / RECORD, json.dumps(record, indent=2) + "\n")
         files.write_atomically(self._absolute / CONFIG, config.to_yaml())
 

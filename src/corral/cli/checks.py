@@ -1,0 +1,144 @@
+"""The verbs that compare runs, and show what came of them."""
+
+import signal
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from corral.cli.plumbing import table
+from corral.core.errors import CorralError, InputError, Interrupted, require_extra, suggest
+from corral.core.log import log
+
+if TYPE_CHECKING:
+    from corral.regress.results import Result
+
+
+def regress(
+    suite: str,
+    /,
+    *,
+    baseline: Path | None = None,
+    out: Path | None = None,
+    smoke: bool = False,
+    strict: bool = False,
+    case: tuple[str, ...] = (),
+    against: str | None = None,
+    junit: Path | None = None,
+    json: bool = False,
+) -> None:
+    """Tell whether a change made learning, speed or memory worse.
+
+    Args:
+        suite: A YAML file of cases, or quick, perf or full.
+        baseline: An earlier --out file to compare with.
+        out: Write the result as JSON.
+        smoke: Only check that every case runs.
+        strict: Fail on an inconclusive case too.
+        case: Run only this case. Repeat it for several.
+        against: Compare with another environment's Python, in turns.
+        junit: Write the verdicts as JUnit XML.
+        json: Print one JSON object.
+    """
+    from corral.regress import results, runner
+    from corral.regress import suite as suites
+    from corral.runtime import files
+    from corral.runtime.run import DEFAULT_PARENT
+
+    cases = suites.load(suite)
+    for name in set(case).difference(names := [own.name for own in cases]):
+        raise InputError(f"The suite has no case '{name}'.{suggest(name, names)}")
+    cases = [suites.against(own, against) if against else own for own in cases if own.name in (case or names)]
+    if baseline and (smoke or against):
+        raise InputError(f"--baseline cannot go with {'--smoke' if smoke else '--against'}. Leave one out.")
+    earlier = results.read(baseline) if baseline else None
+    if earlier and earlier.smoke:
+        raise InputError(f"{baseline} comes from --smoke, which measures nothing. Make it again without.")
+    _check_outputs(baseline, out, junit)
+    journal = Path(f"{out or DEFAULT_PARENT / Path(suite).stem}.partial")
+    for path in filter(None, (journal, junit)):
+        with files.writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+    before = signal.signal(signal.SIGTERM, _interrupt)
+    try:
+        result = runner.run_suite(suite, cases, earlier, journal, smoke=smoke, measure=bool(baseline or out))
+    except KeyboardInterrupt:
+        log.info("Interrupted. The same command goes on from the last finished trial.")
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    print(result.model_dump_json() if json else "\n".join(_lines(result)))
+    if out:
+        files.write_atomically(out, result.model_dump_json() + "\n")
+    if junit:
+        files.write_atomically(junit, result.to_junit(strict))
+    journal.unlink(missing_ok=True)
+    if failures := result.failures(strict):
+        raise CorralError(", ".join(f"{own.name} {own.verdict}" for own in failures))
+
+
+def report(*sources: Path, out: Path) -> None:
+    """Write one HTML file that shows runs, or the results of regress or ope.
+
+    Args:
+        sources: Runs, folders of runs, or JSON files from regress --out or ope --json.
+        out: The HTML file.
+    """
+    require_extra("report", module="matplotlib", needed_by="report")
+    from corral.report import page
+
+    if not sources:
+        raise InputError("Give what to show: corral report RUN_OR_RESULT... --out FILE.html")
+    page.write(sources, out)
+    print(out)
+
+
+def import_rllib(file: Path, /, *, out: Path, env: tuple[str, ...] = ()) -> None:
+    """Turn an RLlib experiment file into recipes and a suite.
+
+    Args:
+        file: The YAML file of experiments.
+        out: The new folder.
+        env: The factory for a registered env's name, as in my_env=envs.py:make. Repeat it for each.
+    """
+    from corral.regress.rllib import importing
+
+    factories = {}
+    for name, _, factory in (word.partition("=") for word in env):
+        if not factory:
+            raise InputError(f"--env takes NAME=FACTORY, as in my_env=envs.py:make, not '{name}'.")
+        factories[name] = factory
+    print(importing.import_experiments(file, out, factories))
+
+
+def _interrupt(number: int, _: object) -> None:
+    raise Interrupted(number)
+
+
+def _check_outputs(baseline: Path | None, out: Path | None, junit: Path | None) -> None:
+    from corral.regress import results
+
+    paths = [path.resolve() for path in (baseline, out, junit) if path]
+    if len(set(paths)) < len(paths):
+        raise InputError("--baseline, --out and --junit each need a file of their own.")
+    if junit and junit.suffix.lower() != ".xml":
+        raise InputError(f"--junit needs a name that ends in .xml (got {junit}).")
+    if out and out.exists() and out.stat().st_size:
+        try:
+            results.read(out)
+        except InputError as error:
+            raise InputError(f"--out replaces only an earlier result. {error}") from error
+
+
+def _lines(result: "Result") -> list[str]:
+    rows = [["Case", "Check", "Verdict", ""]]
+    for case in result.cases:
+        shown = [own for own in case.checks if own.value is not None or own.verdict != "unchecked"]
+        cells = [[own.name, own.verdict, own.detail] for own in shown] or [
+            ["runs", "no" if case.error else "yes", ""]
+        ]
+        rows += [[case.name * (not index), *row] for index, row in enumerate(cells)]
+    lines = table(rows)
+    for case in result.cases:
+        lines += [f"{case.name}: {note}" for note in case.notes]
+        lines += ["", f"{case.name} failed.", textwrap.indent(case.error, "  ")] if case.error else []
+    return lines

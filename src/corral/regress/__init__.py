@@ -1,0 +1,1 @@
+"""Regression tests of learning, speed and memory. They train only in subprocesses."""

@@ -1,0 +1,139 @@
+"""From trials to verdicts. docs/regress.md states each rule."""
+
+import math
+from collections.abc import Iterable, Sequence
+from statistics import fmean, median, variance
+
+from scipy.special import stdtrit
+
+from corral.regress.results import WORST_FIRST, CaseResult, Check, Result, Trial, Verdict
+from corral.regress.suite import Case
+
+_UPPER_QUANTILE = 0.975
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return min(verdicts, key=WORST_FIRST.index, default="unchecked")
+
+
+def judge(case: Case, result: CaseResult, baseline: Result | None) -> None:
+    """Fill in the checks and the verdict."""
+    trials, before = result.latest(), None
+    if case.variants:
+        first, second = case.variants
+        before = [trial for trial in result.trials if trial.variant == first]
+        result.notes.append(f"{second} is judged against {first}.")
+    elif baseline:
+        earlier = next((own for own in baseline.cases if own.name == case.name and not own.error), None)
+        before = earlier.latest() if earlier else []
+        if earlier and (
+            keys := [k for k, own in result.definition.items() if earlier.definition.get(k) != own]
+        ):
+            result.notes.append(f"The baseline's case differs in: {', '.join(keys)}.")
+    result.checks = [
+        *([learning(trials, case.bar.reward, before, case.tolerance.score)] if case.episodes else []),
+        speed(trials, before, case.tolerance.speed),
+        memory(trials, before, case.tolerance.memory),
+    ]
+    result.verdict = worst(check.verdict for check in result.checks)
+
+
+def learning(
+    trials: Sequence[Trial], bar: float | None, before: Sequence[Trial] | None, tolerance: float
+) -> Check:
+    scores = _by_seed(trials)
+    middle = median(scores)
+    seeds = f"median {middle:.4g} of {' / '.join(f'{score:.4g}' for score in scores)}"
+    verdict: Verdict = "unchecked" if before is None else "inconclusive"
+    reference, detail = None, seeds
+    if bar is not None:
+        verdict, reference, detail = "fine" if middle >= bar else "regressed", bar, f"{seeds}, needs {bar:g}"
+    elif before is not None and not (earlier := _by_seed(before)):
+        detail = f"{seeds}, and the baseline has none"
+    elif before is not None:
+        reference = median(earlier)
+        if middle >= min(reference - tolerance * abs(reference), *earlier):
+            verdict = "fine"
+        elif max(scores) < min(earlier) and min(len(scores), len(earlier)) >= 3:
+            verdict = "regressed"
+        detail = f"{seeds}, was {reference:.4g}"
+    return Check(name="learning", verdict=verdict, value=middle, reference=reference, detail=detail)
+
+
+def speed(trials: Sequence[Trial], before: Sequence[Trial] | None, tolerance: float) -> Check:
+    both = [*trials, *(before or [])]
+    # Another Python or NumPy would move the calibration workload too, and so hide its own effect.
+    is_calibrated = len({trial.yardstick for trial in both}) == 1 and all(trial.calibration for trial in both)
+
+    def figures(own: Sequence[Trial]) -> list[tuple[float, float]]:
+        return [
+            (t.speed, t.speed / (t.calibration or 1) if is_calibrated else t.speed) for t in own if t.speed
+        ]
+
+    check = _compare("speed", figures(trials), None if before is None else figures(before), -tolerance)
+    if check.change is not None:
+        check.detail += ", calibrated" if is_calibrated else ", not calibrated"
+    return check
+
+
+def memory(trials: Sequence[Trial], before: Sequence[Trial] | None, tolerance: float) -> Check:
+    def figures(own: Sequence[Trial]) -> list[tuple[float, float]]:
+        return [(trial.peak_mb, trial.peak_mb) for trial in own if trial.peak_mb]
+
+    return _compare("memory", figures(trials), None if before is None else figures(before), tolerance)
+
+
+def ratio_interval(now: Sequence[float], before: Sequence[float]) -> tuple[float, float | None, float | None]:
+    """The ratio of geometric means less 1, with Welch's 95% interval on the logarithms."""
+    logs = [[math.log(value) for value in own] for own in (now, before)]
+    middle = fmean(logs[0]) - fmean(logs[1])
+    if min(map(len, logs)) < 2:
+        return math.expm1(middle), None, None
+    parts = [variance(own) / len(own) for own in logs]
+    spread = sum(part**2 / (len(own) - 1) for part, own in zip(parts, logs, strict=True))
+    margin = (
+        float(stdtrit(sum(parts) ** 2 / spread, _UPPER_QUANTILE)) * math.sqrt(sum(parts)) if spread else 0
+    )
+    return math.expm1(middle), math.expm1(middle - margin), math.expm1(min(middle + margin, 700))
+
+
+def _compare(
+    name: str, now: list[tuple[float, float]], before: list[tuple[float, float]] | None, allowed: float
+) -> Check:
+    """Each figure is a pair: as it is shown, and as it is compared. `allowed` has the sign of a loss."""
+    unit = "steps/s" if name == "speed" else "MB"
+    check = Check.model_validate({"name": name, "verdict": "unchecked", "detail": "not measured"})
+    check.verdict = "unchecked" if before is None else "inconclusive"
+    if not now:
+        return check
+    check.value = median(shown for shown, _ in now)
+    check.detail = f"{_rounded(check.value)} {unit}" + ", and the baseline has none" * (before == [])
+    if not before:
+        return check
+    check.reference = median(shown for shown, _ in before)
+    check.change, check.low, check.high = ratio_interval(
+        *([own for _, own in side] for side in (now, before))
+    )
+    check.detail += f", was {_rounded(check.reference)}: {check.change:+.1%}"
+    if check.low is None or check.high is None:
+        check.detail += " in one trial, which has no interval"
+        return check
+    check.detail += f" ({check.low:+.1%} to {check.high:+.1%})"
+    least, most = sorted(end / allowed for end in (check.low, check.high))  # 1 is the whole tolerance.
+    if most < 1:
+        check.verdict = "fine"
+    elif least > 0 and check.change / allowed >= 1:
+        check.verdict = "regressed"
+    return check
+
+
+def _by_seed(trials: Sequence[Trial]) -> list[float]:
+    scores: dict[int, list[float]] = {}
+    for trial in trials:
+        if trial.score is not None:
+            scores.setdefault(trial.seed, []).append(trial.score)
+    return [fmean(repeats) for repeats in scores.values()]
+
+
+def _rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,0 +1,123 @@
+"""What a suite measured and concluded: the `--out` file, which is also a baseline."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, Literal
+from xml.etree import ElementTree
+
+from pydantic import BaseModel, ValidationError
+
+from corral.core.errors import InputError
+
+RESULT_FORMAT = 1
+MAX_BYTES = 200_000_000
+
+Verdict = Literal["failed", "regressed", "inconclusive", "fine", "unchecked"]
+WORST_FIRST: tuple[Verdict, ...] = ("failed", "regressed", "inconclusive", "fine", "unchecked")
+
+
+class Trial(BaseModel):
+    """One seed, trained once."""
+
+    variant: str | None = None
+    seed: int
+    score: float | None
+    steps: int
+    seconds: float
+    speed: float | None
+    """Steps a second."""
+    calibration: float | None
+    """Bursts of the calibration workload a second."""
+    peak_mb: float | None
+    yardstick: str
+    """What the calibration workload ran on."""
+    curve: list[tuple[int, float, float | None]]
+    """Steps, seconds and the training return."""
+
+
+class Check(BaseModel):
+    name: Literal["learning", "speed", "memory"]
+    verdict: Verdict
+    value: float | None = None
+    reference: float | None = None
+    change: float | None = None
+    """As a share of the reference, with its 95% interval."""
+    low: float | None = None
+    high: float | None = None
+    detail: str
+
+
+class CaseResult(BaseModel):
+    name: str
+    definition: dict[str, Any]
+    trials: list[Trial] = []
+    error: str | None = None
+    checks: list[Check] = []
+    notes: list[str] = []
+    verdict: Verdict = "unchecked"
+
+    def latest(self) -> list[Trial]:
+        """The trials that are judged: those of the second variant, if there are two."""
+        variants = list(self.definition.get("variants") or [None])
+        return [trial for trial in self.trials if trial.variant == variants[-1]]
+
+
+class Result(BaseModel):
+    kind: Literal["regress"] = "regress"
+    format: int = RESULT_FORMAT
+    suite: str
+    time: str
+    machine: str
+    code: str
+    smoke: bool
+    cases: list[CaseResult] = []
+    verdict: Verdict = "unchecked"
+
+    def failures(self, strict: bool) -> list[CaseResult]:
+        return [case for case in self.cases if case.verdict in WORST_FIRST[: 2 + strict]]
+
+    def to_junit(self, strict: bool) -> str:
+        failures = self.failures(strict)
+        tags = {case.name: "error" if case.error else "failure" for case in failures}
+        tags = {case.name: "skipped" for case in self.cases if case.verdict == "inconclusive"} | tags
+        counts = {"errors": "error", "failures": "failure", "skipped": "skipped"}
+        totals = {name: str(list(tags.values()).count(tag)) for name, tag in counts.items()}
+        suite = ElementTree.Element("testsuite", totals, name=self.suite, tests=str(len(self.cases)))
+        for case in self.cases:
+            seconds = f"{sum(trial.seconds for trial in case.trials):.1f}"
+            test = ElementTree.SubElement(
+                suite, "testcase", classname=self.suite, name=case.name, time=seconds
+            )
+            text = case.error or "\n".join(f"{own.name}: {own.verdict}. {own.detail}" for own in case.checks)
+            message = {"message": case.verdict} if case.name in tags else {}
+            ElementTree.SubElement(test, tags.get(case.name, "system-out"), message).text = text
+        ElementTree.indent(suite)
+        xml = ElementTree.tostring(suite, "unicode", xml_declaration=True)
+        return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f]", "", xml) + "\n"  # XML cannot hold a crash's colours.
+
+
+def read_json(path: Path) -> Any:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes.")
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (UnicodeError, json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not the JSON of a result: {error}") from error
+
+
+def read(path: Path) -> Result:
+    values = read_json(path)
+    if not isinstance(values, dict) or values.get("kind") != "regress":
+        raise InputError(f"{path} is not a file that `corral regress --out` wrote.")
+    if values.get("format") != RESULT_FORMAT:
+        raise InputError(f"{path} has format {values.get('format')}, which needs a later Corral.")
+    try:
+        return Result.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(
+            f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}."
+        ) from None

@@ -1,0 +1,1 @@
+"""From RLlib's experiment files to recipes and a suite."""

@@ -1,0 +1,77 @@
+"""An experiment's keys, with a record of which were read and which were left to RLlib's defaults."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from corral.core.errors import InputError
+from corral.core.section import flattened
+
+_OTHER_NAMES = {
+    "num_workers": ("num_rollout_workers", "num_env_runners"),
+    "num_envs_per_worker": ("num_envs_per_env_runner",),
+    "train_batch_size": ("train_batch_size_per_learner",),
+    "lambda": ("lambda_",),
+    "rollout_fragment_length": ("sample_batch_size",),
+    "sgd_minibatch_size": ("minibatch_size",),
+    "num_sgd_iter": ("num_epochs",),
+    "replay_buffer_config.capacity": ("buffer_size",),
+    "replay_buffer_config.prioritized_replay": ("prioritized_replay",),
+    "replay_buffer_config.prioritized_replay_alpha": (
+        "prioritized_replay_alpha",
+        "replay_buffer_config.alpha",
+    ),
+    "replay_buffer_config.prioritized_replay_beta": ("prioritized_replay_beta", "replay_buffer_config.beta"),
+    "num_steps_sampled_before_learning_starts": (
+        "learning_starts",
+        "replay_buffer_config.learning_starts",
+        "replay_buffer_config.min_size_for_sampling",
+    ),
+    "policy_model_config.fcnet_hiddens": ("policy_model.fcnet_hiddens",),
+    "policy_model_config.fcnet_activation": ("policy_model.fcnet_activation",),
+    "q_model_config.fcnet_hiddens": ("Q_model.fcnet_hiddens",),
+    "q_model_config.fcnet_activation": ("Q_model.fcnet_activation",),
+}
+
+
+class Settings:
+    def __init__(self, values: Any, name: str) -> None:
+        if not isinstance(values, Mapping | None):
+            raise InputError(f"{name} must hold `key: value` lines.")
+        self._name, self._given = name, dict(flattened(values or {}))
+        self._unread = dict(self._given)
+        self.defaults: dict[str, Any] = {}
+
+    def take(self, key: str, default: Any) -> Any:
+        """The file's value, or else RLlib's, which goes on record."""
+        if (found := self._find(key)) is None:
+            if default is not None:
+                self.defaults[key] = default
+            return default
+        self._unread.pop(found, None)
+        value = self._given[found]
+        if type(default) in (int, float) and not isinstance(value, int | float | None) and value != "auto":
+            raise InputError(f"{self._name}.{found} must be a number (got {value!r}).")
+        return value
+
+    def first(self, *keys: str) -> Any:
+        """The value of the first that is given."""
+        return next((self.take(key, None) for key in keys if self._find(key)), None)
+
+    def match(self, key: str, value: Any, default: Any) -> None:
+        """Corral has only `value` for this key. Anything else is listed as not carried over."""
+        if (own := self.take(key, default)) != value:
+            self.leave(key, own)
+
+    def leave(self, key: str, value: Any) -> None:
+        self._unread[self._find(key) or key] = value
+        self.defaults.pop(key, None)
+
+    def group(self, prefix: str) -> dict[str, Any]:
+        keys = [key for key in self._unread if key.startswith(f"{prefix}.")]
+        return {key.removeprefix(f"{prefix}."): self._unread.pop(key) for key in keys}
+
+    def unread(self) -> dict[str, Any]:
+        return {f"{self._name}.{key}": value for key, value in self._unread.items()}
+
+    def _find(self, key: str) -> str | None:
+        return next((name for name in (key, *_OTHER_NAMES.get(key, ())) if name in self._given), None)

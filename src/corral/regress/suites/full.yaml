@@ -1,0 +1,40 @@
+# Every score in docs/benchmarks.md. It takes many hours on a small machine.
+cases:
+  - {name: ppo-cartpole, recipe: ppo-cartpole, pass: {reward: 475}}
+  - {name: ppo-pendulum, recipe: ppo-pendulum, pass: {reward: -200}}
+  - {name: ppo-halfcheetah, recipe: ppo-halfcheetah, pass: {reward: 4_500}}
+  - name: ppo-acrobot-defaults
+    recipe: ppo
+    overrides: {env: Acrobot-v1, stop.steps: 198_656}
+    pass: {reward: -100}
+  - {name: a3c-cartpole, recipe: a3c-cartpole, pass: {reward: 475}}
+  - {name: a3c-cartpole-ray, recipe: a3c-cartpole, overrides: {workers.backend: ray}, pass: {reward: 475}}
+  - name: a3c-pong
+    recipe: a3c-pong
+    overrides: {eval.num_envs: 25}
+    seeds: [0]
+    time_limit: 30_000
+    pass: {reward: 17}
+  - {name: dqn-cartpole, recipe: dqn-cartpole, pass: {reward: 475}}
+  - {name: sac-pendulum, recipe: sac-pendulum, pass: {reward: -200}}
+  - name: sac-halfcheetah
+    recipe: sac-halfcheetah
+    overrides: {stop.steps: 60_000}
+    seeds: [0]
+    pass: {reward: 4_000}
+  - {name: maddpg-two-step, recipe: maddpg-two-step, seeds: [0, 1, 2, 3, 4], pass: {reward: 7.9}}
+  - {name: maddpg-speaker-listener, recipe: maddpg-speaker-listener, episodes: 500, pass: {reward: -23}}
+  - name: maddpg-speaker-listener-independent
+    recipe: maddpg-speaker-listener
+    overrides: {local_critics: true}
+    episodes: 500
+    pass: {reward: -40}
+  - {name: maddpg-spread, recipe: maddpg-spread, episodes: 500, pass: {reward: -46}}
+  - name: maddpg-spread-independent
+    recipe: maddpg-spread
+    overrides: {local_critics: true}
+    episodes: 500
+    pass: {reward: -60}
+  - {name: ppo-pushcube, recipe: ppo-pushcube, seeds: [0], time_limit: 30_000, pass: {reward: 0.8}}
+  - {name: grpo-arithmetic, recipe: grpo-arithmetic, seeds: [0, 1], pass: {reward: 0.7}}
+  - {name: lm-ppo-arithmetic, recipe: lm-ppo-arithmetic, seeds: [0, 1], pass: {reward: 0.7}}

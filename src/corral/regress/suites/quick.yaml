@@ -1,0 +1,37 @@
+# Every algorithm learns a small task. Each bar lies well below the usual score, and far above a random policy's.
+cases:
+  - name: ppo
+    recipe: ppo-cartpole
+    overrides: {eval.episodes: 0}
+    episodes: 20
+    pass: {reward: 200, within_steps: 20_000}
+  - name: a3c
+    recipe: a3c-cartpole
+    overrides: {eval.episodes: 0, workers: 0}
+    episodes: 20
+    pass: {reward: 120, within_steps: 40_000}
+  - name: dqn
+    recipe: dqn-cartpole
+    overrides: {eval.episodes: 0, epsilon.steps: 4_000, model.hidden: [64, 64], target_every: 25}
+    episodes: 20
+    pass: {reward: 80, within_steps: 12_000}
+  - name: sac
+    recipe: sac-pendulum
+    overrides: {eval.episodes: 0, batch_size: 64, lr: 3e-3, gamma: 0.95, tau: 0.02, warmup_steps: 500}
+    episodes: 20
+    pass: {reward: -500, within_steps: 4_000}
+  - name: maddpg
+    recipe: maddpg-two-step
+    overrides: {eval.episodes: 0}
+    episodes: 1
+    pass: {reward: 7.2, within_steps: 10_000}
+  - name: grpo
+    recipe: grpo
+    setup: corral.regress.tiny:setup
+    overrides: {eval.episodes: 0, lr: 5e-3}
+    pass: {reward: 0.7, within_steps: 25}
+  - name: lm_ppo
+    recipe: lm_ppo
+    setup: corral.regress.tiny:setup
+    overrides: {eval.episodes: 0, lr: 5e-3, group_size: 8}
+    pass: {reward: 0.7, within_steps: 25}

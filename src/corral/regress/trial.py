@@ -1,0 +1,156 @@
+"""Train, time and score a case, in a process of its own: trial.py FOLDER.
+
+It may run under another release, so it uses only Corral's public names, and is started by its path.
+"""
+
+import json
+import os
+import platform
+import resource
+import runpy
+import sys
+import time
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from numba.core import event
+
+import corral
+
+CALIBRATION_SHARE = 0.2
+CURVE_POINTS = 100
+_SECONDS_BETWEEN_CENSUSES = 1.0
+_MATRIX = np.linspace(-1, 1, 64 * 64, dtype=np.float32).reshape(64, 64)
+
+
+def calibrate() -> None:
+    """About a millisecond of what small-scale training is made of: the interpreter, and small arrays."""
+    rows = _MATRIX
+    for _ in range(12):
+        rows = np.tanh(rows @ _MATRIX)
+        for row in rows[:8]:
+            row.clip(-0.5, 0.5).sum()
+        sorted({str(number): number for number in range(60)})
+
+
+class Compiles(event.Listener):
+    count = 0
+
+    def on_start(self, _: Any) -> None:
+        self.count += 1
+
+    def on_end(self, _: Any) -> None: ...
+
+
+class Meter(corral.Callback):
+    """Times training alone, without the first batch, evaluation or saving.
+
+    Bursts of calibration come between batches, so that both meet the same slow spells of the machine.
+    """
+
+    def __init__(self, budget: int | None, is_measured: bool) -> None:
+        self._budget, self._is_measured, self._parent = budget, is_measured, os.getppid()
+        self.curve: list[tuple[int, float, float | None]] = []
+        self.steps = self.timed_steps = self.bursts = self.worker_bytes = self._largest_batch = 0
+        self.seconds = self.timed_seconds = self.calibration_seconds = self._next_census = 0.0
+
+    def on_start(self, run: Any, algorithm: Any) -> None:
+        self._since = time.perf_counter()
+
+    def on_step(self, row: dict[str, Any]) -> bool:
+        seconds, steps = time.perf_counter() - self._since, row["steps"] - self.steps
+        if os.getppid() != self._parent:
+            sys.exit("The suite has gone.")
+        if self.curve:
+            self.timed_steps += steps
+            self.timed_seconds += seconds
+        self.steps, self.seconds = row["steps"], self.seconds + seconds
+        self.curve.append((self.steps, self.seconds, row.get("episode_return", row.get("reward"))))
+        if self._is_measured:
+            self._calibrate()
+            self._count_workers()
+        self._largest_batch = max(self._largest_batch, steps)
+        return self._budget is not None and self.steps + self._largest_batch > self._budget
+
+    def on_log(self, row: dict[str, Any]) -> None:
+        self._since = time.perf_counter()
+
+    def on_checkpoint(self, path: Path) -> None:
+        self._since = time.perf_counter()
+
+    def _calibrate(self) -> None:
+        while self.calibration_seconds < CALIBRATION_SHARE * self.timed_seconds:
+            started = time.perf_counter()
+            calibrate()
+            self.calibration_seconds += time.perf_counter() - started
+            self.bursts += 1
+
+    def _count_workers(self) -> None:
+        if self.seconds >= self._next_census:
+            self._next_census = self.seconds + _SECONDS_BETWEEN_CENSUSES
+            with suppress(psutil.Error):
+                sizes = [child.memory_info().rss for child in psutil.Process().children(recursive=True)]
+                self.worker_bytes = max(self.worker_bytes, sum(sizes))
+
+
+def run(order: dict[str, Any], seed: int, prepared: dict[str, Any], folder: Path) -> dict[str, Any]:
+    config = corral.load_config(order["recipe"], **_stacked([prepared, *order["layers"], {"seed": seed}]))
+    meter = Meter(order["budget"], order["is_measured"])
+    trained = corral.train(config.replace(log={"progress": False}), folder, callbacks=[meter])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if order["budget"] and meter.steps > order["budget"]:
+        raise corral.InputError(f"A batch took the run to {meter.steps:,} steps, past pass.within_steps.")
+    return {
+        "seed": seed,
+        "score": corral.evaluate(trained, episodes=order["episodes"]).mean if order["episodes"] else None,
+        "steps": meter.steps,
+        "seconds": meter.seconds,
+        "speed": meter.timed_steps / meter.timed_seconds if meter.timed_steps else None,
+        "calibration": meter.bursts / meter.calibration_seconds if meter.bursts else None,
+        "peak_mb": (peak + meter.worker_bytes) / 1e6 if order["is_measured"] else None,
+        "yardstick": f"Python {platform.python_version()}, NumPy {np.__version__}",
+        "curve": meter.curve[:: -(len(meter.curve) // CURVE_POINTS + 1)][::-1],
+    }
+
+
+def _stacked(layers: list[dict[str, Any]]) -> dict[str, Any]:
+    """One layer of dotted keys, in the order in which they apply."""
+    stacked: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            is_group = isinstance(value, dict) and value and all(isinstance(name, str) for name in value)
+            inner = (
+                _stacked([{f"{key}.{name}": own for name, own in value.items()}])
+                if is_group
+                else {key: value}
+            )
+            stacked = {name: own for name, own in stacked.items() if name not in inner} | inner
+    return stacked
+
+
+def _prepare(reference: str | None, folder: Path) -> dict[str, Any]:
+    if reference is None:
+        return {}
+    source, _, name = reference.rpartition(":")
+    found = runpy.run_path(source) if source.endswith(".py") else vars(import_module(source))
+    return found[name](folder) or {}
+
+
+def main(folder: Path) -> None:
+    order = json.loads((folder / "order.json").read_text())
+    event.register("numba:compile", compiles := Compiles())
+    sys.path.append(str(Path.cwd()))
+    prepared = _prepare(order["setup"], folder)
+    trials = [run(order, seed, prepared, folder / f"run-{n}") for n, seed in enumerate(order["seeds"])]
+    (folder / "result.json").write_text(json.dumps({"trials": trials, "compiled": compiles.count > 0}))
+
+
+if __name__ == "__main__":
+    try:
+        main(Path(sys.argv[1]))
+    except corral.CorralError as error:
+        sys.exit(f"error: {error}")
