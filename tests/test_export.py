@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from helpers import python, small, small_a3c, small_replay, toy
 from imageio_ffmpeg import read_frames
+from onnxruntime import InferenceSession
 
 import corral
 
@@ -129,3 +131,16 @@ def test_a_video_has_a_frame_for_each_step(cli, make, file, size):
     assert status == 0 and "one episode of 6 steps" in err
     header, *frames = read_frames(file)
     assert header["size"] == size and len(frames) == 6 and frames[0] != frames[-1]
+
+
+def test_a_key_may_have_the_name_of_one_of_torchs_operations():
+    space = spaces.Dict(linear=spaces.Box(-1, 1, (2,)), view=spaces.Box(-1, 1, (1,)))
+    Path("own.py").write_text(
+        "from gymnasium.spaces import *\nfrom toys import Strict\n"
+        "make = lambda: Strict(Dict(linear=Box(-1, 1, (2,)), view=Box(-1, 1, (1,))), Box(-1, 1, (1,)))"
+    )
+    run = corral.train(small(env="own.py:make"))
+    (file,) = corral.export(run, "policy.onnx")
+    (actions,) = InferenceSession(file).run(None, raw := dict(draw(space, 5)))
+    np.testing.assert_allclose(actions, corral.load_policy(run).act(raw), atol=1e-5)
+    assert b"corral/control" not in file.read_bytes()

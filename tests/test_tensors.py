@@ -8,6 +8,7 @@ import pytest
 import torch
 from gymnasium.vector.utils import batch_space
 from helpers import assert_same_state, small, small_a3c, small_replay, weights
+from tensor_toys import Board
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from toys import ACTION_SPACES, OBSERVATION_SPACES
@@ -185,3 +186,23 @@ def test_graphs_take_the_updates_of_the_eager_run():
     eager, graphed = ([algorithm.step()["batch_updates"] for _ in range(3)] for algorithm in pair)
     assert eager == graphed and isinstance(pair[1]._sampler.envs, TensorEnvs)
     torch.testing.assert_close(*(weights(algorithm.policy) for algorithm in pair))
+
+
+@pytest.mark.parametrize("fault", ["undeclared", "no finals", "listed finals"])
+def test_a_same_step_env_that_would_be_misread_is_refused(fault):
+    class Careless(Board):
+        def step(self, actions):
+            self.metadata = Board(1).metadata
+            *results, info = super().step(actions)
+            finals = info.pop("final_obs")
+            return *results, info | {
+                "undeclared": {"final_obs": finals},
+                "listed finals": {"final_obs": [finals]},
+            }.get(fault, {})
+
+    mode = "NEXT_STEP" if fault == "undeclared" else "SAME_STEP"
+    with (
+        closing(small(env=lambda num_envs: Careless(num_envs, mode), engine="torch").build()) as algorithm,
+        pytest.raises(corral.InputError, match="SAME_STEP"),
+    ):
+        algorithm.step()

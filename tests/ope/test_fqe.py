@@ -113,3 +113,25 @@ def test_only_growing_modes_are_damped():
     modes = np.array([[0.5, 0, 0, 0], [0, 0.9, 0, 0], [0, 0, 0, -1.8], [0, 0, 1.8, 0]])
     damped = _damped(basis @ modes @ np.linalg.inv(basis), 0.9, 0.91)
     np.testing.assert_allclose(np.linalg.inv(basis) @ damped @ basis, modes * [1, 1, 0.25, 0.25], atol=1e-9)
+
+
+@pytest.mark.parametrize("explores", [False, True])
+@pytest.mark.parametrize("kind", ["names", "numbers"])
+def test_fqe_alone_warns_where_a_rule_never_tried_the_targets_action(kind, explores):
+    rng = np.random.default_rng(0)
+    ages = rng.random(1500)
+    actions = (ages < 0.5) ^ (explores & (rng.random(1500) < 0.1))
+    observations = ages if kind == "numbers" else np.where(ages < 0.5, "new", "old").tolist()
+    logs = {"obs": observations, "action": actions, "reward": rng.random(1500) < 0.2 + 0.4 * actions}
+    result = corral.assess(logs, lambda batch: np.tile([0, 1], (len(batch), 1)))
+    assert any("never try" in warning for warning in result.warnings) != explores
+    assert result.verdict == ("better" if explores else "cannot tell")
+
+
+def test_a_function_may_name_numbered_actions_as_text():
+    logs = {"action": ["101", "205"] * 50, "reward": [1, 0] * 50, "action_prob": [0.5] * 100}
+    assert corral.assess(logs, lambda batch: [{"101": 1}] * len(batch)).estimates[
+        "wis"
+    ].value == pytest.approx(1)
+    with pytest.raises(corral.InputError, match="the logs have only 101, 205"):
+        corral.assess(logs, lambda batch: [{"other": 1}] * len(batch))

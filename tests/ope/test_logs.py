@@ -297,3 +297,82 @@ class TestPublicData:
         assert (
             corral.assess(DATA / "obd/women-random.csv", "uniform", columns=columns).behavior_value == 0.0046
         )
+
+
+def test_a_negative_in_brackets_is_negative():
+    assert_clean(read(CLEAN.replace(",-2,", ",(2.00),")))
+
+
+def test_a_thousands_point_beside_decimal_commas_is_refused():
+    with pytest.raises(InputError, match=r"row 3, column 'reward': 1\.250 may be a decimal or thousands"):
+        read("reward;action_prob\n980;0,5\n1.250;0,5\n")
+
+
+@pytest.mark.parametrize(
+    "names", [("(direct)", "(not set)"), ("[none]", "b"), ("$5", "10%"), (2**62, 2**62 + 1)]
+)
+def test_names_may_look_like_lists_or_numbers(names):
+    logs = read("action,reward\n" + "".join(f"{name},1\n" for name in names))
+    assert logs.actions[:, 0].tolist() == list(map(str, names))
+
+
+def test_a_column_keeps_its_role_when_it_is_also_observed_or_the_cluster():
+    logs = read("episode,t,reward\na,1,2\nb,0,3\na,0,1\n", obs="t", cluster="episode")
+    assert logs.rewards.tolist() == [1, 2, 3] and logs.episodes.lengths.tolist() == [2, 1]
+
+
+def test_a_role_can_be_left_empty():
+    text = "episode,agent,reward\na,Ann,1\na,Bo,1\n"
+    assert "--column agent=" in read(text).notes[0] and len(read(text, agent="").episodes) == 1
+
+
+def test_keys_are_joined_across_files_by_name():
+    for name, obs in (
+        ("a", {"x": 1, "y": 2, "z": 3}),
+        ("b", {"y": 5, "z": 6, "x": 4}),
+        ("c", {"x": 1, "y": 2, "w": 3}),
+    ):
+        Path(f"{name}.jsonl").write_text(json.dumps({"obs": obs, "reward": 1}))
+    assert read_logs("[ab].jsonl", {}).states.values.tolist() == [[1, 2, 3], [4, 5, 6]]
+    with pytest.raises(InputError, match="'w' is in only one"):
+        read_logs("*.jsonl", {})
+
+
+def test_a_pattern_enters_folders_reads_each_file_once_and_says_what_it_left_out(capfd):
+    Path("logs/old").mkdir(parents=True)
+    for name in ("a.csv", "old/b.csv", "c.csv.gz"):
+        Path("logs", name).write_text("reward\n1\n")
+    Path("logs/empty.csv").touch()
+    assert len(read_logs(["logs/*", Path("logs/a.csv").resolve()], {}).rewards) == 2
+    assert "logs/c.csv.gz, logs/empty.csv" in capfd.readouterr().err
+
+
+def test_one_row_in_two_files_does_not_split_every_episode():
+    Path("1.csv").write_text("episode,t,reward\na,10,1\nb,11,1\nc,12,1\n")
+    Path("2.csv").write_text("episode,t,reward\nc,12,1\na,13,1\nb,14,1\n")
+    with pytest.raises(InputError, match="this step twice"):
+        read_logs("*.csv", {})
+
+
+def test_rows_in_memory_keep_late_fractions():
+    assert read_logs([{"reward": 1}] * 200 + [{"reward": 0.5}], {}).rewards[-1] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        ("", "logs.csv", "is empty"),
+        ("reward,action\n1,a,,7\n", "logs.csv", "more cells"),
+        ('reward,action\n1,24" tv\n1,b\n1,c\n', "logs.csv", "double quote"),
+        ('{"reward": 1, "action": " "}', "logs.jsonl", "the cell is empty"),
+        ('{"type": "SampleBatch", "rewards": [1, 1], "terminateds": [true]}', "logs.json", "1 values for 2"),
+        (
+            "t,reward,done\n" + "".join(f"{t},1,0\n" for t in [99, *range(99, 70, -1)]),
+            "logs.csv",
+            "this time",
+        ),
+    ],
+)
+def test_what_could_be_misread_is_refused(content, name, message):
+    with pytest.raises(InputError, match=message):
+        read(content, name)

@@ -243,3 +243,14 @@ def test_a_run_is_evaluated_on_logs(estimator):
     with pytest.raises(InputError, match="row 1, column 'obs'"):
         corral.train(small(eval=settings), "unfit")
     assert not Path("unfit").exists()
+
+
+def test_a_success_is_recorded_as_an_ending_even_where_training_bootstraps_on_it():
+    run = corral.train(small(env=toy("Bandit") | {"bootstrap_on_success": True}))
+    logs = pl.read_parquet(corral.record(run, "logs.parquet", episodes=20))
+    assert logs["reward"].max() == 1 and logs["terminated"].all()
+
+
+def test_one_runs_checkpoint_cannot_stand_for_several_runs():
+    with pytest.raises(corral.InputError, match="one run's checkpoint"):
+        corral.rank("logs.csv", ["a", "b"], checkpoint="a/checkpoints/step-1")

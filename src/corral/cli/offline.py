@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from corral.cli.plumbing import keys, stdout_to_stderr, table
 from corral.core.errors import InputError, require_extra
+from corral.core.log import figure
 
 if TYPE_CHECKING:
     from corral.ope.intervals import Interval
@@ -82,8 +83,8 @@ def ope(
     if not logs:
         raise InputError("Give the logs: corral ope LOGS --policy RUN.")
     columns: dict[str, list[str]] = {}
-    for role, _, name in (word.partition("=") for word in column):
-        if not name:
+    for role, equals, name in (word.partition("=") for word in column):
+        if not equals:
             raise InputError(f"--column takes ROLE=NAME, as in reward=click, not '{role}'.")
         columns.setdefault(role, []).append(name)
     with stdout_to_stderr():
@@ -117,7 +118,7 @@ def _report(ranking: "Ranking") -> list[str]:
     ]
     if first.behavior_value is not None:
         lines.append(
-            f"Logged    {_figure(first.behavior_value)}"
+            f"Logged    {figure(first.behavior_value)}"
             + _span(first.behavior_low, first.behavior_high, " (95%: {})")
         )
     lines += [_wrapped("Note", note) for note in shared]
@@ -136,11 +137,11 @@ def _section(result: "Assessment", said: list[str]) -> list[str]:
     lines = [_wrapped("Note", note) for note in result.notes if note not in said]
     if result.ess is not None:
         lines.append(
-            f"Weights   effective sample size {_figure(result.ess)}, mean {_figure(result.mean_weight)}"
+            f"Weights   effective sample size {figure(result.ess)}, mean {figure(result.mean_weight)}"
         )
     for number, curve in enumerate(result.fqe, start=1):
         losses, state = curve["losses"], "converged" if curve["converged"] else "still moving"
-        fall = f"held-out loss {_figure(losses[0])} to {_figure(losses[-1])}"
+        fall = f"held-out loss {figure(losses[0])} to {figure(losses[-1])}"
         lines.append(f"FQE {number}     {state} after {len(losses)} rounds, {fall}")
     if result.estimates:
         rows = [[name, *_cells(own), *_cells(own.difference)] for name, own in result.estimates.items()]
@@ -158,16 +159,12 @@ def _section(result: "Assessment", said: list[str]) -> list[str]:
 
 def _cells(interval: "Interval | None") -> list[str]:
     return (
-        [_figure(interval.value), _span(interval.low, interval.high, "{}") or "-"] if interval else ["-", "-"]
+        [figure(interval.value), _span(interval.low, interval.high, "{}") or "-"] if interval else ["-", "-"]
     )
 
 
 def _span(low: float | None, high: float | None, form: str) -> str:
-    return "" if low is None else form.format(f"{_figure(low)} to {_figure(high)}")
-
-
-def _figure(value: float | None) -> str:
-    return f"{value:,.0f}" if value and 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+    return "" if low is None else form.format(f"{figure(low)} to {figure(high)}")
 
 
 def _wrapped(label: str, text: str) -> str:

@@ -42,21 +42,33 @@ def export(policy: "ControlPolicy", path: Path, merge_lora: bool) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(
+            program = torch.onnx.export(
                 whole,
                 ([torch.from_numpy(values) for values in inputs.values()],),
-                path,
-                input_names=list(inputs),
                 output_names=["action", "next_memory"][: 1 + policy.is_recurrent],
                 dynamic_shapes=([{0: "batch"}] * len(inputs),),
                 opset_version=OPSET,
-                external_data=False,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
         cause = describe(error.__cause__ or error).partition("\n")[0]
         raise CorralError(f"torch cannot write this network as ONNX. {cause}") from error
+    assert program is not None
+    _tidy(program.model.graph, list(inputs))
+    program.save(path, external_data=False)
     _check(policy, whole, path, samples)
+
+
+def _tidy(graph: Any, input_names: list[str]) -> None:
+    """Name the inputs, whatever torch has called the values inside, and drop this machine's source paths."""
+    inner = [*graph.initializers.values(), *(value for node in graph.all_nodes() for value in node.outputs)]
+    for value in inner:
+        if value.name in input_names:
+            value.name = f"inner/{value.name}"
+    for value, name in zip(graph.inputs, input_names, strict=True):
+        value.name = name
+    for node in graph.all_nodes():
+        node.metadata_props.clear()
 
 
 class _WholePolicy(nn.Module):

@@ -54,6 +54,7 @@ class TensorSampler:
         rollout = Rollout(
             reader.normalize(raw), next_values, masks, memory, actions, log_probs, values, *outcome
         )
+        envs.check()
         self._check(rollout, torch.cat([raw, envs.rows[None]]))
         return rollout, Sightings(self._episodes(rollout), reader.moments_of(raw, valid))
 

@@ -1,4 +1,4 @@
-"""The logger through which Corral says what it is doing."""
+"""The logger through which Corral says what it is doing, and how it words a number."""
 
 import logging
 import sys
@@ -26,3 +26,10 @@ if log.level == logging.NOTSET:
 @cache
 def warn_once(message: str) -> None:
     log.warning(message)
+
+
+def figure(value: float | None) -> str:
+    """Four digits, or all those before the point."""
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if 999.95 <= abs(value) < 1e12 else f"{value:.4g}"

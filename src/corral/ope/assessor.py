@@ -18,7 +18,7 @@ from corral.ope.targets import ColumnTarget, Target, Unavailable
 ESTIMATORS = ("is", "pdis", "wis", "wpdis", "dm", "dr", "wdr")
 PREFERRED = ("wdr", "wpdis", "dr", "wis", "pdis", "is", "dm")
 MODELLED = ("dm", "dr", "wdr")
-_MOST_CUT_OFF, _MOST_UNSEEN = 0.1, 0.01
+_MOST_CUT_OFF, _MOST_UNSEEN, _MOST_UNSUPPORTED = 0.1, 0.01, 0.05
 _ROUNDING = 1e-6
 
 
@@ -188,6 +188,12 @@ class Assessor:
         if (unseen := problem.unseen_share()) > _MOST_UNSEEN:
             found.warnings.append(
                 f"The logs show nothing like {unseen:.0%} of the target's actions, so FQE guesses there."
+            )
+        # With weights, their mean shows the same.
+        elif not weights and (unseen := model.unsupported_share()) > _MOST_UNSUPPORTED:
+            found.warnings.append(
+                f"The logs never try {unseen:.0%} of the target's actions in states like those where it "
+                "takes them, so FQE guesses there."
             )
 
     def _estimate(self, figure: Figure, behavior: Figure | None, weights: Weights | None) -> Estimate:

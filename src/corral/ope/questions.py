@@ -67,8 +67,13 @@ def rank(
             f"--target-mode {target_mode} is for a run or a function. A column or uniform stands as it is."
         )
     paths = [own for own in policies if isinstance(own, str | os.PathLike)]
-    if checkpoint != "best" and all(is_uniform(own) or references.is_code(own) for own in paths):
+    runs = [own for own in paths if not (is_uniform(own) or references.is_code(own))]
+    if checkpoint != "best" and not runs:
         raise InputError("--checkpoint is for a run, and no policy here is one.")
+    if len(runs) > 1 and os.sep in os.fspath(checkpoint):
+        raise InputError(
+            "--checkpoint names one run's checkpoint. Give each checkpoint's folder as a --policy."
+        )
 
     found = read_logs(
         logs, columns or {}, target_columns, with_states=bool(policies), policy_batch=policy_batch

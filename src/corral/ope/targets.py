@@ -130,6 +130,7 @@ class TableTarget(Target):
         seen, codes = np.unique(logs.actions[:, 0], return_inverse=True)
         self._names: list[Any] = seen.tolist() if seen.dtype == object else list(map(int, seen))
         self.actions, self.sizes = codes[:, None], (len(seen),)
+        self._by_text = {str(name): name for name in self._names}  # A CSV file cannot tell 7 from "7".
 
     @abstractmethod
     def _table(self, states: slice) -> ndarray: ...
@@ -198,6 +199,9 @@ class FunctionTarget(TableTarget):
         self._function, self.mode = references.resolve(function, "--policy"), mode
         given = self._call(slice(0, min(len(self.actions), 3)))
         if isinstance(given, dict):
+            if not given.keys() & set(self._names):
+                names = f"{_listed(list(given))}, and the logs have only {_listed(self._names)}"
+                raise InputError(f"{self.name} names the actions {names}. Name them as the logs do.")
             self._names += [name for name in given if name not in self._names]
             self.sizes = (len(self._names),)
         else:
@@ -238,7 +242,7 @@ class FunctionTarget(TableTarget):
             if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
                 given = {name: [row.get(name, 0) for row in given] for row in given for name in row}
             if isinstance(given, Mapping):
-                given = {name: np.asarray(column, float) for name, column in given.items()}
+                given = {self._by_text.get(str(k), k): np.asarray(own, float) for k, own in given.items()}
                 if all(column.shape == (count,) for column in given.values()):
                     return given
             elif (given := np.asarray(given, float)).ndim == 2 and len(given) == count:

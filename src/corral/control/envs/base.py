@@ -125,6 +125,9 @@ class Envs(LocalEnvs):
                 step.terminated[env] = False
         return step
 
+    def prepare_to_evaluate(self) -> None:
+        self.bootstraps_on_success = False  # Recorded logs must show an ending as one.
+
     def episode_so_far(self, env: int, success: bool | None) -> Episode:
         ever = bool(success or self.succeeded[env])
         return Episode(env, float(self.returns[env]), int(self.lengths[env]), success, success_once=ever)

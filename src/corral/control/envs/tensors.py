@@ -13,6 +13,10 @@ from corral.control.tensor_codecs import ActionWriter, Flattener
 from corral.core.errors import InputError
 
 _FINAL_KEYS = ("final_obs", "final_observation")  # Gymnasium's, and ManiSkill's.
+_SAME_STEP_CONTRACT = (
+    "A tensor env that resets in the step that ends an episode must set metadata['autoreset_mode'] to "
+    "AutoresetMode.SAME_STEP, and then give info['final_obs'] as one batch, like its observations."
+)
 
 
 class TensorStep(NamedTuple):
@@ -29,9 +33,7 @@ def device_of(env: VectorEnv, seed: int) -> torch.device | None:
     """Where the env keeps its observations, or None if they are no tensors."""
     if isinstance(env, SyncVectorEnv | AsyncVectorEnv):
         return None
-    found = env.reset(seed=seed)[0]
-    while isinstance(found, Mapping | tuple) and found:
-        found = next(filter(len, found.values() if isinstance(found, Mapping) else found))
+    found = _first_leaf(env.reset(seed=seed)[0])
     return found.device if isinstance(found, Tensor) else None
 
 
@@ -55,6 +57,7 @@ class TensorEnvs(Envs):
         return self._env
 
     def prepare_to_evaluate(self) -> None:
+        super().prepare_to_evaluate()
         if hasattr(self._env, "ignore_terminations"):
             self._env.ignore_terminations = True
 
@@ -65,16 +68,21 @@ class TensorEnvs(Envs):
         ended = self._column(truncated).bool() & valid | terminated
         self.rows, self.legal = self._read(observations, info)
         success, finals = self._success(info), None
+        key = next((key for key in _FINAL_KEYS if key in info), None)
+        if key and (self._mode is AutoresetMode.NEXT_STEP or not isinstance(_first_leaf(info[key]), Tensor)):
+            raise InputError(_SAME_STEP_CONTRACT)
         if self._mode is AutoresetMode.NEXT_STEP:
             self._running = ~ended
             self.legal |= ended[:, None]  # Any action will do, and a final state may allow none.
-        elif key := next((key for key in _FINAL_KEYS if key in info), None):
+        elif key:
             last_info = info.get("final_info", {})
             rows, legal = self._read(info[key], {**info, **last_info})
             finals = rows.where(ended[:, None], self.rows), legal.where(ended[:, None], self.legal)
             if (last := self._success(last_info)) is not None:
                 success = last & ended if success is None else last.where(ended, success)
-        elif self._mode is AutoresetMode.DISABLED and ended.any():  # Here the host has to know.
+        elif self._mode is AutoresetMode.SAME_STEP:
+            self._lacked_finals = self._lacked_finals | ended
+        elif ended.any():  # Here the host has to know.
             finals = self.rows, self.legal
             rows, legal = self._read(*self._env.reset(options={"reset_mask": ended.clone()}))
             self.rows, self.legal = (
@@ -85,15 +93,22 @@ class TensorEnvs(Envs):
             terminated = terminated & ~success
         return TensorStep(rewards, terminated, ended, valid, success, finals)
 
+    def check(self) -> None:
+        """Raise for what `advance` could not wait to learn."""
+        if self._lacked_finals.any():
+            raise InputError(_SAME_STEP_CONTRACT)
+
     def _reset(self, seed: int) -> None:
         observations, info = self._env.reset(seed=seed)
         self._running = torch.ones(self.count, dtype=torch.bool, device=self.device)
+        self._lacked_finals = ~self._running
         self._find_mask_source(info, hasattr(self._env.unwrapped, MASK_METHOD))
         self.rows, self.legal = self._read(observations, info)
         self.observations, self.masks = _on_host(self.rows, self.legal)
 
     def _step(self, actions: ndarray) -> tuple[Step, dict[int, bool | None]]:
         step = self.advance(torch.tensor(actions, device=self.device))
+        self.check()
         self.observations, self.masks = _on_host(self.rows, self.legal)
         rewards, terminated, ended, valid = _on_host(step.rewards.double(), *step[1:4])
         following = _on_host(*step.finals) if step.finals else (self.observations, self.masks)
@@ -129,6 +144,12 @@ class TensorEnvs(Envs):
                 "To train without masks, set env.action_masks=false."
             )
         return rows, masks != 0
+
+
+def _first_leaf(found: Any) -> Any:
+    while isinstance(found, Mapping | tuple) and found:
+        found = next(filter(len, found.values() if isinstance(found, Mapping) else found))
+    return found
 
 
 def _on_host(*tensors: Tensor) -> list[ndarray]:

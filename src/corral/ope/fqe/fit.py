@@ -129,6 +129,20 @@ class Fit:
             parts.append(np.array([dots(each, self._weights[problem.steps_left[own]]) for each in features]))
         return np.concatenate(parts, axis=1)
 
+    def unsupported_share(self, rows: ndarray) -> float:
+        """Of the target's actions: those of which, in their states, all `rows` say less than one row would.
+
+        That is a leverage above 1, which no row of a least-squares fit has.
+        """
+        problem = self._problem
+        inverse = np.linalg.inv(Sums(self._designs(rows)).gram + np.eye(FEATURES))
+        states = self._rng.permutation(rows)[:_START_ROWS]
+        actions, weights = (own[states] for own in problem.choices)
+        with torch.no_grad():
+            features = self.network(*map(torch.from_numpy, (problem.states[states], actions))).numpy()
+        leverages = ((features @ inverse) * features).sum(2)
+        return float((weights * (leverages > 1)).sum(1).mean())
+
     def direct(self, rows: ndarray) -> Figure:
         """The start's value, with the last layer solved on all `rows`."""
         problem, starts = self._problem, self._problem.starts
@@ -169,6 +183,10 @@ class Model:
                 is_unseen = self._halves[rows] != half
                 values[:, is_unseen] = fit.values(rows[is_unseen])
         return values[0], values[1]
+
+    def unsupported_share(self) -> float:
+        with limit_threads(1):
+            return self.fits[0].unsupported_share(self._rows)
 
     def direct(self) -> Figure:
         """The mean of both networks. How far they differ, and still move, is the error of their features."""

@@ -14,6 +14,11 @@ from corral.ope.logs.tables import Table
 _TRUTHS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
 _DECIMAL_COMMA = r"^[+-]?\d*,\d+([eE][+-]?\d+)?$"
 _THOUSANDS_COMMA = r"^[+-]?[1-9]\d{0,2},\d{3}$"
+_THOUSANDS_POINT = r"^[+-]?[1-9]\d{0,2}(\.\d{3})+$"
+_ACCOUNTING_NEGATIVE = r"^\(([\d.,]+)\)$"
+_ENTRY = r"([-+.\d]|true|false|nan|inf|null)"
+_LIKE_A_LIST = rf"""(?i)^(\[[\s\[]*({_ENTRY}|[]"'])|\([\s(]*{_ENTRY}[^,]*,|{rllib.PACKED_PREFIX})"""
+_LONGEST_EXACT = 1e15  # A longer number is an id, which a float would round into its neighbours.
 _LIKE_A_NUMBER = r"^[+\-\x{2212}$€£]?[\d\s.,;']+[%€]?$"
 _NOT_A_NUMBER = r"(?i)^([+-]?(nan|inf|infinity)|#(n/a|value!|div/0!|ref!|num!))$"
 
@@ -23,6 +28,13 @@ class Block(NamedTuple):
     """[rows, width] of numbers, or of objects if any column is text."""
     names: list[str]
     """The column, or the key within it, that each entry of a row comes from."""
+
+    def ordered_like(self, other: "Block") -> "Block":
+        """Objects may list the same keys in any order."""
+        if self.names == other.names or sorted(self.names) != sorted(other.names):
+            return self
+        own, wanted = (np.argsort(names, kind="stable") for names in (self.names, other.names))
+        return Block(self.values[:, own[np.argsort(wanted)]], other.names)
 
 
 def refuse_first(table: Table, column: str, is_bad: ndarray | pl.Series, problem: str) -> None:
@@ -48,7 +60,7 @@ def labels(table: Table, column: str) -> pl.Series:
 
 def numbers(table: Table, column: str) -> ndarray:
     cells = _filled(table, column)
-    if _holds_lists(cells):
+    if _holds_lists(cells) and not (cells.dtype == pl.String and cells.str.starts_with("(").any()):
         values = _lists(table, column, cells)
         if values.shape[1] != 1:
             table.refuse(0, column, f"one number is needed, not a list of {values.shape[1]}.")
@@ -80,15 +92,31 @@ def _parts(table: Table, column: str, cells: pl.Series, may_mix: bool) -> list[t
         return [(own.name, values) for own in fields for _, values in _parts(table, column, own, may_mix)]
     if _holds_lists(cells):
         return [(column, _lists(table, column, cells))]
+    if may_mix and _holds_ids(cells):
+        return [(column, cells.cast(pl.String).to_numpy()[:, None])]
     if cells.dtype.is_numeric() or cells.dtype == pl.Boolean:
         return [(column, numbers(table._replace(frame=cells.to_frame(column)), column)[:, None])]
-    texts = cells.cast(pl.String)
+    try:
+        texts = cells.cast(pl.String)
+    except pl.exceptions.PolarsError:
+        table.refuse(0, column, f"numbers or text are needed, and the column's type is {cells.dtype}.")
     refuse_first(table, column, texts.str.contains(_NOT_A_NUMBER), "is not a finite number.")
-    is_number = texts.cast(pl.Float64, strict=False).is_not_null() | texts.str.contains(_LIKE_A_NUMBER)
+    # An action such as 10% or $5 is a name, where an observation like that is a number in disguise.
+    like_a_number = (
+        f"{_DECIMAL_COMMA}|^\u2212[\\d.,]+$" if may_mix else f"{_LIKE_A_NUMBER}|{_ACCOUNTING_NEGATIVE}"
+    )
+    is_number = texts.cast(pl.Float64, strict=False).is_not_null() | texts.str.contains(like_a_number)
     is_truth = texts.str.to_lowercase().is_in(["true", "false"])
     if is_truth.all() or (is_number.all() if may_mix else 2 * is_number.sum() > len(texts)):
         return [(column, _finite(table, column, _floats(table, column, texts))[:, None])]
     return [(column, texts.to_numpy()[:, None])]
+
+
+def _holds_ids(cells: pl.Series) -> bool:
+    if not (cells.dtype.is_integer() or cells.dtype == pl.String):
+        return False
+    whole = cells.cast(pl.Int128, strict=False)
+    return not whole.null_count() and bool((whole.abs() >= _LONGEST_EXACT).any())
 
 
 def _filled(table: Table, column: str) -> pl.Series:
@@ -106,9 +134,13 @@ def _floats(table: Table, column: str, cells: pl.Series) -> ndarray:
     """NaN where a cell is no number."""
     if not (cells.dtype.is_numeric() or cells.dtype in (pl.String, pl.Boolean)):
         table.refuse(0, column, f"a number is needed, and the column's type is {cells.dtype}.")
+    if cells.dtype == pl.String and _has_decimal_commas(table):
+        is_grouped = cells.str.contains(_THOUSANDS_POINT)
+        refuse_first(table, column, is_grouped, "may be a decimal or thousands. Write numbers as in 1250.5.")
     values = cells.cast(pl.Float64, strict=False)
     if values.null_count():
         texts = cells.str.to_lowercase().str.strip_chars().str.replace("\u2212", "-", literal=True)
+        texts = texts.str.replace(_ACCOUNTING_NEGATIVE, "-$1")
         if (has_comma := texts.str.contains(_DECIMAL_COMMA)).any():
             if (
                 texts.filter(has_comma).str.contains(_THOUSANDS_COMMA).all()
@@ -122,6 +154,11 @@ def _floats(table: Table, column: str, cells: pl.Series) -> ndarray:
     return values.to_numpy()
 
 
+def _has_decimal_commas(table: Table) -> bool:
+    columns = (own for own in table.frame.head(1000) if own.dtype == pl.String)
+    return any(own.str.contains(_DECIMAL_COMMA).any() for own in columns)
+
+
 def _finite(table: Table, column: str, values: ndarray) -> ndarray:
     refuse_first(table, column, ~np.isfinite(values), "is not a finite number, written as in 1250.5.")
     return values
@@ -129,7 +166,7 @@ def _finite(table: Table, column: str, values: ndarray) -> ndarray:
 
 def _holds_lists(cells: pl.Series) -> bool:
     if cells.dtype == pl.String:
-        return bool(cells.head(100).str.contains(rf"^([\[(]|{rllib.PACKED_PREFIX})").any())
+        return bool(cells.head(100).str.contains(_LIKE_A_LIST).any())
     return isinstance(cells.dtype, pl.List | pl.Array)
 
 

@@ -8,6 +8,8 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 from numpy import ndarray
 
+_CLOCKS_DISTINCT_SHARE = 0.9
+
 
 class Marks(NamedTuple):
     """What the rows say of their episodes, in the files' order. None where there is no such column."""
@@ -63,14 +65,14 @@ Refuse = Callable[[int, str, str], NoReturn]
 """Takes a row in the files' order, a role and a problem."""
 
 
-def arrange(marks: Marks, refuse: Refuse) -> tuple[ndarray, Episodes]:
-    """The order of the rows, and their episodes."""
+def arrange(marks: Marks, refuse: Refuse, notes: list[str]) -> tuple[ndarray, Episodes]:
+    """The order of the rows, and their episodes. What had to be assumed is added to `notes`."""
     flags = [own for own in (marks.terminated, marks.truncated) if own is not None]
     stops = np.logical_or.reduce(flags) if flags else np.zeros(len(marks.file), bool)
     if marks.episode is not None:
-        order, is_first = _by_name(marks, marks.episode, stops, refuse)
+        order, is_first = _by_name(marks, marks.episode, stops, refuse, notes)
     elif flags:
-        order, is_first = _by_flags(marks, stops)
+        order, is_first = _by_flags(marks, stops, refuse)
     else:
         order, is_first = np.arange(len(stops)), np.ones(len(stops), bool)
     firsts = is_first.nonzero()[0]
@@ -88,15 +90,23 @@ def arrange(marks: Marks, refuse: Refuse) -> tuple[ndarray, Episodes]:
     return order, Episodes(lengths, is_ended, has_start, clusters)
 
 
-def _by_name(marks: Marks, names: ndarray, stops: ndarray, refuse: Refuse) -> tuple[ndarray, ndarray]:
-    """An episode may go on in another file, unless that cannot be: then each file has names of its own."""
-    for keys in (names, names + marks.file * (names.max() + 1)):
+def _by_name(
+    marks: Marks, names: ndarray, stops: ndarray, refuse: Refuse, notes: list[str]
+) -> tuple[ndarray, ndarray]:
+    """An episode may go on in another file. If most that seem to cannot, each file has names of its own."""
+    own_names = names + marks.file * (names.max() + 1)
+    files_by_name = np.bincount(np.unique(own_names) % (names.max() + 1)) if marks.file.any() else names[:0]
+    shared = np.count_nonzero(files_by_name > 1)
+    for keys in (names, own_names):
         order = np.argsort(keys, kind="stable") if marks.t is None else np.lexsort((marks.t, keys))
         is_first = np.diff(keys[order], prepend=-1) != 0
         repeats = ~is_first[1:] & (False if marks.t is None else np.diff(marks.t[order]) == 0)
         overruns = ~is_first[1:] & stops[order[:-1]]
-        if not (repeats.any() or overruns.any()):
+        if not shared or 2 * len(np.unique(keys[order[1:][repeats | overruns]])) < shared:
             break
+    if shared:
+        reading = "as one episode" if keys is names else "as another episode in each, since its steps clash"
+        notes.append(f"{shared:,} episode names stand in several files. Each is taken {reading}.")
     if repeats.any():
         refuse(order[1 + repeats.argmax()], "t", "its episode has this step twice. Remove or renumber one.")
     if overruns.any():
@@ -104,9 +114,14 @@ def _by_name(marks: Marks, names: ndarray, stops: ndarray, refuse: Refuse) -> tu
     return order, is_first
 
 
-def _by_flags(marks: Marks, stops: ndarray) -> tuple[ndarray, ndarray]:
-    if marks.t is not None and len(np.unique(marks.t)) == len(stops):  # A clock, which orders all rows.
-        order = np.argsort(marks.t)
+def _by_flags(marks: Marks, stops: ndarray, refuse: Refuse) -> tuple[ndarray, ndarray]:
+    distinct = 0 if marks.t is None else len(np.unique(marks.t))
+    is_clock = marks.t is not None and marks.t.min() > 1 and distinct > _CLOCKS_DISTINCT_SHARE * len(stops)
+    if marks.t is not None and (is_clock or distinct == len(stops)):
+        order = np.argsort(marks.t, kind="stable")
+        if (np.diff(order) != 1).any() and (ties := np.diff(marks.t[order]) == 0).any():
+            problem = "another row has this time, and the rows are out of order. Sort them, or give episode."
+            refuse(order[1 + ties.argmax()], "t", problem)
         return order, np.append(True, stops[order[:-1]])
     restarts = np.diff(marks.file) != 0 if marks.t is None else np.diff(marks.t) < 0
     return np.arange(len(stops)), np.append(True, stops[:-1] | restarts)

@@ -60,7 +60,8 @@ def read_logs(
     if not (filled := [table for table in tables if len(table.frame)]):
         raise InputError(f"{tables[0].source if tables else 'The list of logs'} has no rows.")
     rows = _Rows(filled)
-    order, episodes = arrange(rows.marks(), rows.refuse)
+    notes: list[str] = []
+    order, episodes = arrange(rows.marks(notes), rows.refuse, notes)
     rewards = rows.read("reward", cells.numbers)
     assert rewards is not None
     rows.refuse_where(np.abs(rewards) > MAX_REWARD, "reward", f"is past the limit of {MAX_REWARD:g}.")
@@ -79,6 +80,7 @@ def read_logs(
         lambda at, role, problem: rows.refuse(
             origins[at], role if at < len(order) else f"next_{role}", problem
         ),
+        notes,
     )
     _describe(logs, filled)
     return logs
@@ -113,7 +115,10 @@ class _Rows:
         if role not in self.roles:
             return None
         blocks = [cells.block(table, table.roles[role], may_mix=may_mix) for table in self._tables]
+        blocks, first = [own.ordered_like(blocks[0]) for own in blocks], set(blocks[0].names)
         for start, own in zip(self._edges, blocks, strict=False):
+            if first & set(own.names) and (odd := sorted(first ^ set(own.names))):
+                self.refuse(start, role, f"'{odd[0]}' is in only one of this and {self._tables[0].source}.")
             if _kinds(own) != _kinds(blocks[0]):
                 self.refuse(start, role, f"its length or type is not that in {self._tables[0].source}.")
         return blocks[0]._replace(values=np.concatenate([own.values for own in blocks]))
@@ -144,11 +149,11 @@ class _Rows:
         self.refuse_where(~np.isclose(values, expected, rtol=1e-2, atol=1e-4), "action_prob", problem)
         return np.log(values) if logarithms is None else logarithms
 
-    def marks(self) -> Marks:
+    def marks(self, notes: list[str]) -> Marks:
         episode, agent, cluster = map(self._codes, ("episode", "agent", "cluster"))
-        if (
-            episode is not None and agent is not None and agent.any()
-        ):  # Agents of one episode are not independent.
+        if episode is not None and agent is not None and agent.any():
+            notes.append("Each agent's steps are an episode of their own. To join them, give --column agent=")
+            # Agents of one episode are not independent.
             episode, cluster = episode * (agent.max() + 1) + agent, episode if cluster is None else cluster
         files = np.repeat(np.arange(len(self._tables)), np.diff(self._edges))
         flags = (self.read(role, cells.flags) for role in ("terminated", "truncated"))
@@ -193,7 +198,7 @@ def _states(
     masks = np.ones((len(order), 0), bool) if masks is None else masks[order]
     if not now or not (then := rows.block("next_obs")):
         return now and now._replace(values=now.values[order]), masks, following, order
-    if _kinds(then) != _kinds(now):
+    if _kinds(then := then.ordered_like(now)) != _kinds(now):
         rows.refuse(
             0, "next_obs", f"it must have the length and types of obs, with {len(now.names)} entries."
         )

@@ -6,6 +6,7 @@ import pickle
 import pickletools
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 from numpy import ndarray
 
 from corral.core.errors import InputError
+from corral.ope.logs.roles import NAMES
 
 PACKED_PREFIX = "BCJNG"  # The LZ4 frame's magic number.
 MAX_UNPACKED_BYTES = 2**28
@@ -23,9 +25,9 @@ def is_batch(value: dict[str, Any]) -> bool:
     return value.get("type") in ("SampleBatch", "MultiAgentBatch")
 
 
-def refuse_choice(policy_batch: str | None, file: Path) -> None:
+def refuse_choice(policy_batch: str | None, source: object) -> None:
     if policy_batch is not None:
-        raise InputError(f"--policy-batch is for RLlib's multi-agent batches, and {file} holds none.")
+        raise InputError(f"--policy-batch is for RLlib's multi-agent batches, and {source} holds none.")
 
 
 def rows(file: Path, lines: Iterable[tuple[int, Any]], chosen: str | None) -> Iterator[tuple[int, Any]]:
@@ -43,7 +45,7 @@ def rows(file: Path, lines: Iterable[tuple[int, Any]], chosen: str | None) -> It
         columns = {name: _column(f"{place}, column '{name}'", values) for name, values in batch.items()}
         columns = {name: values for name, values in columns.items() if isinstance(values, list)}
         count = len(columns.get("rewards", max(columns.values(), key=len, default=[])))
-        for name in ("obs", "new_obs", "actions", "action_prob", "action_logp", "eps_id", "dones"):
+        for name in chain(*NAMES.values()):
             if name in columns and len(columns[name]) != count:
                 raise InputError(f"{place}, column '{name}': {len(columns[name])} values for {count} steps.")
         whole = {name: values for name, values in columns.items() if len(values) == count}

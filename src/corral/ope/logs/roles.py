@@ -26,7 +26,9 @@ NAMES = {
 _WIDE_ROLES = ("obs", "next_obs", "action")
 _TWINS = {"action_prob": "action_logp", "action_logp": "action_prob"}
 
-Columns = Mapping[str, str | Sequence[str]]
+_SHARING_ROLES = ("obs", "next_obs", "cluster")  # Their columns keep any role of their own, such as t.
+
+Columns = Mapping[str, str | Sequence[str] | None]
 
 
 def plain(name: str) -> str:
@@ -42,7 +44,7 @@ class Roles:
             if plain(role) not in NAMES:
                 hint = suggest(role, NAMES) or f" The roles are: {', '.join(NAMES)}."
                 raise InputError(f"Unknown role '{role}' for a column.{hint}")
-            self._given[plain(role)] = [names] if isinstance(names, str) else list(names)
+            self._given[plain(role)] = list(filter(None, [names] if isinstance(names, str) else names or []))
         self._given |= {target_role(name): [name] for name in targets}
 
     def is_header(self, cells: Sequence[str]) -> bool:
@@ -54,7 +56,8 @@ class Roles:
             role: [column for name in names for column in _given(role, name, header, source)]
             for role, names in self._given.items()
         }
-        free = [column for column in header if not any(column in own for own in found.values())]
+        taken = {column for role, own in found.items() if role not in _SHARING_ROLES for column in own}
+        free = [column for column in header if column not in taken]
         for role, names in NAMES.items():
             if role not in self._given and _TWINS.get(role) not in self._given:
                 # A target's column may be the logged policy's own.
@@ -64,6 +67,8 @@ class Roles:
         for role, own in found.items():
             if len(own) > 1 and role not in _WIDE_ROLES:
                 raise InputError(f"{source}: {role} is one column, not {', '.join(own)}.")
+        if not any(header):
+            raise InputError(f"{source} is empty.")
         if not found.get("reward"):
             raise InputError(
                 f"{source} has no column 'reward'. Name it with --column reward=NAME."

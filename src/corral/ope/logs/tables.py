@@ -14,6 +14,7 @@ import polars as pl
 from numpy import ndarray
 
 from corral.core.errors import InputError, suggest
+from corral.core.log import log
 from corral.ope.logs import rllib
 from corral.ope.logs.roles import NAMES, Roles
 
@@ -21,7 +22,10 @@ LOG_FORMAT = 1
 FORMAT_KEY = "corral_log_format"
 MAX_LINES_ABOVE_HEADER = 20
 _LINES_FOR_NAMES = 100
+_SPARE_COLUMNS = 8
+_STRAY_QUOTE = 'a double quote is not closed. Write a cell that holds one as in "24"" screen".'
 _ROW = "\0row"
+_TIDY = pl.all().str.strip_chars().replace("", None)
 
 
 class Table(NamedTuple):
@@ -40,9 +44,14 @@ def read_tables(logs: Any, roles: Roles, policy_batch: str | None) -> Iterator[T
     """`logs` is a file, folder or pattern, a list of those, or what polars makes a table of."""
     paths = [logs] if isinstance(logs, str | os.PathLike) else logs
     if not (isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths)):
+        rllib.refuse_choice(policy_batch, "the table")
         yield _from_memory(logs, roles)
         return
-    for file in dict.fromkeys(file for path in paths for file in _files(Path(path).expanduser())):
+    files = {file.resolve(): file for path in paths for file in _files(Path(path).expanduser())}
+    by_stem: dict[Path, Path] = {}
+    for place, file in files.items():
+        if (twin := by_stem.setdefault(place.with_suffix(""), file)) != file:
+            log.warning(f"Both {twin} and {file} are read. If they hold the same rows, give only one.")
         try:
             if _READERS[file.suffix.lower()] is _read_json:
                 yield _read_json(file, roles, policy_batch)
@@ -54,7 +63,8 @@ def read_tables(logs: Any, roles: Roles, policy_batch: str | None) -> Iterator[T
                 f"{file} is not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8')."
             ) from error
         except (OSError, csv.Error, pl.exceptions.PolarsError) as error:
-            raise InputError(f"Cannot read {file}: {str(error).splitlines()[0][:200]}") from error
+            cause = _STRAY_QUOTE if "malformed" in str(error) else str(error).splitlines()[0][:200]
+            raise InputError(f"Cannot read {file}: {cause}") from error
 
 
 def _files(path: Path) -> list[Path]:
@@ -62,9 +72,13 @@ def _files(path: Path) -> list[Path]:
         if path.suffix.lower() not in _READERS:
             raise InputError(f"Cannot read {path}. Save it as one of: {', '.join(_READERS)}.")
         return [path]
-    pattern = f"{glob.escape(str(path))}/**/*" if path.is_dir() else str(path)
-    found = [Path(name) for name in sorted(glob.glob(pattern, recursive=True))]  # noqa: PTH207
-    if files := [file for file in found if file.suffix.lower() in _READERS and file.is_file()]:
+    matches = [str(path)] if path.is_dir() else glob.glob(str(path), recursive=True)  # noqa: PTH207
+    below = (glob.glob(f"{glob.escape(name)}/**/*", recursive=True) for name in matches)  # noqa: PTH207
+    found = [file for file in map(Path, sorted(set(matches).union(*below))) if file.is_file()]
+    if files := [file for file in found if file.suffix.lower() in _READERS and file.stat().st_size]:
+        if others := sorted(set(found) - set(files)):
+            listed = ", ".join(map(str, others[:5])) + f" and {len(others) - 5:,} more" * (len(others) > 5)
+            log.warning(f"Left out, being empty or not {', '.join(_READERS)}: {listed}")
         return files
     if path.is_dir() or found:
         raise InputError(f"{path} holds no logs: files that end in {', '.join(_READERS)}.")
@@ -88,7 +102,11 @@ def _numbered(lazy: pl.LazyFrame, first: int = 1) -> pl.LazyFrame:
 
 def _from_memory(logs: Any, roles: Roles) -> Table:
     try:
-        frame = logs if isinstance(logs, pl.DataFrame) else pl.DataFrame(logs, strict=False)
+        frame = (
+            logs
+            if isinstance(logs, pl.DataFrame)
+            else pl.DataFrame(logs, strict=False, infer_schema_length=None)
+        )
     except (TypeError, ValueError, ImportError, pl.exceptions.PolarsError) as error:
         raise InputError(f"The logs must be a path, a data frame or a dict of columns. {error}") from error
     return _select("The table", _numbered(frame.lazy()), frame.columns, roles)
@@ -119,16 +137,19 @@ def _read_csv(file: Path, roles: Roles) -> Table:
         eol_char="\r" if lines[at].endswith("\r") else "\n",
         has_header=False,
         skip_lines=at + 1,
-        schema={str(index): pl.String for index in range(len(header) + 1)},
+        schema={str(index): pl.String for index in range(len(header) + _SPARE_COLUMNS)},
         missing_columns="insert",
         truncate_ragged_lines=True,
         extra_columns="ignore",
         raise_if_empty=False,
         glob=False,
     )
-    cells = _numbered(lazy.select(pl.all().str.strip_chars().replace("", None)), at + 2)
+    cells = _numbered(lazy.select(_TIDY), at + 2)
     cells = cells.filter(pl.any_horizontal(pl.exclude(_ROW).is_not_null()))
-    crowded = cells.filter(pl.nth(len(header)).is_not_null()).select(_ROW).head(1).collect(engine="streaming")
+    spare = pl.nth(range(len(header), len(header) + _SPARE_COLUMNS))
+    crowded = (
+        cells.filter(pl.any_horizontal(spare.is_not_null())).select(_ROW).head(1).collect(engine="streaming")
+    )
     if len(crowded):
         raise InputError(
             f"{file}, row {crowded.item()}: there are more cells than the {len(header)} headings. "
@@ -152,7 +173,7 @@ def _read_json(file: Path, roles: Roles, policy_batch: str | None) -> Table:
             pass  # Python's parser is slower, but reads NaN, and says where a fault is.
         else:
             frame = frame.drop(name for name in late if frame[name].null_count() == len(frame))
-            return _select(str(file), _numbered(frame.lazy()), frame.columns, roles)
+            return _select(str(file), _numbered(frame.lazy().select(_TIDY)), frame.columns, roles)
     values = (
         row for _, value in _json_values(file) for row in (value if isinstance(value, list) else [value])
     )
@@ -185,7 +206,7 @@ def _from_rows(file: Path, numbered: Iterator[tuple[int, Any]], roles: Roles) ->
     header = list(dict.fromkeys(name for row in rows for name in row))
     assigned = roles.assign(header, str(file))
     texts = {name: [_as_text(row.get(name)) for row in rows] for own in assigned.values() for name in own}
-    frame = pl.DataFrame(texts, dict.fromkeys(texts, pl.String))
+    frame = pl.DataFrame(texts, dict.fromkeys(texts, pl.String)).select(_TIDY)
     return Table(
         str(file), frame, assigned, np.array(numbers), [name for name in header if name not in texts]
     )
