@@ -3,9 +3,10 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 AGILERL ?= .venv-agilerl
 BIN = $(VENV)/bin
-INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL = $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable
 
-.PHONY: demo install test lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo benchmark-ope benchmark-cuda scores
+.PHONY: demo install test lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo benchmark-ope benchmark-cuda \
+	benchmark-regress curves perf scores
 
 demo: $(VENV)/.core
 	run="$$($(BIN)/corral train ppo-cartpole)" && $(BIN)/corral eval "$$run"
@@ -13,7 +14,7 @@ demo: $(VENV)/.core
 install: $(VENV)/.all
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rsfE
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -43,6 +44,16 @@ benchmark-ope: $(VENV)/.all
 
 benchmark-cuda: $(VENV)/.core
 	$(BIN)/python benchmarks/cuda_speed.py
+
+benchmark-regress: $(VENV)/.core
+	$(BIN)/python benchmarks/planted_faults.py
+
+curves: $(VENV)/.all $(PEERS)/.peers
+	$(BIN)/python benchmarks/curves.py --peer-python $(PEERS)/bin/python --out docs/curves.svg
+
+perf: $(VENV)/.all
+	@test -n "$(BASE)" || { echo "Give a git ref to compare with: make perf BASE=main"; exit 2; }
+	$(BIN)/python benchmarks/against_ref.py "$(BASE)" $(FLAGS)
 
 scores: $(VENV)/.all
 	$(BIN)/python benchmarks/scores.py

@@ -3,10 +3,9 @@
 Every library gets the same hyperparameters and otherwise runs as its documentation shows.
 """
 
-import os
 import sys
 
-from stopwatch import Stopwatch
+from stopwatch import Stopwatch, keep_to_cores
 
 ENVS, ROLLOUT_STEPS, MINIBATCH_SIZE, EPOCHS, HIDDEN = 8, 256, 64, 10, [64, 64]
 LR, GAMMA, GAE_LAMBDA, CLIP, VALUE_COEF, MAX_GRAD_NORM = 3e-4, 0.99, 0.95, 0.2, 0.5, 0.5
@@ -37,6 +36,8 @@ def run_corral(engine: str, env: str, seed: int, stopwatch: Stopwatch) -> None:
 
 
 def run_peer(library: str, env: str, seed: int, threads: int, stopwatch: Stopwatch) -> None:
+    if library == "sbx":
+        keep_to_cores(threads)
     import torch
     from stable_baselines3.common.env_util import make_vec_env
 
@@ -72,10 +73,6 @@ def main(library: str, env: str, threads: str, seconds: str, seed: str) -> None:
     if library.startswith("corral-"):
         run_corral(library.removeprefix("corral-"), env, int(seed), stopwatch)
     else:
-        if library == "sbx" and hasattr(
-            os, "sched_setaffinity"
-        ):  # XLA sizes its pool by the cores it may use.
-            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(threads)])
         run_peer(library, env, int(seed), int(threads), stopwatch)
     stopwatch.report()
 

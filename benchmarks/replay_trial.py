@@ -6,7 +6,7 @@ All run Stable-Baselines3's default hyperparameters, with one env.
 import os
 import sys
 
-from stopwatch import Stopwatch
+from stopwatch import Stopwatch, keep_to_cores
 
 WARM_UP_STEPS, EPSILON = 100, 0.05
 
@@ -31,8 +31,8 @@ def run_corral(algorithm: str, seed: int, stopwatch: Stopwatch) -> None:
 
 
 def run_peer(library: str, algorithm: str, seed: int, stopwatch: Stopwatch) -> None:
-    if library == "sbx" and hasattr(os, "sched_setaffinity"):  # XLA sizes its pool by the cores it may use.
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(os.environ["OMP_NUM_THREADS"])])
+    if library == "sbx":
+        keep_to_cores(int(os.environ["OMP_NUM_THREADS"]))
     import gymnasium
 
     peer = __import__({"sb3": "stable_baselines3"}.get(library, library))

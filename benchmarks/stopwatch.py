@@ -1,9 +1,17 @@
 """Timing a library's own training loop from inside a trial."""
 
 import json
+import os
 import tempfile
 import time
+from statistics import fmean
 from typing import Any
+
+
+def keep_to_cores(count: int) -> None:
+    """XLA sizes its pool of threads by the cores that it may use."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
 
 
 class Stopwatch:
@@ -12,7 +20,7 @@ class Stopwatch:
         self._marks: list[tuple[float, int]] = []
         self._start: tuple[float, int] | None = None
 
-    def batch_done(self, steps: int) -> bool:
+    def batch_done(self, steps: int, episode_return: float | None = None) -> bool:
         """Call after each batch's last update. True once enough has been timed."""
         self._marks.append((time.time(), steps))
         if self._start:
@@ -27,7 +35,7 @@ class Stopwatch:
 
         class Timer(corral.Callback):
             def on_step(_, row: dict[str, Any]) -> bool:
-                return self.batch_done(row["steps"])
+                return self.batch_done(row["steps"], row.get("episode_return"))
 
         endless = config.replace(stop={"steps": None, "reward": None}, eval={"episodes": 0})
         with tempfile.TemporaryDirectory() as folder:
@@ -43,7 +51,8 @@ class Stopwatch:
 
             def _on_rollout_start(self) -> None:
                 if self.model.num_timesteps:
-                    self.is_done = stopwatch.batch_done(self.model.num_timesteps)
+                    returns = [episode["r"] for episode in self.model.ep_info_buffer]
+                    self.is_done = stopwatch.batch_done(self.model.num_timesteps, fmean(returns or [0]))
 
             def _on_step(self) -> bool:
                 return not self.is_done

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import corral
+from corral.regress import suite
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -27,16 +28,21 @@ def test_python_snippets_run(code):
 
 
 @pytest.mark.parametrize("recipe", snippets("yaml"))
-def test_recipes_validate(recipe):
+def test_recipes_and_suites_validate(recipe):
     Path("snippet.yaml").write_text(recipe)
-    assert corral.load_config("snippet.yaml").name == "snippet"
+    if recipe.startswith("cases:"):
+        assert len(suite.load("snippet.yaml")) == recipe.count("- name:")
+    else:
+        assert corral.load_config("snippet.yaml").name == "snippet"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, heading in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.MULTILINE)
-        assert not heading or heading in [text.lower().replace(" ", "-") for text in headings]
+        assert not heading or heading in [
+            text.lower().replace(" ", "-").replace("'", "") for text in headings
+        ]
 
 
 def test_every_public_name_is_documented():

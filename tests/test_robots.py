@@ -19,7 +19,7 @@ def simulator():
     try:
         make_envs(EnvConfig(id="PushCube-v1"), 1, 0).close()
     except corral.InputError as error:
-        if os.environ.get("CORRAL_TEST_ROBOTS"):
+        if os.environ.get("CORRAL_TEST_ALL"):
             raise
         pytest.skip(str(error).partition(". ")[0] + ": see docs/robots.md")
 

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 from corral.core import references
 from corral.core.config import RunConfig
 from corral.core.errors import CorralError, InputError, Interrupted
-from corral.core.log import log
+from corral.core.log import figure, log
 from corral.core.protocols import Metrics, Outcomes, outcomes_of
 from corral.runtime import ranks
 from corral.runtime.callbacks import Callback
 from corral.runtime.checkpoints import Checkpoint
-from corral.runtime.progress import Progress, figure
+from corral.runtime.progress import Progress
 from corral.runtime.recorder import Recorder
 from corral.runtime.run import PathLike, Run, RunFolder, unused_path
 from corral.runtime.signals import StopSignals

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from corral.cli.plumbing import keys, stdout_to_stderr
 from corral.core.errors import InputError
+from corral.core.log import figure
 from corral.runtime import ranks
 
 
@@ -83,7 +84,6 @@ def evaluate(
         video: Also write one episode to this new .mp4 or .gif.
     """
     from corral import scoring
-    from corral.runtime.progress import figure
 
     changes = keys(overrides, reserved=["episodes", "checkpoint", "video"])
     with stdout_to_stderr():

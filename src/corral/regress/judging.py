@@ -6,6 +6,7 @@ from statistics import fmean, median, variance
 
 from scipy.special import stdtrit
 
+from corral.core.log import figure
 from corral.regress.results import WORST_FIRST, CaseResult, Check, Result, Trial, Verdict
 from corral.regress.suite import Case
 
@@ -43,7 +44,7 @@ def learning(
 ) -> Check:
     scores = _by_seed(trials)
     middle = median(scores)
-    seeds = f"median {middle:.4g} of {' / '.join(f'{score:.4g}' for score in scores)}"
+    seeds = f"median {figure(middle)} of {' / '.join(map(figure, scores))}"
     verdict: Verdict = "unchecked" if before is None else "inconclusive"
     reference, detail = None, seeds
     if bar is not None:
@@ -56,7 +57,7 @@ def learning(
             verdict = "fine"
         elif max(scores) < min(earlier) and min(len(scores), len(earlier)) >= 3:
             verdict = "regressed"
-        detail = f"{seeds}, was {reference:.4g}"
+        detail = f"{seeds}, was {figure(reference)}"
     return Check(name="learning", verdict=verdict, value=middle, reference=reference, detail=detail)
 
 
@@ -71,6 +72,8 @@ def speed(trials: Sequence[Trial], before: Sequence[Trial] | None, tolerance: fl
         ]
 
     check = _compare("speed", figures(trials), None if before is None else figures(before), -tolerance)
+    if check.value is None:
+        check.detail += ", as a run of one batch has only warmed up"
     if check.change is not None:
         check.detail += ", calibrated" if is_calibrated else ", not calibrated"
     return check
@@ -107,14 +110,14 @@ def _compare(
     if not now:
         return check
     check.value = median(shown for shown, _ in now)
-    check.detail = f"{_rounded(check.value)} {unit}" + ", and the baseline has none" * (before == [])
+    check.detail = f"{figure(check.value)} {unit}" + ", and the baseline has none" * (before == [])
     if not before:
         return check
     check.reference = median(shown for shown, _ in before)
     check.change, check.low, check.high = ratio_interval(
         *([own for _, own in side] for side in (now, before))
     )
-    check.detail += f", was {_rounded(check.reference)}: {check.change:+.1%}"
+    check.detail += f", was {figure(check.reference)}: {check.change:+.1%}"
     if check.low is None or check.high is None:
         check.detail += " in one trial, which has no interval"
         return check
@@ -133,7 +136,3 @@ def _by_seed(trials: Sequence[Trial]) -> list[float]:
         if trial.score is not None:
             scores.setdefault(trial.seed, []).append(trial.score)
     return [fmean(repeats) for repeats in scores.values()]
-
-
-def _rounded(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter
 from corral.report.curves import Band
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fbf", "#555555")
-_STYLE = {
+STYLE = {
     "svg.fonttype": "none",
     "text.parse_math": False,  # A name with dollar signs stays as it is.
     "font.size": 10,
@@ -43,7 +43,7 @@ def draw_band(axes: Axes, band: Band, index: int, label: str | None = None) -> N
 
 def curves(bands: Mapping[int, Band], x: str, y: str, limits: Mapping[int, float] | None = None) -> Markup:
     """Each band and each dashed limit has the colour of its number."""
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         axes = _axes(5.2, 3.0)
         for index, band in bands.items():
             draw_band(axes, band, index)
@@ -57,7 +57,7 @@ def curves(bands: Mapping[int, Band], x: str, y: str, limits: Mapping[int, float
 
 def shares(rows: Mapping[str, Mapping[str, float]]) -> Markup:
     """A bar for each row, split among its parts."""
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         axes, starts = _axes(10.6, 1.0 + 0.36 * len(rows)), [0.0] * len(rows)
         parts = dict.fromkeys(part for row in rows.values() for part in row)
         for part, shade in zip(parts, ("#3d5a80", "#98c1d9", "#b7a6d9", "#ee9b5f", "#cccccc"), strict=True):
@@ -72,7 +72,7 @@ def shares(rows: Mapping[str, Mapping[str, float]]) -> Markup:
 
 
 def intervals(rows: Mapping[str, Span], x: str, reference: Span | None = None) -> Markup:
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         axes = _axes(5.2, 0.9 + 0.3 * len(rows))
         if reference:
             axes.axvline(reference[0], color="#555555", linewidth=1)

@@ -7,12 +7,12 @@ from pathlib import Path
 import jinja2
 
 from corral.core.errors import InputError, describe
+from corral.ope.results import RESULT_FORMAT as OPE_FORMAT
 from corral.regress import results
 from corral.report import curves, sections
 from corral.runtime import files
 from corral.runtime.run import RECORD
 
-OPE_FORMAT = 1
 _MARK = b'<meta name="generator" content="Corral">'
 
 

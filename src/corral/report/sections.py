@@ -9,6 +9,7 @@ import numpy as np
 from markupsafe import Markup
 
 from corral.core import yaml
+from corral.core.log import figure
 from corral.regress.results import Result
 from corral.report import charts
 from corral.report.curves import Band, Group
@@ -116,12 +117,11 @@ def _assessment(result: dict[str, Any]) -> Section:
     bands = {i: Band(np.arange(1, len(own) + 1), own, own, own) for i, own in enumerate(losses)}
     plots += [charts.curves(bands, "round", "FQE's held-out loss, by fold")] if bands else []
     question = (
-        f"The return up to step {result['horizon']:,} with gamma {result['gamma']:g}, from {result['episodes']:,} "
-        f"usable episodes and {result['cut_off_episodes']:,} cut off. The target is {result['target_mode']}."
+        f"The return up to step {result['horizon']:,} with gamma {result['gamma']:g}, from "
+        f"{result['episodes']:,} usable episodes and {result['cut_off_episodes']:,} cut off. "
+        f"The target is {result['target_mode']}."
     )
-    question += (
-        f" The effective sample size is {_figure(result['ess'])}." if result["ess"] is not None else ""
-    )
+    question += f" The effective sample size is {figure(result['ess'])}." if result["ess"] is not None else ""
     missing = [f"{name} was not run: {reason}" for name, reason in result["unavailable"].items()]
     rows = [["logged policy", *_cells(logged), "", ""]] if logged else []
     rows += [[name, *_cells(own), *_cells(differences.get(name))] for name, own in values.items()]
@@ -138,7 +138,7 @@ def _assessment(result: dict[str, Any]) -> Section:
 def _summary(groups: Sequence[Group]) -> Section:
     rows = [["Name", "Algorithm", "Seeds", "Steps", "Seconds", "Last in training", "Last evaluation"]]
     for group in groups:
-        counts = [_figure(median(group.finals(key) or [0])) for key in ("steps", "seconds")]
+        counts = [figure(median(group.finals(key) or [0])) for key in ("steps", "seconds")]
         scores = [_spread(group.finals(key(group))) for key in (_headline, _scored)]
         rows.append(
             [
@@ -149,7 +149,7 @@ def _summary(groups: Sequence[Group]) -> Section:
                 *scores,
             ]
         )
-    note = "Runs are pooled only when their name, config and code agree. Figures are medians, with the range over seeds."
+    note = "Runs are pooled only when name, config and code agree. Figures are medians, and their range."
     return Section("Runs", text=[note], table=rows)
 
 
@@ -194,10 +194,10 @@ def _samples(group: Group) -> Section:
     )
     rows = [
         [
-            _figure(row["steps"]),
+            figure(row["steps"]),
             _text(own.get("prompt")),
             _text(own.get("completion")),
-            _figure(own.get("reward")),
+            figure(own.get("reward")),
         ]
         for row in chosen
         for own in row["samples"][:_SAMPLES]
@@ -238,16 +238,12 @@ def _span(interval: dict[str, Any]) -> charts.Span:
 def _cells(span: charts.Span | None) -> list[str]:
     if span is None:
         return ["", ""]
-    return [_figure(span[0]), "" if span[1] is None else f"{_figure(span[1])} to {_figure(span[2])}"]
+    return [figure(span[0]), "" if span[1] is None else f"{figure(span[1])} to {figure(span[2])}"]
 
 
 def _spread(values: Sequence[float]) -> str:
-    extremes = f" ({_figure(min(values))} to {_figure(max(values))})" if len(values) > 1 else ""
-    return _figure(median(values)) + extremes if values else ""
-
-
-def _figure(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
+    extremes = f" ({figure(min(values))} to {figure(max(values))})" if len(values) > 1 else ""
+    return figure(median(values)) + extremes if values else ""
 
 
 def _text(content: Any) -> str:

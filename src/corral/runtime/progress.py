@@ -9,7 +9,7 @@ from rich.progress import BarColumn, TaskProgressColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from corral.core.config import RunConfig
-from corral.core.log import log
+from corral.core.log import figure, log
 from corral.core.protocols import Metrics
 from corral.runtime.callbacks import Callback
 from corral.runtime.run import Run
@@ -75,9 +75,3 @@ class Progress(Callback):
         parts += [f"{speed:,.0f}/s" if speed >= 10 else f"{1 / speed:.2f} s/step"] if speed else []
         parts += [f"{timedelta(seconds=round(min(max(min(waits), 0), 1e12)))} left"] if waits else []
         return "  ".join(parts)
-
-
-def figure(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"

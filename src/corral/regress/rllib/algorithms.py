@@ -1,4 +1,4 @@
-"""RLlib's algorithm keys as Corral's. The defaults are those of Ray 2.6, the last with all of these."""
+"""RLlib's algorithm keys as Corral's. The defaults are those of Ray 2.6, which had all of these."""
 
 import math
 from collections.abc import Callable

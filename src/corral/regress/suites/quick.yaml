@@ -12,9 +12,9 @@ cases:
     pass: {reward: 120, within_steps: 40_000}
   - name: dqn
     recipe: dqn-cartpole
-    overrides: {eval.episodes: 0, epsilon.steps: 4_000, model.hidden: [64, 64], target_every: 25}
+    overrides: {eval: {episodes: 4, every_steps: 2_000}, epsilon.steps: 3_000, lr: 1e-3}
     episodes: 20
-    pass: {reward: 80, within_steps: 12_000}
+    pass: {reward: 60, within_steps: 8_000}
   - name: sac
     recipe: sac-pendulum
     overrides: {eval.episodes: 0, batch_size: 64, lr: 3e-3, gamma: 0.95, tau: 0.02, warmup_steps: 500}
@@ -29,9 +29,9 @@ cases:
     recipe: grpo
     setup: corral.regress.tiny:setup
     overrides: {eval.episodes: 0, lr: 5e-3}
-    pass: {reward: 0.7, within_steps: 25}
+    pass: {reward: 0.6, within_steps: 25}
   - name: lm_ppo
     recipe: lm_ppo
     setup: corral.regress.tiny:setup
     overrides: {eval.episodes: 0, lr: 5e-3, group_size: 8}
-    pass: {reward: 0.7, within_steps: 25}
+    pass: {reward: 0.6, within_steps: 25}

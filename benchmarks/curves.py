@@ -1,0 +1,74 @@
+"""The README's picture: PPO's training return against wall-clock time. `make curves`, on an idle machine.
+
+The settings are those of ppo_trial.py, and the clock starts when Python is launched.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+
+import ppo_trial
+from stopwatch import Stopwatch
+
+ENV, STEPS, SEEDS = "CartPole-v1", 81_920, (0, 1, 2)
+NAMES = {"corral": "Corral", "sbx": "SBX", "sb3": "Stable-Baselines3"}
+
+
+class Course(Stopwatch):
+    """Prints a row for each batch, until STEPS."""
+
+    def batch_done(self, steps: int, episode_return: float | None = None) -> bool:
+        print(json.dumps({"time": time.time(), "steps": steps, "return": episode_return}))
+        return steps >= STEPS
+
+
+def trial(library: str, seed: int) -> None:
+    if library == "corral":
+        ppo_trial.run_corral("fused", ENV, seed, Course(0))
+    else:
+        ppo_trial.run_peer(library, ENV, seed, 1, Course(0))
+
+
+def follow(python: str, library: str, seed: int) -> list[dict]:
+    launched = time.time()
+    command = [python, __file__, "--trial", library, str(seed)]
+    output = subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    return [row | {"seconds": row["time"] - launched} for row in map(json.loads, output.splitlines())]
+
+
+def draw(peer_python: str, out: str) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    from corral.report import charts
+    from corral.report.curves import Group
+
+    groups = {library: Group(name) for library, name in NAMES.items()}
+    for seed in SEEDS:
+        for library, group in groups.items():
+            group.runs.append(follow(sys.executable if library == "corral" else peer_python, library, seed))
+    with matplotlib.rc_context(charts.STYLE | {"svg.fonttype": "path"}):
+        figure = Figure((7.5, 3.1), layout="constrained")
+        axes = figure.subplots()
+        for index, group in enumerate(groups.values()):
+            charts.draw_band(axes, group.band("seconds", "return"), index, group.label)
+            print(group.label, "seconds", group.finals("seconds"), "return", group.finals("return"))
+        axes.set(xlabel="seconds since Python was launched", ylabel="training return", xlim=0, ylim=0)
+        axes.set_title(f"PPO on {ENV}: the same settings, {STEPS:,} steps each", loc="left")
+        axes.legend(loc="lower right")
+        figure.savefig(out, metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer-python", help="a Python with benchmarks/peers.txt installed")
+    parser.add_argument("--out", default="curves.svg")
+    parser.add_argument("--trial", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.trial:
+        trial(options.trial[0], int(options.trial[1]))
+    else:
+        draw(options.peer_python, options.out)

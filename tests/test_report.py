@@ -1,0 +1,159 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+from html import unescape
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import small, toy
+
+import corral
+from corral.report import curves
+
+NASTY = "<script>document.title='run'</script><img src=x> $a^$ &amp;"
+PROBE = """<iframe src="report.html" width=1200 height=800 onload="
+const page = this.contentDocument, all = selector => [...page.querySelectorAll(selector)];
+document.body.textContent = JSON.stringify({
+  title: page.title,
+  headings: all('h2').map(own => own.textContent),
+  cells: all('td').map(own => own.textContent),
+  labels: all('svg text').map(own => own.textContent),
+  sizes: all('svg').map(own => own.getBoundingClientRect().height),
+  foreign: all('script, img, link, iframe, image').length,
+  fetched: this.contentWindow.performance.getEntriesByType('resource').length,
+  overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+})"></iframe>"""
+
+
+def rendered():
+    """What headless Chromium makes of report.html."""
+    chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if not chromium and not os.environ.get("CORRAL_TEST_ALL"):
+        pytest.skip("needs Chromium on the PATH")
+    Path("probe.html").write_text(PROBE)
+    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
+    flags = [
+        "--headless",
+        "--no-first-run",
+        "--allow-file-access-from-files",
+        *(f"--disable-{n}" for n in quiet),
+    ]
+    flags += [f"--user-data-dir={Path('profile').resolve()}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    command = [chromium, *flags, "--dump-dom", Path("probe.html").resolve().as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    return json.loads(unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
+
+
+def test_chromium_shows_runs_and_results_offline_with_users_text_as_text(cli):
+    from corral.regress.tiny import setup
+
+    for seed in (0, 1):
+        corral.train(
+            small(name=NASTY, seed=seed, target_kl=0.02, eval={"episodes": 1}), f"control/seed-{seed}"
+        )
+    corral.train(small(name="other", gamma=0.5), "other")
+    Path("prompts.jsonl").write_text(
+        "".join(json.dumps({"prompt": f"{NASTY} {n}a"}) + "\n" for n in range(4))
+    )
+    language = setup(Path.cwd()) | {"data": "prompts.jsonl", "eval": {"episodes": 0}, "stop": {"steps": 2}}
+    corral.train(corral.load_config("grpo", **language, prompts_per_step=2), "language")
+    rows = "".join(f"{n % 2},{n % 2},0.5,{0.9 if n % 2 else 0.1}\n" for n in range(200))
+    Path("log.csv").write_text(f"action,reward,action_prob,<b>new</b>\n{rows}")
+    Path("ope.json").write_text(cli("ope", "log.csv", "--target-column", "<b>new</b>", "--json").out)
+    trial = {
+        "seed": 0,
+        "score": 1,
+        "steps": 2,
+        "seconds": 1,
+        "speed": 2,
+        "calibration": 1,
+        "peak_mb": 1,
+        "yardstick": "",
+    }
+    check = {
+        "name": "speed",
+        "verdict": "regressed",
+        "change": -0.3,
+        "low": -0.4,
+        "high": -0.2,
+        "detail": "slow",
+    }
+    case = {
+        "name": NASTY,
+        "definition": {},
+        "trials": [trial | {"curve": [[1, 1, 0], [2, 2, 1]]}],
+        "checks": [check],
+    }
+    suite = {"suite": "mine", "time": "", "machine": "", "code": "", "smoke": False, "verdict": "regressed"}
+    Path("suite.json").write_text(json.dumps({"kind": "regress", "format": 1, "cases": [case], **suite}))
+
+    assert (
+        cli("report", "control", "other", "language", "ope.json", "suite.json", "--out", "report.html").status
+        == 0
+    )
+    page = rendered()
+    assert (page["title"], page["foreign"], page["fetched"], page["overflow"]) == ("Corral report", 0, 0, 0)
+    expected = [
+        "Runs",
+        "Learning: Pendulum-v1",
+        "Where the time went",
+        "KL and early stops",
+        "Config differences",
+    ]
+    expected += ["Completions: grpo-tiny", "Target: <b>new</b> better", "Suite: mine regressed", NASTY]
+    assert set(expected) <= set(page["headings"]) and min(page["sizes"]) > 80
+    assert {NASTY, "0, 1", "gamma", "0.5", "0.9"} <= set(page["cells"])
+    assert any(cell.startswith(f"{NASTY} ") for cell in page["cells"])
+    assert {"steps", "seconds", "episode_return", "eval_return", "kl", "wis"} <= set(page["labels"])
+
+
+def test_runs_are_pooled_only_when_name_config_and_code_agree():
+    Path("own.py").write_text("import gymnasium as gym\nmake = lambda: gym.make('Pendulum-v1')\n")
+    config = small(name="a", env="own.py:make")
+    changes = [{}, {"seed": 1}, {"name": "b"}, {"gamma": 0.5}]
+    paths = [corral.train(config.replace(**change)).path for change in changes]
+    Path("own.py").write_text(Path("own.py").read_text() + "edited = True\n")
+    groups = curves.pool([*paths, corral.train(config.replace(seed=2)).path])
+    assert [group.seeds for group in groups] == [[0, 1], [0], [0], [2]]
+    assert len({group.label for group in groups}) == 4
+
+
+def test_a_band_covers_only_what_every_run_reached():
+    lines = [
+        [(0, None), (10, 0), (20, 10), (30, 20)],
+        [(10, 4), (30, 4), (90, 4)],
+        [(5, 9), (25, 1), (40, 1)],
+    ]
+    group = curves.Group("a", runs=[[{"steps": x, "y": y} for x, y in line] for line in lines])
+    np.testing.assert_allclose(group.band("steps", "y"), [[10, 20, 30], [4, 4, 4], [0, 3, 1], [7, 10, 20]])
+
+
+def test_a_report_imports_nothing_that_a_run_names(cli):
+    run = corral.train(small(env=toy("pendulum")))
+    Path("trap.py").write_text("open('sprung', 'w')")
+    config = run.path / "config.yaml"
+    config.write_text(config.read_text().replace("algorithm: ppo", "algorithm: trap.py:Algorithm"))
+    assert cli("report", run.path, "--out", "report.html").status == 0
+    assert "trap.py:Algorithm" in Path("report.html").read_text() and not Path("sprung").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "out", "message"),
+    [
+        ("[]", "new.html", "is no result"),
+        ("a,b", "new.html", "not the JSON"),
+        ('{"kind": "ope", "format": 2}', "new.html", "later Corral"),
+        ('{"kind": "ope", "format": 1}', "new.html", "damaged"),
+        ('{"kind": "regress", "format": 1}', "new.html", "damaged at suite"),
+        ("{}", "new.txt", "ends in .html"),
+        ("{}", "mine.html", "no earlier report"),
+    ],
+)
+def test_bad_input_is_named_and_no_file_is_lost(cli, content, out, message):
+    Path("result.json").write_text(content)
+    Path("mine.html").write_text("mine")
+    status, _, err = cli("report", "result.json", "--out", out)
+    assert status == 2 and message in err and Path("mine.html").read_text() == "mine"
