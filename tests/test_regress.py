@@ -17,6 +17,7 @@ from corral.core import registry
 from corral.core.recipes import recipe_layers
 from corral.regress import judging, runner, suite
 from corral.regress.results import Trial
+from corral.regress.trial import Meter
 
 HAZARDS = """
 import os, pathlib, time
@@ -52,7 +53,9 @@ def trials(*, scores=(), speeds=(), peaks=(), calibration=100.0, yardstick="same
     rows = [{"score": v} for v in scores] + [{"speed": v} for v in speeds] + [{"peak_mb": v} for v in peaks]
     blank = {"score": None, "speed": None, "peak_mb": None, "steps": 1, "seconds": 1, "curve": []}
     return [
-        Trial(seed=seed, calibration=calibration, yardstick=yardstick, **blank | row)
+        Trial(
+            seed=seed, calibrated_speed=row.get("speed", 0) / calibration, yardstick=yardstick, **blank | row
+        )
         for seed, row in enumerate(rows)
     ]
 
@@ -109,6 +112,14 @@ def test_speed_is_judged_beside_the_calibration(speeds, machine, verdict):
 @pytest.mark.parametrize(("peak", "verdict"), [(300, "fine"), (420, "fine"), (460, "regressed")])
 def test_memory_may_only_grow_within_its_tolerance(peak, verdict):
     assert judging.memory(trials(peaks=[peak, peak + 1]), trials(peaks=[400, 401]), 0.1).verdict == verdict
+
+
+def test_a_slow_spell_does_not_move_the_calibrated_speed():
+    meter = Meter(None, True)
+    meter.timed = (
+        [(100, 1.0, 10, 0.2)] * 4 + [(100, 2.0, 10, 0.4)] * 3 + [(100, 9.0, 10, 0.2), (100, 1.0, 1, 5.0)]
+    )
+    assert meter.calibrated_speed() == pytest.approx(100 * 0.02) and meter.speed() == 900 / 20
 
 
 def test_variants_take_turns():

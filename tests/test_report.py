@@ -69,7 +69,7 @@ def test_chromium_shows_runs_and_results_offline_with_users_text_as_text(cli):
         "steps": 2,
         "seconds": 1,
         "speed": 2,
-        "calibration": 1,
+        "calibrated_speed": 1,
         "peak_mb": 1,
         "yardstick": "",
     }

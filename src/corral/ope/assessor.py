@@ -1,7 +1,7 @@
 """One question, put to one set of logs: every estimator that can answer it, and a verdict."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -204,6 +204,9 @@ class Assessor:
                 other_variance=float(sample.returns.var()) / max(weights.effective_size, 1) ** 2
             )
         difference = figure.plus(behavior, -1).interval(sample.cluster_count) if behavior else None
+        if difference:
+            rounding = _ROUNDING * abs(figure.value)
+            difference = Interval(*(own and own * (abs(own) > rounding) + 0.0 for own in astuple(difference)))
         return Estimate(**asdict(figure.interval(sample.cluster_count)), difference=difference)
 
 
@@ -229,5 +232,4 @@ def _direction(estimate: Estimate) -> str | None:
     difference: Interval | None = estimate.difference
     if not difference or difference.low is None or difference.high is None:
         return None
-    rounding = _ROUNDING * abs(estimate.value)
-    return "better" if difference.low > rounding else "worse" if difference.high < -rounding else None
+    return "better" if difference.low > 0 else "worse" if difference.high < 0 else None

@@ -64,12 +64,12 @@ def learning(
 def speed(trials: Sequence[Trial], before: Sequence[Trial] | None, tolerance: float) -> Check:
     both = [*trials, *(before or [])]
     # Another Python or NumPy would move the calibration workload too, and so hide its own effect.
-    is_calibrated = len({trial.yardstick for trial in both}) == 1 and all(trial.calibration for trial in both)
+    is_calibrated = len({trial.yardstick for trial in both}) == 1 and all(
+        own.calibrated_speed for own in both
+    )
 
     def figures(own: Sequence[Trial]) -> list[tuple[float, float]]:
-        return [
-            (t.speed, t.speed / (t.calibration or 1) if is_calibrated else t.speed) for t in own if t.speed
-        ]
+        return [(t.speed, (is_calibrated and t.calibrated_speed) or t.speed) for t in own if t.speed]
 
     check = _compare("speed", figures(trials), None if before is None else figures(before), -tolerance)
     if check.value is None:

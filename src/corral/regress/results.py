@@ -27,8 +27,8 @@ class Trial(BaseModel):
     seconds: float
     speed: float | None
     """Steps a second."""
-    calibration: float | None
-    """Bursts of the calibration workload a second."""
+    calibrated_speed: float | None
+    """Steps in the time of one burst of the calibration workload."""
     peak_mb: float | None
     yardstick: str
     """What the calibration workload ran on."""

@@ -21,7 +21,8 @@ from numba.core import event
 
 import corral
 
-CALIBRATION_SHARE = 0.2
+CALIBRATION_SHARE = 0.25
+STRETCHES = 9
 CURVE_POINTS = 100
 _SECONDS_BETWEEN_CENSUSES = 1.0
 _MATRIX = np.linspace(-1, 1, 64 * 64, dtype=np.float32).reshape(64, 64)
@@ -55,8 +56,21 @@ class Meter(corral.Callback):
     def __init__(self, budget: int | None, is_measured: bool) -> None:
         self._budget, self._is_measured, self._parent = budget, is_measured, os.getppid()
         self.curve: list[tuple[int, float, float | None]] = []
-        self.steps = self.timed_steps = self.bursts = self.worker_bytes = self._largest_batch = 0
-        self.seconds = self.timed_seconds = self.calibration_seconds = self._next_census = 0.0
+        self.timed: list[tuple[int, float, int, float]] = []
+        """For each batch but the first: its steps and seconds, then the bursts after it and their seconds."""
+        self.steps = self.worker_bytes = self._largest_batch = 0
+        self.seconds = self._owed_seconds = self._next_census = 0.0
+
+    def speed(self) -> float | None:
+        return sum(own[0] for own in self.timed) / sum(own[1] for own in self.timed) if self.timed else None
+
+    def calibrated_speed(self) -> float | None:
+        """Steps in the time of a burst. The median sheds a slow spell that hit only one of the two."""
+        parts = np.array_split(np.reshape(self.timed, (-1, 4)), STRETCHES)
+        steps, seconds, bursts, burst_seconds = np.array([part.sum(0) for part in parts]).T
+        has_both = (bursts > 0) & (steps > 0)
+        speeds = (steps * burst_seconds)[has_both] / (seconds * bursts)[has_both]
+        return float(np.median(speeds)) if has_both.any() else None
 
     def on_start(self, run: Any, algorithm: Any) -> None:
         self._since = time.perf_counter()
@@ -66,12 +80,10 @@ class Meter(corral.Callback):
         if os.getppid() != self._parent:
             sys.exit("The suite has gone.")
         if self.curve:
-            self.timed_steps += steps
-            self.timed_seconds += seconds
+            self.timed.append((steps, seconds, *self._calibrate(seconds * self._is_measured)))
         self.steps, self.seconds = row["steps"], self.seconds + seconds
         self.curve.append((self.steps, self.seconds, row.get("episode_return", row.get("reward"))))
         if self._is_measured:
-            self._calibrate()
             self._count_workers()
         self._largest_batch = max(self._largest_batch, steps)
         return self._budget is not None and self.steps + self._largest_batch > self._budget
@@ -82,12 +94,14 @@ class Meter(corral.Callback):
     def on_checkpoint(self, path: Path) -> None:
         self._since = time.perf_counter()
 
-    def _calibrate(self) -> None:
-        while self.calibration_seconds < CALIBRATION_SHARE * self.timed_seconds:
-            started = time.perf_counter()
+    def _calibrate(self, trained_seconds: float) -> tuple[int, float]:
+        self._owed_seconds += CALIBRATION_SHARE * trained_seconds
+        started, bursts, seconds = time.perf_counter(), 0, 0.0
+        while seconds < self._owed_seconds:
             calibrate()
-            self.calibration_seconds += time.perf_counter() - started
-            self.bursts += 1
+            bursts, seconds = bursts + 1, time.perf_counter() - started
+        self._owed_seconds -= seconds
+        return bursts, seconds
 
     def _count_workers(self) -> None:
         if self.seconds >= self._next_census:
@@ -109,8 +123,8 @@ def run(order: dict[str, Any], seed: int, prepared: dict[str, Any], folder: Path
         "score": corral.evaluate(trained, episodes=order["episodes"]).mean if order["episodes"] else None,
         "steps": meter.steps,
         "seconds": meter.seconds,
-        "speed": meter.timed_steps / meter.timed_seconds if meter.timed_steps else None,
-        "calibration": meter.bursts / meter.calibration_seconds if meter.bursts else None,
+        "speed": meter.speed(),
+        "calibrated_speed": meter.calibrated_speed(),
         "peak_mb": (peak + meter.worker_bytes) / 1e6 if order["is_measured"] else None,
         "yardstick": f"Python {platform.python_version()}, NumPy {np.__version__}",
         "curve": meter.curve[:: -(len(meter.curve) // CURVE_POINTS + 1)][::-1],

@@ -45,9 +45,14 @@ def of_runs(groups: Sequence[Group]) -> list[Section]:
     limits = {
         i: limit for i, own in everyone.items() if isinstance(limit := own.config.get("target_kl"), float)
     }
-    plots = [_plot(everyone, "steps", "kl", limits), _plot(everyone, "steps", "early_stop")]
     with_kl = {index: own for index, own in everyone.items() if own.finals("kl")}
-    note = "A dashed line is target_kl. early_stop is 1 for a batch whose updates the KL ended."
+    keys = ["kl", *["early_stop"] * bool(limits), "reference_kl", "kl_loss"]
+    # With one update a batch, the KL to the policy that sampled is always 0.
+    keys = [key for key in keys if key == "early_stop" or any(own.total(key) for own in groups)]
+    plots = [_plot(with_kl, "steps", key, limits if key == "kl" else None) for key in keys]
+    note = "A dashed line is target_kl. early_stop is 1 for a batch whose updates the KL ended." * bool(
+        limits
+    )
     sections += [_time(groups), _charted("KL and early stops", with_kl, plots, note), _differences(groups)]
     sections += map(_samples, groups)
     return [section for section in sections if section.charts or section.table]
@@ -223,7 +228,9 @@ def _plot(members: dict[int, Group], x: str, y: str, limits: dict[int, float] | 
 
 def _charted(title: str, members: dict[int, Group], plots: Sequence[Markup | None], *text: str) -> Section:
     legend = [(charts.colour(index), group.label) for index, group in members.items()]
-    return Section(title, text=text, legend=legend, charts=[plot for plot in plots if plot])
+    return Section(
+        title, text=[line for line in text if line], legend=legend, charts=[plot for plot in plots if plot]
+    )
 
 
 def _logged(result: dict[str, Any]) -> charts.Span | None:
