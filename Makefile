@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable
 
 .PHONY: demo install test lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo benchmark-ope benchmark-cuda \
-	benchmark-regress curves perf scores
+	benchmark-regress check-install check-kills curves perf scores
 
 demo: $(VENV)/.core
 	run="$$($(BIN)/corral train ppo-cartpole)" && $(BIN)/corral eval "$$run"
@@ -47,6 +47,12 @@ benchmark-cuda: $(VENV)/.core
 
 benchmark-regress: $(VENV)/.core
 	$(BIN)/python benchmarks/planted_faults.py
+
+check-install:
+	$(PYTHON) benchmarks/installs.py
+
+check-kills: $(VENV)/.all
+	$(BIN)/python benchmarks/kills.py
 
 curves: $(VENV)/.all $(PEERS)/.peers
 	$(BIN)/python benchmarks/curves.py --peer-python $(PEERS)/bin/python --out docs/curves.svg

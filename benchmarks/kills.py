@@ -1,4 +1,4 @@
-"""Kill training at random moments, across the algorithms, and resume each run: `make benchmark-kills`.
+"""Kill training at random moments, across the algorithms, and resume each run: `make check-kills`.
 
 Every batch is saved, so most kills land in or near a checkpoint's writing.
 """
@@ -18,7 +18,7 @@ from pathlib import Path
 import corral
 from corral.regress import tiny
 
-REPLAY = {"warmup_steps": 100, "report_steps": 100, "batch_size": 32}
+REPLAY = {"warmup_steps": 100, "report_steps": 100, "minibatch_size": 32}
 CASES = {
     "ppo-cartpole": {"rollout_steps": 32},
     "a3c-cartpole": {"report_steps": 320, "workers": 1},
@@ -69,6 +69,4 @@ if __name__ == "__main__":
     for _, name in zip(range(kills), cycle(CASES)):
         with tempfile.TemporaryDirectory() as scratch:
             in_writing += kill_and_resume(name, Path(scratch), moments)
-    print(
-        f"All {kills} runs resumed from their last checkpoint. {in_writing} were killed while writing or removing one."
-    )
+    print(f"All {kills} runs resumed. {in_writing} were killed while writing or removing a checkpoint.")

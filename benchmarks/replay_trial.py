@@ -23,7 +23,12 @@ def run_corral(algorithm: str, seed: int, stopwatch: Stopwatch) -> None:
     }
     if algorithm == "dqn":
         plain = {"model": {"hidden": [64, 64], "dueling": False}, "double": False, "replay.n_step": 1}
-        rhythm = {"rollout_steps": 4, "updates_per_step": 0.25, "target_every": 2_500, "batch_size": 32}
+        rhythm = {
+            "rollout_steps": 4,
+            "updates_per_step": 0.25,
+            "target_every_updates": 2_500,
+            "minibatch_size": 32,
+        }
         config = corral.DQNConfig(env="CartPole-v1", lr=1e-4, epsilon=EPSILON, **plain, **rhythm, **shared)
     else:
         config = corral.SACConfig(env="HalfCheetah-v5", report_steps=100, **shared)

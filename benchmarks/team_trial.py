@@ -26,7 +26,7 @@ def run_corral(seed: int, stopwatch: Stopwatch) -> None:
         env={"id": "simple_spread_v4", "num_envs": ENVS},
         model={"hidden": HIDDEN},
         replay={"size": REPLAY},
-        batch_size=BATCH,
+        minibatch_size=BATCH,
         updates_per_step=1 / STEPS_PER_UPDATE,
         warmup_steps=WARM_UP_STEPS,
         report_steps=WARM_UP_STEPS,

@@ -83,12 +83,12 @@ def test_no_worker_waits_for_another_and_a_stale_gradient_is_dropped():
     with closing(small_a3c(env=toy("Gate"), workers=2, max_staleness=5, stop={"steps": None}).build()) as a3c:
         rows = [a3c.step() for _ in range(10)]
         assert sorted(np.sum([row["worker_gradients"] for row in rows], axis=0)) == [0, 20]
-        assert a3c.updates == 20 and not any(row["max_staleness"] for row in rows)
+        assert a3c.updates == 20 and not any(row["largest_staleness"] for row in rows)
 
         Path("closed").unlink()
         while not (row := a3c.step())["dropped_gradients"]:
             pass
-        assert row["max_staleness"] >= 20 and row["staleness_counts"][str(row["max_staleness"])] == 1
+        assert row["largest_staleness"] >= 20 and row["staleness_counts"][str(row["largest_staleness"])] == 1
         assert a3c.updates == a3c._optimizer.count == a3c.steps // 16 - 1
 
 

@@ -177,14 +177,16 @@ def test_nan_from_a_loss_stops_the_run(name):
 def test_a_time_limit_is_no_ending(name, terminate, value):
     """The env's states look alike, so an ending is one chance in five at each step."""
     rate = {"start": 0.1, "end": 0.003}
-    own = {"dqn": {"target_every": 1}, "sac": {"temperature": 1e-6}, "maddpg": {"critic_lr": rate}}[name]
+    own = {"dqn": {"target_every_updates": 1}, "sac": {"entropy_coef": 1e-6}, "maddpg": {"critic_lr": rate}}[
+        name
+    ]
     env = on_toy(name, "Constant", terminate=terminate)
     config = small_replay(
         name, env=env, gamma=0.9, tau=1, lr=rate, model={"hidden": []}, stop={"steps": 1400}, **own
     )
     if name == "dqn" and terminate:  # Huber's loss clips each error at 1: 4/5 (1 - v/10) = 1/5.
         value = 7.5
-    run = corral.train(config.replace(batch_size=128, replay={"n_step": 1}, max_grad_norm=None))
+    run = corral.train(config.replace(minibatch_size=128, replay={"n_step": 1}, max_grad_norm=None))
     assert run.metrics()[-1]["q"] == pytest.approx(value, rel=0.12)
 
 

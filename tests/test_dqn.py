@@ -61,7 +61,9 @@ def test_one_legal_action_of_2000_stays_finite(engine):
 
 def test_dqn_learns_from_pixels():
     model = {"convolutions": [[8, 3, 2], [8, 3, 2]], "image_features": 16, "hidden": []}
-    config = small_replay("dqn", env=toy("Spot"), model=model, lr=5e-3, batch_size=32, stop={"steps": 1000})
+    config = small_replay(
+        "dqn", env=toy("Spot"), model=model, lr=5e-3, minibatch_size=32, stop={"steps": 1000}
+    )
     assert corral.evaluate(corral.train(config)).mean > 0.9
 
 
@@ -74,7 +76,7 @@ def test_the_target_network_starts_from_the_policy_that_it_was_given():
             return super().loss(batch, prediction)
 
     corral.train(small_replay("dqn", seed=1), "first")
-    dqn = small_replay("dqn", algorithm=Watching, init_from="first", target_every=5).build()
+    dqn = small_replay("dqn", algorithm=Watching, init_from="first", target_every_updates=5).build()
     assert torch.equal(weights(dqn.policy), weights(corral.load_policy("first")))
     assert [dqn.step()["updates"] for _ in range(3)] == [0, 8, 16]
 

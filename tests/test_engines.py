@@ -203,11 +203,11 @@ REPLAY_CASES = [
     ("dqn", {}),
     ("dqn", {"env": toy("Masked"), "replay": {"prioritized": True}, "model": {"hidden": [9, 5]}}),
     ("dqn", {"double": False, "model": {"dueling": False, "activation": "tanh"}, "replay": {"n_step": 1}}),
-    ("dqn", {"target_every": 1, "tau": 0.3, "max_grad_norm": 0.01, "normalize_observations": True}),
+    ("dqn", {"target_every_updates": 1, "tau": 0.3, "max_grad_norm": 0.01, "normalize_observations": True}),
     ("sac", {}),
     ("sac", {"env": toy("Target"), "model": {"hidden": [9, 5], "activation": "tanh"}, "target_entropy": 0.5}),
     ("sac", {"replay": {"prioritized": True, "n_step": 3}, "normalize_observations": True, "tau": 0.3}),
-    ("sac", {"temperature": 0.3, "tune_temperature": False, "max_grad_norm": 0.1, "model": {"hidden": []}}),
+    ("sac", {"entropy_coef": 0.3, "tune_entropy_coef": False, "max_grad_norm": 0.1, "model": {"hidden": []}}),
     ("maddpg", {"gumbel_temperature": 0.5, "output_penalty": 0.1}),
     ("maddpg", {"critic_input": "state", "local_critics": ["cook"], "model": {"activation": "tanh"}}),
     ("maddpg", {"share_parameters": ["guest"], "replay": {"n_step": 3, "prioritized": True}}),
@@ -218,7 +218,7 @@ REPLAY_CASES = [
 
 @pytest.mark.parametrize(("name", "changes"), REPLAY_CASES)
 def test_learning_from_replay_agrees(name, changes):
-    own = {"epsilon": 0.3, "target_every": 5} if name == "dqn" else {}
+    own = {"epsilon": 0.3, "target_every_updates": 5} if name == "dqn" else {}
     config = small_replay(name, lr=3e-3, **own).replace(**changes)
     fused, reference = (config.replace(engine=engine).build() for engine in ("fused", "torch"))
     start = reference.state_dict()["trainees"]
@@ -234,5 +234,5 @@ def test_sacs_gradients_agree_where_actions_saturate_and_deviations_are_clamped(
     sac = small_replay("sac", env=toy("Target")).build()
     sac.step()
     sac.policy.network.actor.layers[-1].bias.data[:] = torch.tensor([9, 0.5, -30, 3])
-    sac._check_kernel(sac._replay.sample(sac.rng, 16, 1)[1])
-    assert sac.engine == "fused" and sac._actor.optimizer.gradients.any()
+    assert sac._kernel_mismatch(sac._replay.sample(sac.rng, 16, 1)[1]) is None
+    assert sac._choice.is_fused and sac._actor.optimizer.gradients.any()

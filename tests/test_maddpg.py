@@ -86,7 +86,7 @@ def test_no_loss_target_or_critic_input_uses_an_absent_agent(option, engine):
     maddpg.updates += 1  # So that delayed actors have their turn.
     team, batch = maddpg._team, stored(maddpg)
     expected = gradients(maddpg, batch)
-    assert "actor_loss" in expected[0]
+    assert "policy_loss" in expected[0]
     now, then = team.flags(batch.masks), team.flags(batch.next_masks)
     actions = np.split(batch.actions, np.cumsum(maddpg._widths), axis=1)
     for agent, (present, known) in enumerate(

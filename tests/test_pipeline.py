@@ -276,14 +276,3 @@ def test_language_models_name_their_extra(monkeypatch, cli):
     monkeypatch.setitem(sys.modules, "peft", None)
     outcome = cli("train", "grpo-arithmetic")
     assert outcome.status == 2 and 'pip install "corral[llm]"' in outcome.err
-
-
-def test_another_package_adds_an_algorithm_through_an_entry_point(tmp_path, monkeypatch, cli):
-    metadata = tmp_path / "site/rebel-1.0.dist-info"
-    metadata.mkdir(parents=True)
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: rebel\nVersion: 1.0\n")
-    (metadata / "entry_points.txt").write_text("[corral.algorithms]\ncontrarian = toys:Contrarian\n")
-    monkeypatch.syspath_prepend(metadata.parent)
-    outcome = cli("train", "contrarian", "env=CartPole-v1", "rollout_steps=4", "stop.steps=1", "--out", "a")
-    assert outcome.status == 0 and "Contrarian overrides the loss" in outcome.err
-    assert corral.Run("a").config.algorithm == "contrarian"

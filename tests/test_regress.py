@@ -80,6 +80,9 @@ def test_the_interval_is_welchs_on_the_logarithms(now, before):
         ([-108, -109, -107], None, [-100, -101, -99], "fine"),
         ([-150, -160, -140], None, [-100, -101, -99], "regressed"),
         ([-150, -160, -100], None, [-100, -101, -99], "inconclusive"),
+        ([25, 25, 25], None, [500, 500, 20], "inconclusive"),
+        ([9, 9, 9, 9, 500], None, [500] * 5, "regressed"),
+        ([210, 210, 210], 200, [500, 500, 500], "regressed"),
         ([-150], None, [-100], "inconclusive"),
         ([1, 2, 3], None, [], "inconclusive"),
     ],
@@ -131,7 +134,7 @@ def test_each_case_passes_or_fails_alone(cli):
     write_suite(
         {"name": "crash <&>", "overrides": {"env.id": "hazards.py:crashes"}},
         {"name": "low", "pass": {"reward": 0, "within_steps": 100}},
-        {"name": "hang", "overrides": {"env.id": "hazards.py:hangs"}, "time_limit": 1},
+        {"name": "hang", "overrides": {"env.id": "hazards.py:hangs"}, "timeout_seconds": 1},
         {
             "name": "good",
             "seeds": [0, 1],
@@ -143,7 +146,7 @@ def test_each_case_passes_or_fails_alone(cli):
     crash, low, hang, good = json.loads(out)["cases"]
     assert status == 1 and "low regressed" in err
     assert [own["verdict"] for own in (crash, low, hang, good)] == ["failed", "regressed", "failed", "fine"]
-    assert "signal 6" in crash["error"] and "time_limit" in hang["error"]
+    assert "signal 6" in crash["error"] and "timeout_seconds" in hang["error"]
     assert [(own["seed"], own["steps"]) for own in good["trials"]] == [(0, 64), (1, 64)]
     junit = ElementTree.parse("junit.xml").getroot()
     assert [junit.get(key) for key in ("tests", "errors", "failures")] == ["4", "2", "1"]
@@ -164,12 +167,12 @@ def test_a_leak_is_caught_against_a_baseline(cli):
 
 
 def test_one_trial_a_variant_is_inconclusive_which_fails_only_when_strict(cli):
-    variants = {"wide": {"overrides": {"rollout_steps": 24}}, "other": {"python": sys.executable}}
+    variants = {"1.5x": {"overrides": {"rollout_steps": 24}}, "other": {"python": sys.executable}}
     write_suite({"name": "case", "episodes": 0, "overrides": {"stop": {"steps": 120}}, "variants": variants})
     status, _, err = cli("regress", "suite.yaml", "--strict", "--out", "out.json")
     result = runner.results.read(Path("out.json"))
     assert status == 1 and "case inconclusive" in err and not result.failures(strict=False)
-    assert [(own.variant, own.steps) for own in result.cases[0].trials] == [("wide", 144), ("other", 128)]
+    assert [(own.variant, own.steps) for own in result.cases[0].trials] == [("1.5x", 144), ("other", 128)]
 
 
 def test_an_interrupted_suite_goes_on_and_leaves_no_process(cli):

@@ -87,7 +87,14 @@ def test_chromium_shows_runs_and_results_offline_with_users_text_as_text(cli):
         "trials": [trial | {"curve": [[1, 1, 0], [2, 2, 1]]}],
         "checks": [check],
     }
-    suite = {"suite": "mine", "time": "", "machine": "", "code": "", "smoke": False, "verdict": "regressed"}
+    suite = {
+        "suite": "mine",
+        "time": "",
+        "machine": "",
+        "identity": "",
+        "smoke": False,
+        "verdict": "regressed",
+    }
     Path("suite.json").write_text(json.dumps({"kind": "regress", "format": 1, "cases": [case], **suite}))
 
     assert (

@@ -74,9 +74,9 @@ def test_each_term_trains_only_its_own_part_and_targets_are_the_papers():
             terms = super().loss(batch, prediction)
             network = self.policy.network
             parts = {
-                "critic": self.critics,
+                "critic": self._critics.network,
                 "actor": network.actor,
-                "temperature": torch.nn.ParameterList([self.log_temperature]),
+                "entropy_coef": torch.nn.ParameterList([self.log_entropy_coef]),
             }
             for name, term in terms.items():
                 for owner, part in parts.items():
@@ -95,7 +95,7 @@ def test_each_term_trains_only_its_own_part_and_targets_are_the_papers():
             )
             target = self._critics.target
             inputs = torch.cat([target.vision(batch.next_observations), actions], 1)
-            later = torch.min(*(twin(inputs) for twin in target.twins)) - self.temperature * log_probs
+            later = torch.min(*(twin(inputs) for twin in target.twins)) - self.entropy_coef * log_probs
             torch.testing.assert_close(
                 prediction.targets, batch.rewards + batch.discounts * later[:, 0], rtol=1e-3, atol=1e-3
             )
@@ -113,9 +113,9 @@ def test_each_term_trains_only_its_own_part_and_targets_are_the_papers():
 
 def test_sac_finds_an_action_inside_uneven_bounds_at_the_entropy_asked_for():
     config = small_replay(
-        "sac", env=toy("Target"), model={"hidden": [32, 32]}, temperature=0.1, target_entropy=-1
+        "sac", env=toy("Target"), model={"hidden": [32, 32]}, entropy_coef=0.1, target_entropy=-1
     )
-    run = corral.train(config.replace(lr=0.01, batch_size=64, report_steps=400, stop={"steps": 1600}))
+    run = corral.train(config.replace(lr=0.01, minibatch_size=64, report_steps=400, stop={"steps": 1600}))
     assert np.abs((corral.load_policy(run).act([1.0]) - [2, -30]) / [2, 50]).max() < 0.15
     assert run.metrics()[-1]["entropy"] == pytest.approx(-1, abs=0.3)
 
@@ -125,9 +125,9 @@ def test_an_entropy_that_cannot_be_reached_is_refused():
         small_replay("sac", target_entropy=1).build()
 
 
-def test_a_fixed_temperature_stays():
-    run = corral.train(small_replay("sac", temperature=0.25, tune_temperature=False, lr=0.1))
-    assert run.metrics()[-1]["temperature"] == 0.25
+def test_a_fixed_entropy_coef_stays():
+    run = corral.train(small_replay("sac", entropy_coef=0.25, tune_entropy_coef=False, lr=0.1))
+    assert run.metrics()[-1]["entropy_coef"] == 0.25
 
 
 @pytest.mark.parametrize(

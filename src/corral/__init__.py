@@ -3,6 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from corral.core.errors import has_extra, require_extra
+from corral.core.registry import EXTRA_OF
+
 if TYPE_CHECKING:
     from corral.algorithms.a3c.algorithm import A3C as A3C
     from corral.algorithms.a3c.config import A3CConfig as A3CConfig
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
     from corral.algorithms.ppo.config import PPOConfig as PPOConfig
     from corral.algorithms.sac.algorithm import SAC as SAC
     from corral.algorithms.sac.config import SACConfig as SACConfig
+    from corral.core.config import RunConfig as RunConfig
     from corral.core.errors import CorralError as CorralError
     from corral.core.errors import InputError as InputError
     from corral.core.recipes import load_config as load_config
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
     from corral.ope.recording import record as record
     from corral.pipeline import resume as resume
     from corral.pipeline import train as train
+    from corral.runtime.algorithm import Algorithm as Algorithm
     from corral.runtime.callbacks import Callback as Callback
     from corral.runtime.policies import export as export
     from corral.runtime.policies import load_policy as load_policy
@@ -48,6 +53,8 @@ _MODULES = {
     "PPOConfig": "algorithms.ppo.config",
     "SAC": "algorithms.sac.algorithm",
     "SACConfig": "algorithms.sac.config",
+    "Algorithm": "runtime.algorithm",
+    "RunConfig": "core.config",
     "Callback": "runtime.callbacks",
     "CorralError": "core.errors",
     "InputError": "core.errors",
@@ -62,15 +69,24 @@ _MODULES = {
     "resume": "pipeline",
     "train": "pipeline",
 }
-__all__ = list(_MODULES)
+
+
+def _extra_of(name: str) -> str | None:
+    module = _MODULES[name]
+    return (
+        None if module.endswith(".config") else EXTRA_OF.get(module.removeprefix("algorithms.").split(".")[0])
+    )
+
+
+# Without those whose extra is missing, so that help(corral) works on any install.
+__all__ = [name for name in _MODULES if not (extra := _extra_of(name)) or has_extra(extra)]
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'corral' has no attribute {name!r}")
-    if not _MODULES[name].endswith(".config"):
-        package = _MODULES[name].removeprefix("algorithms.").partition(".")[0]
-        import_module("corral.core.registry").require_extra_of(package)
+    if extra := _extra_of(name):
+        require_extra(extra, name)
     return getattr(import_module(f"corral.{_MODULES[name]}"), name)
 
 

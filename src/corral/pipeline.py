@@ -65,7 +65,7 @@ def resume(run: PathLike, /, *, callbacks: Sequence[Callback] = (), **overrides:
         start, damaged = ranks.lead(folder.checkpoints.survey)
         if start:
             _review_changes(folder, config)
-            score = start.manifest.score if start.manifest.task == config.task() else None
+            score = start.manifest.score if start.manifest.task == config.task_digest() else None
             if reason := _stop_rule(config, start.manifest.steps, start.manifest.seconds, score):
                 log.info(f"{folder.path} has already reached {reason}. Raise that to train on.")
                 return Run(folder.path)

@@ -32,14 +32,14 @@ def stock_copy(language_model):
 
 def second_update(trainer):
     """Learn from one batch for two epochs. Returns it, the models at each update, and the last gradient."""
-    jolt(trainer.optimizer.param_groups[0]["params"], 0.03)  # Away from the reference, and LoRA away from 0.
+    jolt(trainer._optimizer.param_groups[0]["params"], 0.03)  # Away from the reference, and LoRA away from 0.
     jolt(getattr(trainer, "value_head", torch.nn.Identity()).parameters(), 0.1)
-    seen, inner = [], trainer.gradient
+    seen, inner = [], trainer._gradient
 
     def watching(rows):
-        critic = getattr(trainer, "critic", None)
+        critic = getattr(trainer, "_critic", None)
         copies = (
-            stock_copy(trainer.model),
+            stock_copy(trainer._model),
             critic and stock_copy(critic),
             copy.deepcopy(getattr(trainer, "value_head", None)),
         )
@@ -49,9 +49,9 @@ def second_update(trainer):
         seen.append((copies, metrics, torch.cat([p.grad.flatten() for p in trainer._parameters()])))
         return metrics
 
-    trainer.gradient = watching
-    _, groups = trainer.collect()
-    summary = trainer.learn(groups)
+    trainer._gradient = watching
+    _, groups = trainer._collect()
+    summary = trainer._learn(groups)
     (old, _, _), (new, metrics, gradient) = seen
     assert len({len(item.tokens) for group in groups for item in group}) > 2
     assert len({len(group[0].prompt.tokens) for group in groups}) > 1
@@ -97,7 +97,7 @@ def test_grpo(model_of, architecture, variant, option, monkeypatch):
         rewards=f"{TINY}:only_even", prompts_per_step=8, sampling_rounds=1, **OPTIONS[option]
     )
     trainer = config.build()
-    assert trainer.model.shares_prompts == (architecture in ("llama", "gpt2", "qwen2"))
+    assert trainer._model.shares_prompts == (architecture in ("llama", "gpt2", "qwen2"))
     groups, (old, *_), (new, *_), metrics, gradient = second_update(trainer)
     reference = transformers.AutoModelForCausalLM.from_pretrained(model_of(architecture))
 
@@ -198,7 +198,7 @@ def test_log_probs_are_the_same_alone_and_in_a_batch(model_of, architecture):
     rows = [Row([0, 7, 8, 9, 9, 9], tokens) for tokens in ([5, END], [END], [6, 6, 6, 6])] + [
         Row([0], [END])
     ] * 2
-    together = trainer.predict(rows).log_probs
+    together = trainer._predict(rows).log_probs
     for row, got in zip(rows, together, strict=True):
         expected = plain_log_probs(trainer.policy.model, row.prompt, row.tokens)
         torch.testing.assert_close(got[: len(row.tokens)], expected)
@@ -228,12 +228,12 @@ def test_each_prompt_is_computed_once_and_skipped_rows_never(llama):
     trainer.policy.model.get_input_embeddings().register_forward_hook(
         lambda _, ids, __: passes.append(ids[0].numel())
     )
-    _, groups = trainer.collect()
+    _, groups = trainer._collect()
     lengths = [len(item.tokens) for group in groups for item in group]
     prompt_tokens = sum(len(group[0].prompt.tokens) for group in groups)
     assert passes == [prompt_tokens, *(sum(n > step for n in lengths) for step in range(1, max(lengths)))]
     passes.clear()
-    trainer.learn(groups)
+    trainer._learn(groups)
     even = [group for group in groups if group[0].prompt.columns["answer"] % 2 == 0]
     assert 0 < len(even) < 6
     assert passes == [sum(len(g[0].prompt.tokens) + sum(len(item.tokens) - 1 for item in g) for g in even)]
@@ -244,7 +244,7 @@ def test_logits_are_never_held_for_the_whole_batch(llama, monkeypatch):
     trainer, saved = small(llama).build(), []
     vocabulary = trainer.policy.model.config.vocab_size
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
-        trainer.predict([Row([0, 5], [6] * 30)] * 4)
+        trainer._predict([Row([0, 5], [6] * 30)] * 4)
     assert saved and not [shape for shape in saved if shape[-1:] == (vocabulary,)]
 
 

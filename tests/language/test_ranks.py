@@ -47,7 +47,7 @@ GRADIENTS = """
 import corral, os, sys, torch
 for name in sys.argv[1:]:
     trainer, seen = corral.load_config(name + ".yaml").build(), []
-    trainer.optimizer.register_step_pre_hook(
+    trainer._optimizer.register_step_pre_hook(
         lambda optimizer, *_: seen.append(torch.cat([p.grad.flatten() for p in trainer._parameters()]))
     )
     metrics = trainer.step()
@@ -60,7 +60,7 @@ def test_two_ranks_give_one_ranks_gradient(llama, monkeypatch):
         "def reward(answer, completion_ids):\n"
         "    rows = zip(answer, completion_ids)\n"
         "    return [sum(ids) if n == FIRST else 0.35 for n, ids in rows]\n"
-        f"FIRST = {small(llama).build().sampler.prompts.at(0).columns['answer']}\n"
+        f"FIRST = {small(llama).build()._sampler.prompts.at(0).columns['answer']}\n"
     )
     configs = {
         "uneven": small(

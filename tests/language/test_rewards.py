@@ -161,7 +161,7 @@ def test_none_is_not_counted_as_0(llama, algorithm):
         return [1, 1, 1, None] * 4
 
     trainer = small(llama, algorithm, rewards=[first, second]).build()
-    assert [item.reward for item in trainer.collect()[1][0]] == [5, 5, 5, None]
+    assert [item.reward for item in trainer._collect()[1][0]] == [5, 5, 5, None]
     metrics = trainer.step()
     assert [metrics[key] for key in ("reward", "reward_first", "unscored_fraction")] == [5, 4, 0.25]
     assert (metrics["grad_norm"] == 0) == (algorithm == "grpo")
@@ -210,7 +210,7 @@ def test_a_reward_model_by_name(llama, tmp_path):
     auto = transformers.AutoModelForSequenceClassification
     name = make_model(tmp_path / "critic", "llama", auto, id2label={0: "bad", 1: "good"})
     trainer = small(llama, rewards=[{"model": name, "kwargs": {"label": "good"}}]).build()
-    item = trainer.collect()[1][0][0]
+    item = trainer._collect()[1][0][0]
     inputs = trainer.policy.tokenizer(item.prompt.content + item.text, return_tensors="pt")
     assert item.scores == {"critic": pytest.approx(auto.from_pretrained(name)(**inputs).logits[0, 1].item())}
     for entry, message in (({"model": name}, "one of: bad, good"), ({"model": llama}, "no trained")):

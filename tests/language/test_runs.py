@@ -83,11 +83,11 @@ def test_the_reward_lands_on_each_rows_last_real_token(llama):
 
 def test_dynamic_sampling_fills_the_batch_and_is_bounded(llama):
     config = small(llama, variant="dapo", rewards=f"{TINY}:only_even")
-    sampled, kept = config.build().collect()
+    sampled, kept = config.build()._collect()
     assert len(sampled) > 4 and [group[0].prompt.columns["answer"] % 2 for group in kept] == [0] * 4
     hopeless = config.replace(rewards=lambda completions: [0] * len(completions), sampling_rounds=3).build()
     metrics = hopeless.step()
-    assert (metrics["groups"], metrics["updates"], hopeless.position) == (0, 0, 12)
+    assert (metrics["groups"], metrics["updates"], hopeless._position) == (0, 0, 12)
 
 
 def test_a_policy_loads_alone_and_asks_as_training_did(llama, tmp_path):
@@ -194,11 +194,11 @@ def test_real_models_share_prompts_and_agree_with_transformers(recipe, model):
         recipe, model=model, prompts_per_step=2, group_size=2, max_new_tokens=4, kl_coef=0
     )
     trainer = config.replace(data={"system_prompt": "Be brief." if model == SMOL else None}).build()
-    rows = [Row(item.prompt.tokens, item.tokens) for group in trainer.collect()[1] for item in group]
+    rows = [Row(item.prompt.tokens, item.tokens) for group in trainer._collect()[1] for item in group]
     stock = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    assert trainer.model.shares_prompts
+    assert trainer._model.shares_prompts
     with torch.no_grad():
-        for row, got in zip(rows, trainer.predict(rows).log_probs, strict=True):
+        for row, got in zip(rows, trainer._predict(rows).log_probs, strict=True):
             expected = plain_log_probs(stock, row.prompt, row.tokens)
             torch.testing.assert_close(got[: len(row.tokens)], expected, atol=1e-3, rtol=0)
 

@@ -53,7 +53,9 @@ def regress(
     earlier = results.read(baseline) if baseline else None
     if earlier and earlier.smoke:
         raise InputError(f"{baseline} comes from --smoke, which measures nothing. Make it again without.")
-    _check_outputs(baseline, out, junit)
+    if earlier and not {own.name for own in earlier.cases} & {own.name for own in cases}:
+        raise InputError(f"{baseline} is of the suite {earlier.suite}, and has none of these cases.")
+    _check_outputs(baseline, out, junit, smoke)
     journal = Path(f"{out or DEFAULT_PARENT / Path(suite).stem}.partial")
     for path in filter(None, (journal, junit)):
         with files.writing(path):
@@ -83,7 +85,7 @@ def report(*sources: Path, out: Path) -> None:
         sources: Runs, folders of runs, or JSON files from regress --out or ope --json.
         out: The HTML file.
     """
-    require_extra("report", module="matplotlib", needed_by="report")
+    require_extra("report", "report")
     from corral.report import page
 
     if not sources:
@@ -114,7 +116,7 @@ def _interrupt(number: int, _: object) -> None:
     raise Interrupted(number)
 
 
-def _check_outputs(baseline: Path | None, out: Path | None, junit: Path | None) -> None:
+def _check_outputs(baseline: Path | None, out: Path | None, junit: Path | None, smoke: bool) -> None:
     from corral.regress import results
 
     paths = [path.resolve() for path in (baseline, out, junit) if path]
@@ -124,19 +126,17 @@ def _check_outputs(baseline: Path | None, out: Path | None, junit: Path | None) 
         raise InputError(f"--junit needs a name that ends in .xml (got {junit}).")
     if out and out.exists() and out.stat().st_size:
         try:
-            results.read(out)
+            is_measured = not results.read(out).smoke
         except InputError as error:
             raise InputError(f"--out replaces only an earlier result. {error}") from error
+        if smoke and is_measured:
+            raise InputError(f"{out} holds measurements, which --smoke would lose. Give --out a new name.")
 
 
 def _lines(result: "Result") -> list[str]:
     rows = [["Case", "Check", "Verdict", ""]]
     for case in result.cases:
-        shown = [own for own in case.checks if own.value is not None or own.verdict != "unchecked"]
-        cells = [[own.name, own.verdict, own.detail] for own in shown] or [
-            ["runs", "no" if case.error else "yes", ""]
-        ]
-        rows += [[case.name * (not index), *row] for index, row in enumerate(cells)]
+        rows += [[case.name * (not index), *row] for index, row in enumerate(case.rows())]
     lines = table(rows)
     for case in result.cases:
         lines += [f"{case.name}: {note}" for note in case.notes]

@@ -35,7 +35,7 @@ def record(
         mode: stochastic, or epsilon:E for the likeliest action with a chance E of a uniform one.
         checkpoint: best, latest, or a checkpoint's folder.
     """
-    require_extra("ope", module="polars", needed_by="record")
+    require_extra("ope", "record")
     from corral.ope import recording
 
     changes = keys(overrides, reserved=["episodes", "mode", "checkpoint"])
@@ -76,7 +76,7 @@ def ope(
         seed: Seeds FQE.
         json: Print one JSON object.
     """
-    require_extra("ope", module="polars", needed_by="ope")
+    require_extra("ope", "ope")
     from corral.ope.assessor import ESTIMATORS
     from corral.ope.questions import rank
 

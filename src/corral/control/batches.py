@@ -7,7 +7,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from corral.control.arrays import Array, like, namespace
+from corral.control.arrays import Array, like
 from corral.control.sampler import Rollout
 
 
@@ -55,16 +55,6 @@ def take(batch: Batch, rows: ndarray) -> Batch:
     if not batch.memory.shape[1]:
         return taken
     return taken._replace(follows=taken.follows & like(indices, np.diff(rows, prepend=rows[:1]) == 1))
-
-
-def variance(values: Array) -> Array:
-    xp = namespace(values)
-    return xp.var(xp.asarray(values, dtype=xp.float64), correction=0)
-
-
-def explained_variance(batch: Batch[Array]) -> float | None:
-    spread = float(variance(batch.returns))
-    return 1 - float(variance(batch.returns - batch.values)) / spread if spread > 0 else None
 
 
 def empty(observation_size: int) -> Batch[ndarray]:

@@ -177,8 +177,6 @@ class ControlEvalConfig(EvalConfig):
 
 
 class ControlConfig(RunConfig):
-    headline: ClassVar[str] = "episode_return"
-
     env: EnvConfig
     model: ModelConfig = Field(default_factory=ModelConfig)
     eval: ControlEvalConfig = Field(default_factory=ControlEvalConfig)
@@ -201,33 +199,40 @@ class ControlConfig(RunConfig):
         return self
 
     def check(self) -> None:
-        from corral.control.envs import maker_for  # Gymnasium is slow to import.
-
         super().check()
         self.workers.check()
-        with closing(maker_for(self)(self.env, self.env.num_envs, self.seed)) as envs:
-            has_vision = bool(envs.observation_codec.images or self.model.image_keys_set())
-        if has_vision or self._needs_a_learner_to_check():
-            with closing(self.replace(workers=WorkersConfig(), env={"num_envs": 1}).build()) as algorithm:
+        if self._check_by_building():
+            with closing(self.replace(workers=WorkersConfig()).build()) as algorithm:
                 self.evaluator(algorithm)
 
-    def _needs_a_learner_to_check(self) -> bool:
-        is_elsewhere = self.device not in ("auto", "cpu")
-        return bool(is_elsewhere or self.init_from or self.model.network or self.eval.logs.path)
+    def _check_by_building(self) -> bool:
+        """Where the envs alone can show all that may be wrong, this starts only them, which is quicker."""
+        from corral.control.envs import maker_for  # Gymnasium is slow to import.
+
+        is_elsewhere, has_files = self.device not in ("auto", "cpu"), self.init_from or self.eval.logs.path
+        if is_elsewhere or has_files or self.model.network or self.model.image_keys_set():
+            return True
+        with closing(maker_for(self)(self.env, self.env.num_envs, self.seed)) as envs:
+            return bool(envs.observation_codec.images)
 
     def evaluator(self, algorithm: "Algorithm") -> Callable[[int, int], Outcomes]:
         if not self.eval.logs.path:
             return super().evaluator(algorithm)
-        require_extra("ope", module="polars", needed_by="eval.logs")
+        require_extra("ope", "eval.logs")
         return references.resolve(registry.LOG_EVALUATOR, "eval.logs")(self, algorithm.policy)
 
     def for_evaluation(self) -> Self:
         return super().for_evaluation().replace(engine="torch", env={"num_envs": 1}, workers=WorkersConfig())
 
     def _task_settings(self) -> list[Any]:
-        env = references.name_of(self.env.id), sorted(self.env.kwargs.items())
         logs = [self.eval.logs] if self.eval.logs.path else []
-        return [*super()._task_settings(), *env, self.eval.deterministic, self.eval.max_episode_steps, *logs]
+        return [
+            *super()._task_settings(),
+            self.env.identity(),
+            self.eval.deterministic,
+            self.eval.max_episode_steps,
+            *logs,
+        ]
 
     def label(self) -> str:
         env = re.split(r"[:/]", references.name_of(self.env.id))[-1]
@@ -269,8 +274,8 @@ class OnPolicyConfig(ControlConfig):
             raise ValueError("cuda_graphs cannot hold model.lstm, whose sequences differ in length.")
         return self
 
-    def _needs_a_learner_to_check(self) -> bool:
-        return self.cuda_graphs or super()._needs_a_learner_to_check()
+    def _check_by_building(self) -> bool:
+        return self.cuda_graphs or super()._check_by_building()
 
     def for_evaluation(self) -> Self:
         return super().for_evaluation().replace(cuda_graphs=False)
@@ -317,7 +322,7 @@ class OffPolicyConfig(ControlConfig):
     """Steps of each env between bursts of updates."""
     updates_per_step: Annotated[Positive, between(0, 1_000)] = 1.0
     """Updates for each step after the warm-up, on average."""
-    batch_size: Annotated[int, between(1, 2**20)] = 256
+    minibatch_size: Annotated[int, between(1, 2**20)] = 256
     """Transitions in an update."""
     tau: Annotated[Positive, between(0, 1)] = 0.005
     """The share of the way that target networks move towards the learned ones each time."""
@@ -326,10 +331,8 @@ class OffPolicyConfig(ControlConfig):
     report_steps: Count = 500
     """Steps between rows of metrics, and so between chances to evaluate, save or stop."""
 
-    def check(self) -> None:
-        RunConfig.check(self)
-        self.workers.check()
-        self.replace(workers=WorkersConfig()).build().close()
+    def _check_by_building(self) -> bool:
+        return True  # Only then does it show whether the spaces suit it, and the buffer fits.
 
     def for_evaluation(self) -> Self:
         return super().for_evaluation().replace(replay={"size": 1}, warmup_steps=0)

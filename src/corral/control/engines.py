@@ -16,6 +16,7 @@ from corral.control.optimizer import FlatAdam, compile_fused_step
 from corral.control.policy import ActorCriticPolicy
 from corral.control.vision import Vision
 from corral.core.errors import InputError
+from corral.core.log import log
 from corral.functional.returns import generalized_advantages
 from corral.fused import actor_critic, mlp, returns
 from corral.runtime.hardware import choose_device
@@ -26,8 +27,6 @@ _WORK_FOR_THREADS = 30_000_000
 
 class TorchEngine:
     """The reference: any module, on any device. Given tensors, it returns tensors."""
-
-    name = "torch"
 
     def __init__(self, policy: ActorCriticPolicy, optimizer: FlatAdam, use_graphs: bool) -> None:
         self.network = policy.network
@@ -71,8 +70,6 @@ class TorchEngine:
 
 class FusedEngine:
     """Kernels over the memory of the same network and optimiser, for MLPs on a CPU."""
-
-    name = "fused"
 
     def __init__(self, network: ActorCritic, optimizer: FlatAdam) -> None:
         assert isinstance(network.actor, MLP) and isinstance(network.critic, MLP)
@@ -124,7 +121,7 @@ def control_device(config: ControlConfig, network: nn.Module) -> torch.device:
     return choose_device("cpu" if config.device == "auto" and is_small else config.device)
 
 
-def why_not_fused(config: ControlConfig, network: nn.Module) -> str | None:
+def _why_not_fused(config: ControlConfig, network: nn.Module) -> str | None:
     if config.engine == "torch":
         return "engine=torch"
     has_images = any(isinstance(part, Vision) and part.has_images for part in network.modules())
@@ -139,12 +136,41 @@ def why_not_fused(config: ControlConfig, network: nn.Module) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def edit_of(algorithm: Any, kernel_loss: Callable[..., Any], network: nn.Module) -> str | None:
-    """A change to an algorithm that its kernel, which stands for `kernel_loss`, would ignore."""
-    if getattr(algorithm.loss, "__func__", None) is not kernel_loss:
-        return f"{type(algorithm).__name__} overrides the loss"
-    is_all_trained = all(parameter.requires_grad for parameter in network.parameters())
-    return None if is_all_trained else "some parameters are frozen"
+class EngineChoice:
+    """The fused engine, for only as long as an algorithm's kernel gives the gradient of its `loss`."""
+
+    def __init__(self, algorithm: Any, networks: nn.Module, other_reason: str | None = None) -> None:
+        self._algorithm, self._networks, self._is_checked = algorithm, networks, False
+        reason = _why_not_fused(algorithm.config, networks) or self.edit() or other_reason
+        self.is_fused = not reason
+        device = next(networks.parameters()).device
+        if algorithm.config.engine != "torch" or device.type != "cpu":  # Otherwise it is what was asked for.
+            log.info(f"Engine: torch on {device} ({reason})" if reason else "Engine: fused")
+
+    @property
+    def name(self) -> str:
+        return "fused" if self.is_fused else "torch"
+
+    def edit(self) -> str | None:
+        """A change to the algorithm that its kernel would ignore."""
+        if not self._algorithm._has_built_in_loss():
+            return f"{type(self._algorithm).__name__} overrides the loss"
+        is_all_trained = all(parameter.requires_grad for parameter in self._networks.parameters())
+        return None if is_all_trained else "some parameters are frozen"
+
+    def review(self) -> None:
+        self._leave_if(self.edit() if self.is_fused else None)
+
+    def check_once(self, mismatch: Callable[[], str | None]) -> None:
+        """`mismatch` computes a gradient in both engines, to catch an edit to the loss's source."""
+        if self.is_fused and not self._is_checked:
+            self._is_checked = True
+            self._leave_if(mismatch())
+
+    def _leave_if(self, reason: str | None) -> None:
+        if reason:
+            log.warning(f"Engine: torch from here on ({reason})")
+            self.is_fused = False
 
 
 def thread_count(config: ControlConfig, network: nn.Module, batch_size: int) -> int | None:

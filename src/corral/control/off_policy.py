@@ -3,9 +3,9 @@
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from corral.control.algorithm import Control
 from corral.control.config import OffPolicyConfig
-from corral.control.engines import thread_count
+from corral.control.engines import EngineChoice, kernel_mismatch, thread_count
 from corral.control.envs import EnvBatch, Envs, Step
 from corral.control.envs.remote import RemoteEnvs
 from corral.control.episodes import EpisodeStatistics
@@ -36,8 +36,15 @@ Gradient = tuple[dict[str, float], ndarray]
 
 
 class OffPolicy(Control):
+    """`step` alternates between two of an algorithm's jobs, after its `_build`:
+
+    act:    `_explore`, then the envs step and the buffer stores
+    learn:  `_torch_gradient` (through `loss`) or `_fused_gradient`, then `_apply`
+    """
+
     config: OffPolicyConfig
-    engine = "torch"
+    _is_probing = False
+    """Whether a gradient is computed only to compile or check the kernel, and so should have every term."""
     _trainees: dict[str, Trainee[Any]]
     _action_width: int
 
@@ -69,15 +76,23 @@ class OffPolicy(Control):
 
     @abstractmethod
     def _build(self, envs: Any) -> None:
-        """Set `policy`, `_trainees` and `_action_width`."""
+        """Set `policy`, `_trainees` and `_action_width`, and call `_choose_engine`."""
 
     @abstractmethod
     def _explore(self, observations: ndarray, masks: ndarray, is_warm_up: bool) -> tuple[ndarray, Any]:
         """Actions as the buffer stores them, and as the envs take them."""
 
     @abstractmethod
-    def _gradient(self, batch: Transitions[ndarray]) -> Gradient:
+    def _torch_gradient(self, arrays: Transitions[ndarray]) -> Gradient:
         """Leave the loss's gradient in the parameters."""
+
+    @abstractmethod
+    def _fused_gradient(self, batch: Transitions[ndarray]) -> Gradient:
+        """The same, through the algorithm's kernel."""
+
+    @abstractmethod
+    def _prepare_kernels(self) -> None:
+        """Find where the layers lie."""
 
     @abstractmethod
     def _apply(self) -> float:
@@ -87,8 +102,10 @@ class OffPolicy(Control):
         """Act and learn in turns, for `report_steps` steps."""
         config, seen = self.config, defaultdict(list)
         end, acting, started = config.next_report(self.steps, config.report_steps), 0.0, time.perf_counter()
-        self._review()
-        with limit_threads(thread_count(config, self._networks, config.batch_size)):
+        for trainee in self._trainees.values():
+            trainee.optimizer.check_covers(trainee.network)
+        self._choice.review()
+        with limit_threads(thread_count(config, self._networks, config.minibatch_size)):
             while self.steps < end:
                 self._follow_schedules()
                 acting -= time.perf_counter()
@@ -108,7 +125,7 @@ class OffPolicy(Control):
             **{name: fmean(values) for name, values in seen.items()},
             **self._settings(),
             "replay_transitions": len(self._replay),
-            "engine": self.engine,
+            "engine": self._choice.name,
             "rollout_seconds": acting,
             "update_seconds": time.perf_counter() - started - acting,
             **(self._envs.workers.metrics() if isinstance(self._envs, RemoteEnvs) else {}),
@@ -137,8 +154,10 @@ class OffPolicy(Control):
             for trainee in self._trainees.values():
                 trainee.move_target(1)  # The policy may have come from another run.
         beta = config.scheduled(config.replay.beta, self.steps)
-        rows, batch = self._replay.sample(self.rng, config.batch_size, beta)
-        metrics, errors = self._gradient(batch)
+        rows, batch = self._replay.sample(self.rng, config.minibatch_size, beta)
+        batch = self._prepared(batch)
+        self._choice.check_once(lambda: self._kernel_mismatch(batch))
+        metrics, errors = (self._fused_gradient if self._choice.is_fused else self._torch_gradient)(batch)
         check_finite(metrics["loss"], "loss", self, metrics)
         metrics["grad_norm"] = self._apply()
         check_finite(metrics["grad_norm"], "loss's gradient", self, metrics)
@@ -161,10 +180,59 @@ class OffPolicy(Control):
     def _tensor(self, array: ndarray) -> Tensor:
         return torch.as_tensor(array, device=self._device)
 
+    def _tensors(self, batch: Transitions[ndarray]) -> Transitions[Tensor]:
+        inputs = self.policy.reader.inputs
+        return Transitions._make(
+            (inputs if "observations" in name else self._tensor)(array)
+            for name, array in batch._asdict().items()
+        )
+
     def _update_normalizers(self) -> None:
         if self._unseen:
             self._learn_statistics(*map(np.concatenate, zip(*self._unseen, strict=True)))
             self._unseen = []
+
+    # The fused engine
+
+    def _choose_engine(self, envs: EnvBatch, *others: nn.Module) -> None:
+        """`others` are the networks that the kernel trains beside the policy's."""
+        self._choice = EngineChoice(self, nn.ModuleList([self.policy.network, *others]))
+        if not self._choice.is_fused:
+            return
+        self._prepare_kernels()
+        self._follow_schedules()
+        # Calls on no rows, so that compiling is not counted as training time.
+        observations, masks, weights = envs.observations[:0], envs.masks[:0], np.zeros(0, np.float32)
+        actions, rewards = (
+            weights.reshape(0, self._action_width),
+            envs.no_step().rewards[:0].astype(np.float32),
+        )
+        self._explore(observations, masks, is_warm_up=False)
+        self._probe(
+            self._fused_gradient,
+            Transitions(observations, masks, actions, rewards, rewards, observations, masks, weights),
+        )
+
+    def _kernel_mismatch(self, batch: Transitions[ndarray]) -> str | None:
+        """Jitter brings in uneven weights and large errors."""
+        rng = np.random.default_rng(0)
+        rewards, weights = (rng.random(own.shape, np.float32) for own in (batch.rewards, batch.weights))
+        probe = batch._replace(rewards=4 * rewards - 2, weights=weights)
+        reference, fused = (
+            partial(self._probe, way, probe) for way in (self._torch_gradient, self._fused_gradient)
+        )
+        found = (
+            kernel_mismatch(own.optimizer, own.network, reference, fused) for own in self._trainees.values()
+        )
+        return next(filter(None, found), None)
+
+    def _probe(
+        self, gradient: Callable[[Transitions[ndarray]], Gradient], batch: Transitions[ndarray]
+    ) -> None:
+        """Leaves the random stream where it was, so that each probe sees the same draws."""
+        draws, self._is_probing = self.rng.bit_generator.state, True
+        gradient(batch)
+        self.rng.bit_generator.state, self._is_probing = draws, False
 
     # What an algorithm may add to, or a team must change
 
@@ -179,6 +247,15 @@ class OffPolicy(Control):
             )
         return frames
 
+    def _prepared(self, batch: Transitions[ndarray]) -> Transitions[ndarray]:
+        normalize, masks = self.policy.reader.normalize, batch.next_masks
+        return batch._replace(
+            observations=normalize(batch.observations),
+            next_observations=normalize(batch.next_observations),
+            # A final state may allow nothing, and still count after a time limit.
+            next_masks=masks | ~masks.any(axis=1, keepdims=True) if masks.size else masks,
+        )
+
     def _is_last(self, step: Step) -> ndarray:
         return step.ended
 
@@ -190,11 +267,6 @@ class OffPolicy(Control):
 
     def _settings(self) -> Metrics:
         return {"lr": self.lr}
-
-    def _review(self) -> None:
-        """Notice what the user has changed since the last step."""
-        for trainee in self._trainees.values():
-            trainee.optimizer.check_covers(trainee.network)
 
     # The lifecycle
 

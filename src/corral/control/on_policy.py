@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,17 +13,15 @@ from torch import Tensor
 
 from corral.control import batches
 from corral.control.algorithm import Control
-from corral.control.arrays import namespace
 from corral.control.batches import Batch, Prediction
 from corral.control.config import OnPolicyConfig
 from corral.control.engines import (
     Engine,
+    EngineChoice,
     FusedEngine,
     TorchEngine,
     control_device,
-    edit_of,
     kernel_mismatch,
-    why_not_fused,
 )
 from corral.control.envs import Envs
 from corral.control.envs.tensors import TensorEnvs
@@ -36,8 +34,9 @@ from corral.control.replicas import start_replicas
 from corral.control.sampler import Rollout, Sampler, Sightings
 from corral.control.tensor_sampler import TensorSampler
 from corral.core.errors import InputError
-from corral.core.log import log
+from corral.core.log import warn_once
 from corral.core.protocols import Metrics, State
+from corral.functional.returns import standardized
 from corral.runtime.seeds import derive_seed
 from corral.runtime.updates import total_loss
 
@@ -62,8 +61,6 @@ class OnPolicy(Control):
 
     config: OnPolicyConfig
     policy: ActorCriticPolicy
-    _kernel_loss: ClassVar[Callable[..., Any]]
-    """The one loss that the algorithm's kernel stands for."""
 
     def __init__(self, config: OnPolicyConfig) -> None:
         super().__init__(config)
@@ -81,6 +78,8 @@ class OnPolicy(Control):
     def _build_learner(self, envs: Envs) -> None:
         config = self.config
         self.policy = ActorCriticPolicy.for_envs(envs, config)
+        if self.policy.actions.sizes and config.model.changed_keys("log_std"):
+            warn_once("model.log_std has no effect: it is for Box actions, and these are discrete.")
         may_use_tensors = not config.workers.count and config.engine != "fused"
         env_device = envs.device if isinstance(envs, TensorEnvs) and may_use_tensors else None
         device = env_device if env_device and config.device == "auto" else self._choose_device()
@@ -100,8 +99,15 @@ class OnPolicy(Control):
         self._follow_schedules()
         self._torch = TorchEngine(self.policy, self._optimizer, config.cuda_graphs)
         self._graphed_backward = Graphed(self._backward, self._loss_settings)
-        self._engine = self._choose_engine()
-        self._is_kernel_checked = False
+        self._choice = EngineChoice(self, network, "the env gives tensors" if self._stays_on_device else None)
+        if self._choice.is_fused:
+            self._fused = FusedEngine(network, self._optimizer)
+            # A call on no rows, so that compiling is not counted as training time.
+            self._fused_gradient(batches.empty(self.policy.reader.codec.size), np.zeros(0, np.int64))
+
+    @property
+    def _engine(self) -> Engine:
+        return self._fused if self._choice.is_fused else self._torch
 
     @abstractmethod
     def loss(self, batch: Batch[Tensor], prediction: Prediction) -> Mapping[str, Tensor] | Tensor: ...
@@ -153,10 +159,11 @@ class OnPolicy(Control):
             arrays, config.gamma, config.gae_lambda, config.finite_horizon_gae
         )
         batch = batches.to_batch(rollout, advantages, sequence_steps)
-        if config.normalize_advantages and len(advantages := batch.advantages) > 1:
-            spread = namespace(advantages).std(advantages, correction=0)
-            return batch._replace(advantages=(advantages - advantages.mean()) / (spread + 1e-8))
-        return batch
+        return (
+            batch._replace(advantages=standardized(batch.advantages))
+            if config.normalize_advantages
+            else batch
+        )
 
     # Workers
 
@@ -192,17 +199,16 @@ class OnPolicy(Control):
     def _gradient_function(self, batch: Batch, size: int) -> Callable[..., dict[str, float]]:
         """The fused one only for as long as it gives the gradient of `loss`. `size` is a minibatch's."""
         self._optimizer.check_covers(self.policy.network)
-        is_fused = isinstance(self._engine, FusedEngine)
-        if is_fused and (reason := self._edit() or self._kernel_mismatch(batch, size)):
-            log.warning(f"Engine: torch from here on ({reason})")
-            self._engine, is_fused = self._torch, False
-        return self._fused_gradient if is_fused else self._torch_gradient
+        self._choice.review()
+        self._choice.check_once(partial(self._kernel_mismatch, batch, size))
+        return self._fused_gradient if self._choice.is_fused else self._torch_gradient
 
     def _torch_gradient(self, batch: Batch, rows: ndarray) -> dict[str, float]:
         """Leave the gradient of the loss over `rows` in the parameters, and return its metrics."""
         observations, *others = batches.take(batch, rows)
         # A graph would go on using the Python values that an overriding loss read when it was captured.
-        backward = self._graphed_backward if self.config.cuda_graphs and not self._edit() else self._backward
+        is_graphed = self.config.cuda_graphs and not self._choice.edit()
+        backward = self._graphed_backward if is_graphed else self._backward
         (means,) = backward(self.policy.reader.inputs(observations), *map(self._torch.tensor, others))
         return dict(zip(self._metric_names, means.tolist(), strict=True))
 
@@ -221,25 +227,7 @@ class OnPolicy(Control):
         self._metric_names = list(means)
         return (torch.stack([mean.detach().to(loss.device) for mean in means.values()]),)
 
-    def _choose_engine(self) -> Engine:
-        tensors = "the env gives tensors" if self._stays_on_device else None
-        if reason := why_not_fused(self.config, self.policy.network) or self._edit() or tensors:
-            log.info(f"Engine: torch on {self._torch.device} ({reason})")
-            return self._torch
-        log.info("Engine: fused")
-        self._engine = FusedEngine(self.policy.network, self._optimizer)
-        # A call on no rows, so that compiling is not counted as training time.
-        self._fused_gradient(batches.empty(self.policy.reader.codec.size), np.zeros(0, np.int64))
-        return self._engine
-
-    def _edit(self) -> str | None:
-        return edit_of(self, type(self)._kernel_loss, self.policy.network)
-
     def _kernel_mismatch(self, batch: Batch[ndarray], size: int) -> str | None:
-        """Once, compute a minibatch's gradient in both engines, to catch an edit to the loss's source."""
-        if self._is_kernel_checked:
-            return None
-        self._is_kernel_checked = True
         rows = np.arange(min(len(batch.returns), size))
         # At first every ratio is 1 and no value has moved. Jitter brings any clipped branches into play.
         jitter = np.random.default_rng(0).standard_normal((2, len(batch.returns)), np.float32) / 2

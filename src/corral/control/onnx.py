@@ -34,8 +34,7 @@ def export(policy: "ControlPolicy", path: Path, merge_lora: bool) -> None:
         raise InputError("--merge-lora is for language models. Leave it out.")
     if path.suffix.lower() != ".onnx":
         raise InputError("A control policy is exported as ONNX. Give --out a name such as policy.onnx.")
-    for module in "onnxscript", "onnxruntime":
-        require_extra("export", module=module, needed_by="Exporting to ONNX")
+    require_extra("export", "Exporting to ONNX")
     whole = _WholePolicy(policy).eval()
     samples = [_sample(policy, seed) for seed in range(2)]
     inputs = whole.inputs(*samples[0], policy.blank_memory(_CHECKED))

@@ -163,7 +163,6 @@ class ControlPolicy(Generic[Network]):
         network = self._model.network and references.to_text(self._model.network)
         shape = {name: getattr(self._model, name) for name in self._model_class.model_fields}
         return {
-            "kind": self.kind,
             "observation_space": space_to_state(self.observation_space),
             "action_space": space_to_state(self.action_space),
             "model": {**shape, "network": network},
@@ -173,7 +172,6 @@ class ControlPolicy(Generic[Network]):
         }
 
     def load_state_dict(self, state: State) -> None:
-        check_kind(state, self.kind)
         observation_space = space_from_state(state["observation_space"])
         if layout(observation_space) == layout(self.observation_space):
             observation_space = self.observation_space
@@ -276,11 +274,6 @@ class SquashedPolicy(ControlPolicy[SquashedActor]):
 
 class AgentPolicy(ControlPolicy[NoisyActor]):
     kind, _network_class, _model_class = "noisy_actor", NoisyActor, ReluModelConfig
-
-
-def check_kind(state: State, kind: str) -> None:
-    if state.get("kind", ActorCriticPolicy.kind) != kind:
-        raise InputError("The saved policy does not fit: it comes from another kind of algorithm.")
 
 
 def checked_actions(rows: ndarray) -> ndarray:

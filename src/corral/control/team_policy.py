@@ -10,7 +10,7 @@ from numpy import ndarray
 from torch import nn
 
 from corral.control.envs.agents import Agent, TeamLayout
-from corral.control.policy import AgentPolicy, check_kind
+from corral.control.policy import AgentPolicy
 from corral.core.errors import InputError, suggest
 from corral.core.protocols import State
 
@@ -89,13 +89,11 @@ class TeamPolicy:
 
     def state_dict(self) -> State:
         return {
-            "kind": self.kind,
             "agents": {name: self._distinct.index(policy) for name, policy in self.agents.items()},
             "policies": [policy.state_dict() for policy in self._distinct],
         }
 
     def load_state_dict(self, state: State) -> None:
-        check_kind(state, self.kind)
         own = {name: self._distinct.index(policy) for name, policy in self.agents.items()}
         if list(state["agents"].items()) != list(own.items()):
             raise InputError(

@@ -40,7 +40,7 @@ _ENCODINGS: dict[str, dict[str, Any]] = {
 def film(policy: Player, make_envs: Maker, config: ControlConfig, seed: int, path: Path) -> None:
     if path.suffix.lower() not in _ENCODINGS:
         raise InputError(f"A video's name must end in .mp4 or .gif (got {path}).")
-    require_extra("video", module="imageio_ffmpeg", needed_by="A video")
+    require_extra("video", "A video")
     with files.drafting(path) as draft, _off_screen(), closing(_encoder(draft)) as encoder:
         next(encoder)
         drawing = (

@@ -85,13 +85,13 @@ class WorkersConfig(Section):
 
     def check(self) -> None:
         if self.backend == "ray":
-            require_extra("ray", module="ray", needed_by="workers.backend=ray")
+            require_extra("ray", "workers.backend=ray")
 
 
 class RunConfig(Section):
     """The base of every algorithm's config."""
 
-    headline: ClassVar[str]
+    headline: ClassVar[str] = "episode_return"
     """The training metric that progress shows."""
     fixed_keys: ClassVar[tuple[str, ...]] = ("seed", "init_from")
     """Keys that only matter at the start, so that a change on resuming would be ignored."""
@@ -116,6 +116,12 @@ class RunConfig(Section):
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
     log: LogConfig = Field(default_factory=LogConfig)
+
+    def __init_subclass__(cls, **settings: Any) -> None:
+        for key in vars(cls).get("__annotations__", {}):
+            if callable(getattr(super(cls, cls), key, None)):
+                raise InputError(f"{cls.__name__} cannot have a key '{key}', which is a method of configs.")
+        super().__init_subclass__(**settings)
 
     def __init__(self, /, **values: Any) -> None:
         # Naming every group makes a missing one report the key that it needs, such as `env.id`.
@@ -213,7 +219,7 @@ class RunConfig(Section):
         """The same policy and task, without the cost of what only training needs."""
         return self.replace(init_from=None)
 
-    def task(self) -> str:
+    def task_digest(self) -> str:
         """A digest of what an evaluation's score depends on. Scores of different tasks are never compared."""
         return hashlib.sha256(ascii(_plain(self._task_settings())).encode()).hexdigest()[:12]
 

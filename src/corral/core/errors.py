@@ -14,6 +14,22 @@ _LIBRARY_FOLDERS = (
     "<frozen",
 )
 
+EXTRAS = {
+    "atari": ("ale_py",),
+    "export": ("onnx", "onnxruntime", "onnxscript"),
+    "llm": ("datasets", "math_verify", "peft", "transformers"),
+    "mujoco": ("imageio", "mujoco"),
+    "multiagent": ("mpe2", "pettingzoo"),
+    "ope": ("lz4", "polars"),
+    "ray": ("ray",),
+    "report": ("jinja2", "matplotlib"),
+    "robot": ("mani_skill",),
+    "tensorboard": ("tensorboard",),
+    "video": ("imageio_ffmpeg", "pygame"),
+    "wandb": ("wandb",),
+}
+"""The modules that each of pyproject.toml's extras brings."""
+
 
 class CorralError(Exception):
     """A run or a check failed. The command exits with status 1."""
@@ -57,6 +73,18 @@ def is_library_file(path: Path) -> bool:
     return str(path).startswith(_LIBRARY_FOLDERS)
 
 
-def require_extra(extra: str, *, module: str, needed_by: str) -> None:
-    if importlib.util.find_spec(module) is None:
+def check_format(found: object, latest: int, source: object) -> None:
+    """Every earlier format opens. A later one is refused, since it might be misread."""
+    if type(found) is not int or found < 1:
+        raise InputError(f"{source} is damaged: its format must be a whole number (got {found!r}).")
+    if found > latest:
+        raise InputError(f"{source} has format {found}, which needs a later Corral.")
+
+
+def has_extra(extra: str) -> bool:
+    return all(map(importlib.util.find_spec, EXTRAS[extra]))
+
+
+def require_extra(extra: str, needed_by: str) -> None:
+    if not has_extra(extra):
         raise InputError(f'{needed_by} needs the {extra} extra. Install it: pip install "corral[{extra}]"')

@@ -93,12 +93,11 @@ def recipe_layers(recipe: str, folder: Path, children: tuple[Path, ...] = ()) ->
 def anchored(value: Any, folder: Path) -> Any:
     """Point `file.py:name`, `file.ending` and `./folder` at what lies beside the recipe, if anything does."""
     if isinstance(value, dict):
-        # A virtual environment's `python` is a link, and following it would leave the environment.
-        return {key: item if key == "python" else anchored(item, folder) for key, item in value.items()}
+        return {key: anchored(item, folder) for key, item in value.items()}
     if isinstance(value, list):
         return [anchored(item, folder) for item in value]
     if isinstance(value, str) and (file := references.file_of(value)) and (folder / file).is_file():
         return references.anchor(value, folder)
     if isinstance(value, str) and _PATH.fullmatch(value) and os.path.exists(folder / value):  # noqa: PTH110
-        return str((folder / value).resolve())
+        return os.path.abspath(folder / value)  # noqa: PTH100 (a link stays one, as a venv's python must)
     return value

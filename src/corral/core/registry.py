@@ -30,14 +30,13 @@ POLICIES = {
 
 LOG_EVALUATOR = "corral.ope.during_training:LogEvaluator"
 
-_EXTRAS = {"maddpg": "multiagent", "grpo": "llm", "lm_ppo": "llm", "language": "llm", "ope": "ope"}
-_EXTRA_MODULES = {"llm": "peft", "multiagent": "pettingzoo", "ope": "polars"}
+EXTRA_OF = {"maddpg": "multiagent", "grpo": "llm", "lm_ppo": "llm", "language": "llm", "ope": "ope"}
+"""What an algorithm, a kind of policy or a package needs."""
 
 
 def require_extra_of(name: str) -> None:
-    """Check for the extra that an algorithm, a kind of policy or a package needs, if any."""
-    if extra := _EXTRAS.get(name):
-        require_extra(extra, module=_EXTRA_MODULES[extra], needed_by=name)
+    if name in EXTRA_OF:
+        require_extra(EXTRA_OF[name], name)
 
 
 def algorithm_names() -> list[str]:

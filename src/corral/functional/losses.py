@@ -17,6 +17,12 @@ def clipped_surrogate_loss(
     return -torch.where(unclipped <= clipped, unclipped, clipped)
 
 
+def is_clipped(log_ratios: Tensor, clip_low: float, clip_high: float) -> Tensor:
+    """Where r lies outside 1 - clip_low to 1 + clip_high."""
+    changes = log_ratios.expm1()
+    return (changes < -clip_low) | (changes > clip_high)
+
+
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> Tensor:
     """The squared error, with no credit for moving further than `clip` from the old value.
 

@@ -1,7 +1,12 @@
 """Returns and advantages."""
 
+from typing import Any, TypeVar
+
 import torch
+from numpy import ndarray
 from torch import Tensor
+
+Array = TypeVar("Array", ndarray, Tensor)
 
 
 def generalized_advantages(
@@ -55,3 +60,20 @@ def group_advantages(rewards: Tensor, *, leave_one_out: bool, normalize: bool) -
     if leave_one_out:
         advantages *= len(known) / (len(known) - 1)
     return advantages / (known.std() + 1e-4) if normalize else advantages
+
+
+def standardized(advantages: Array) -> Array:
+    """(A - mean(A)) / (std(A) + 1e-8). A lone advantage stays, since it would become 0."""
+    if len(advantages) < 2:
+        return advantages
+    return (advantages - advantages.mean()) / (_variance(advantages) ** 0.5 + 1e-8)
+
+
+def explained_variance(values: Array, returns: Array) -> float | None:
+    """1 - var(R - V) / var(R), or None if the returns are all alike."""
+    spread = float(_variance(returns - returns[0]))  # Shifted, so that equal returns give exactly 0.
+    return 1 - float(_variance(returns - values)) / spread if spread > 0 else None
+
+
+def _variance(values: Any) -> Any:
+    return ((values - values.mean()) ** 2).mean()

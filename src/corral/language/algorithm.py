@@ -41,7 +41,7 @@ class LanguageAlgorithm(Algorithm):
 
     def __init__(self, config: LanguageConfig) -> None:
         super().__init__(config)
-        self.device = choose_device(config.device)
+        self._device = choose_device(config.device)
         # What can be wrong with the data and the rewards shows before the model takes its time to load.
         prompts = PromptSet(config.data, config.seed)
         rewards = list(
@@ -49,13 +49,13 @@ class LanguageAlgorithm(Algorithm):
         )
         tokenizer = loading.load_tokenizer(config.model.name)
         self._fit_prompts(prompts, tokenizer)
-        self.model = build_model(config.model, self.device)
-        if not self.model.shares_prompts:
+        self._model = build_model(config.model, self._device)
+        if not self._model.shares_prompts:
             log.info(
-                f"{type(self.model.inner).__name__} cannot share a prompt between rows, so it runs slower"
+                f"{type(self._model.inner).__name__} cannot share a prompt between rows, so it runs slower"
             )
         self.policy = LanguagePolicy(
-            self.model,
+            self._model,
             tokenizer,
             config.model,
             prompt_format(config.data),
@@ -63,17 +63,23 @@ class LanguageAlgorithm(Algorithm):
             temperature=config.temperature,
             generation_tokens=config.generation_tokens,
         )
-        self.sampler = Sampler(config, self.policy, prompts, rewards)
-        self.position = 0
+        self._sampler = Sampler(config, self.policy, prompts, rewards)
+        self._position = 0
         """Prompts taken so far."""
-        self.optimizer = torch.optim.AdamW(
-            trainable(self.model.module), weight_decay=config.weight_decay, fused=True
+        self._optimizer = torch.optim.AdamW(
+            trainable(self._model.module), weight_decay=config.weight_decay, fused=True
         )
         self._reference = self._load_reference()
+        is_whole = (config.minibatch_prompts or config.prompts_per_step) >= config.prompts_per_step
+        if config.epochs == 1 and is_whole and (keys := config.keys_for_later_updates()):
+            log.warning(
+                "With one update a batch, every probability ratio is 1, so nothing comes of "
+                f"{', '.join(keys)}. Set minibatch_prompts or epochs."
+            )
         self._follow_schedules()
 
     def _reward(self, columns: list[str], label: str, entry: RewardConfig) -> Reward:
-        model = RewardModel(entry.model, self.device, **entry.kwargs) if entry.model else None
+        model = RewardModel(entry.model, self._device, **entry.kwargs) if entry.model else None
         return Reward(label, entry, columns, model)
 
     def _fit_prompts(self, prompts: PromptSet, tokenizer: Any) -> None:
@@ -89,23 +95,23 @@ class LanguageAlgorithm(Algorithm):
 
     @abstractmethod
     def loss(self, batch: Batch, prediction: Prediction) -> Mapping[str, Tensor] | Tensor:
-        """Named terms, each [rows, tokens], which are averaged by `batch.weights`, summed and logged."""
+        """Named terms, each [rows, tokens], averaged by `batch.token_weights`, summed and logged."""
 
     @abstractmethod
-    def learn(self, groups: list[Group]) -> Metrics:
-        """Turn judged completions into rows with advantages, and `update` on them."""
+    def _learn(self, groups: list[Group]) -> Metrics:
+        """Turn judged completions into rows with advantages, and `_update` on them."""
 
     @abstractmethod
-    def is_clipped(self, batch: Batch, prediction: Prediction) -> Tensor:
+    def _is_clipped(self, batch: Batch, prediction: Prediction) -> Tensor:
         """Where a probability ratio lies outside its bounds, for the metrics."""
 
-    def collect(self) -> tuple[list[Group], list[Group]]:
+    def _collect(self) -> tuple[list[Group], list[Group]]:
         """All the groups that this step sampled, and those of them to learn from."""
-        groups = self.sampler.training_groups(self.position, self.steps)
+        groups = self._sampler.training_groups(self._position, self.steps)
         return groups, groups
 
-    def predict(self, rows: Sequence[Row]) -> Prediction:
-        log_probs = padded(self.model.read(rows, self.config.temperature).log_probs, rows)
+    def _predict(self, rows: Sequence[Row]) -> Prediction:
+        log_probs = padded(self._model.read(rows, self.config.temperature).log_probs, rows)
         return Prediction(log_probs, torch.zeros_like(log_probs))
 
     def step(self) -> Metrics:
@@ -114,44 +120,49 @@ class LanguageAlgorithm(Algorithm):
         with limit_threads(self.config.threads):
             started = time.perf_counter()
             with self.collecting():
-                sampled, kept = self.collect()
+                sampled, kept = self._collect()
             collected = time.perf_counter()
-            learning = self.learn(kept)
-        self.position += len(sampled)
+            learning = self._learn(kept)
+        self._position += len(sampled)
         self.steps += 1
         return {
             "steps": self.steps,
             "updates": self.updates,
-            **self.sampler.metrics(sampled),
+            **self._sampler.metrics(sampled),
             **learning,
-            "epoch": self.position / len(self.sampler.prompts.training),
-            "lr": self.lr,
-            "kl_coef": self.kl_coef,
-            "max_new_tokens": self.max_new_tokens,
+            "data_passes": self._position / len(self._sampler.prompts.training),
+            **self._scheduled(),
             "rollout_seconds": collected - started,
             "update_seconds": time.perf_counter() - collected,
         }
 
     def _follow_schedules(self) -> None:
         config = self.config
-        self.lr = self.optimizer.param_groups[0]["lr"] = config.scheduled(config.lr, self.steps)
+        self.lr = self._optimizer.param_groups[0]["lr"] = config.scheduled(config.lr, self.steps)
         self.kl_coef = config.scheduled(config.kl_coef, self.steps)
         self.max_new_tokens = staged(config.max_new_tokens, self.steps)
 
-    def minibatches(self, groups: Sequence[list[Row]]) -> list[list[Row]]:
+    def _scheduled(self) -> Metrics:
+        sizes = {
+            "max_new_tokens": self.max_new_tokens,
+            "group_size": staged(self.config.group_size, self.steps - 1),
+        }
+        return {"lr": self.lr, "kl_coef": self.kl_coef, **sizes}
+
+    def _minibatches(self, groups: Sequence[list[Row]]) -> list[list[Row]]:
         """The rows of each update of every epoch. A group is never split between updates."""
         limit = self.config.minibatch_prompts or self.config.prompts_per_step
         parts = shuffled_minibatches(self.rng, len(groups), limit, self.config.epochs)
         return [[row for index in sorted(part) for row in groups[index]] for part in parts]
 
-    def update(self, minibatches: Iterator[list[Row]], target_kl: float | None = None) -> Metrics:
-        metrics = take_updates(self, minibatches, self.gradient, self._apply_gradient, target_kl)
-        self.optimizer.zero_grad()  # Generation can use the memory.
+    def _update(self, minibatches: Iterator[list[Row]], target_kl: float | None = None) -> Metrics:
+        metrics = take_updates(self, minibatches, self._gradient, self._apply_gradient, target_kl)
+        self._optimizer.zero_grad()  # Generation can use the memory.
         return metrics
 
-    def gradient(self, rows: Sequence[Row]) -> dict[str, float]:
+    def _gradient(self, rows: Sequence[Row]) -> dict[str, float]:
         """Leave the gradient of the rows' weighted loss in the parameters. No split can change a sum."""
-        self.optimizer.zero_grad()
+        self._optimizer.zero_grad()
         sums: dict[str, float] = defaultdict(float, loss=0.0, kl=0.0, clip_fraction=0.0)
         total_tokens = sum(len(row.tokens) for row in rows)
         for own in ranks.gather(lambda: self._backward(ranks.own_share(rows), total_tokens)):
@@ -166,14 +177,16 @@ class LanguageAlgorithm(Algorithm):
 
     def _backward(self, rows: Sequence[Row], total_tokens: int) -> dict[str, float]:
         sums: dict[str, float] = defaultdict(float)
-        for micro_batch in self.model.micro_batches(rows, self.config.micro_batch_tokens):
-            prediction = self.predict(micro_batch)
+        for micro_batch in self._model.micro_batches(rows, self.config.micro_batch_tokens):
+            prediction = self._predict(micro_batch)
             batch = Batch.of(micro_batch, prediction)
             loss, metrics = total_loss(self.loss(batch, prediction), batch.average)
             loss.backward()
             log_ratios = prediction.log_probs.detach() - batch.log_probs
             metrics["kl"] = approximate_kl(log_ratios).sum() / total_tokens
-            metrics["clip_fraction"] = (self.is_clipped(batch, prediction) & batch.mask).sum() / total_tokens
+            metrics["clip_fraction"] = (
+                self._is_clipped(batch, prediction) & batch.token_mask
+            ).sum() / total_tokens
             for name, value in metrics.items():
                 sums[name] += value.item()
         return dict(sums)
@@ -184,21 +197,21 @@ class LanguageAlgorithm(Algorithm):
         if norm.isfinite():
             if self.config.max_grad_norm and norm > self.config.max_grad_norm:
                 torch.nn.utils.clip_grads_with_norm_(parameters, self.config.max_grad_norm, norm)
-            self.optimizer.step()
+            self._optimizer.step()
         return norm.item()
 
     def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
 
-    def record_predictions(self, rows: Sequence[Row]) -> None:
+    def _record_predictions(self, rows: Sequence[Row]) -> None:
         """Keep each row's log-probabilities and values, before any update moves them."""
-        for row, (log_probs, values) in zip(rows, self._each_row(rows, self.predict), strict=True):
+        for row, (log_probs, values) in zip(rows, self._each_row(rows, self._predict), strict=True):
             row.log_probs, row.values = log_probs, values
 
-    def record_reference(self, rows: Sequence[Row]) -> None:
+    def _record_reference(self, rows: Sequence[Row]) -> None:
         def predict(micro_batch: Sequence[Row]) -> tuple[Tensor]:
-            with nullcontext() if self._reference else self.model.module.disable_adapter():
-                reading = (self._reference or self.model).read(micro_batch, self.config.temperature)
+            with nullcontext() if self._reference else self._model.module.disable_adapter():
+                reading = (self._reference or self._model).read(micro_batch, self.config.temperature)
             return (padded(reading.log_probs, micro_batch),)
 
         for row, (log_probs,) in zip(rows, self._each_row(rows, predict), strict=True):
@@ -209,7 +222,7 @@ class LanguageAlgorithm(Algorithm):
         def work(own: Sequence[Row]) -> list[list[Tensor]]:
             return [
                 [values[: len(row.tokens)].to("cpu", copy=True) for values in predicted]
-                for micro_batch in self.model.micro_batches(own, self.config.micro_batch_tokens)
+                for micro_batch in self._model.micro_batches(own, self.config.micro_batch_tokens)
                 for row, *predicted in zip(micro_batch, *predict(micro_batch), strict=True)
             ]
 
@@ -220,30 +233,30 @@ class LanguageAlgorithm(Algorithm):
         config = self.config
         if config.model.lora.rank or not (isinstance(config.kl_coef, Schedule) or config.kl_coef):
             return None
-        return LanguageModel(loading.load_model(config.model.name).to(self.device), bf16=config.model.bf16)
+        return LanguageModel(loading.load_model(config.model.name).to(self._device), bf16=config.model.bf16)
 
     def evaluate(self, episodes: int, seed: int) -> Outcomes:
-        prompts = self.sampler.prompts
+        prompts = self._sampler.prompts
         if seed == self.selection_seed:
             chosen = prompts.for_selection(episodes)
         else:
             chosen = prompts.for_scoring(episodes, self.config.eval.episodes, seed)
         with limit_threads(self.config.threads):
-            return self.sampler.evaluate(chosen, seed, self.steps, self.position)
+            return self._sampler.evaluate(chosen, seed, self.steps, self._position)
 
     def state_dict(self) -> State:
         return {
             **super().state_dict(),
-            "position": self.position,
-            "optimizer": self.optimizer.state_dict()["state"],
+            "position": self._position,
+            "optimizer": self._optimizer.state_dict()["state"],
         }
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        self.position = state["position"]
+        self._position = state["position"]
         # Only the moments are restored. The settings are the config's, which a resume may have changed.
-        self.optimizer.load_state_dict(
-            {**self.optimizer.state_dict(), "state": copy.deepcopy(state["optimizer"])}
+        self._optimizer.load_state_dict(
+            {**self._optimizer.state_dict(), "state": copy.deepcopy(state["optimizer"])}
         )
 
 

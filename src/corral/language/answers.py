@@ -104,7 +104,7 @@ class _Grader:
             return verdict == "true\n"
 
     def _start(self) -> "subprocess.Popen[str]":
-        require_extra("llm", module="math_verify", needed_by="math_answer")
+        require_extra("llm", "math_answer")
         # -P keeps this folder off its path. A process group of its own keeps Ctrl-C from failing an answer.
         command = [sys.executable, "-P", str(Path(__file__).with_name("grader.py"))]
         pipe = subprocess.PIPE

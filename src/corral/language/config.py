@@ -84,7 +84,7 @@ class DataConfig(Section):
     max_prompt_tokens: Count | None = None
     """Leave out, and count, longer prompts; null for what the model's context leaves room for."""
     holdout: NonNegative = 0.1
-    """Prompts kept out of training for evaluation, unless data.eval_path is set: a fraction, or a count."""
+    """Prompts to hold out, unless data.eval_path or eval_split gives them: a fraction, or a count."""
     eval_path: Source | None = None
     """Held-out prompts from a source of their own."""
     eval_split: str | None = None
@@ -222,6 +222,11 @@ class LanguageConfig(RunConfig):
         labels = [reward.label() for reward in self.rewards]
         repeats = [labels[:index].count(label) for index, label in enumerate(labels)]
         return [f"{label}_{n + 1}" if n else label for label, n in zip(labels, repeats, strict=True)]
+
+    def keys_for_later_updates(self) -> list[str]:
+        """Those that are set, and matter only once the policy is no longer the one that sampled."""
+        keys = ("ratio", "clip", "clip_high", "value_clip", "target_kl")
+        return self.changed_keys(*(key for key in keys if key in type(self).model_fields))
 
     def longest_completion(self) -> int:
         return max(value for _, value in stages(self.max_new_tokens))

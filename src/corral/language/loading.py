@@ -66,7 +66,7 @@ def add_lora(model: Any, lora: LoraConfig) -> Any:
     try:
         return peft.get_peft_model(model, settings).eval()
     except ValueError as error:
-        raise InputError(f"model.lora: {error}") from error
+        raise InputError(f"model.lora: {error} Name the layers to adapt in model.lora.modules.") from error
 
 
 @contextmanager

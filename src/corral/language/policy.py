@@ -152,7 +152,11 @@ def build_model(config: LanguageModelConfig, device: torch.device) -> LanguageMo
 
 
 def context_length(config: Any) -> int:
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # Past this, a long row changes the positions of its whole batch.
+        return rope["original_max_position_embeddings"]
+    return getattr(text, "max_position_embeddings", None) or 2**31
 
 
 def trained_weights(module: nn.Module) -> dict[str, Tensor]:

@@ -80,7 +80,9 @@ def encode(tokenizer: Any, content: Content) -> Tokens:
         raise InputError("the prompt holds half of a character, such as a cut emoji. Remove it.")
     if isinstance(content, str):
         has_start = bool(tokenizer.bos_token) and content.startswith(tokenizer.bos_token)
-        return tokenizer.encode(content, add_special_tokens=not has_start, verbose=False)
+        tokens = tokenizer.encode(content, add_special_tokens=not has_start, verbose=False)
+        has_added_end = len(tokens) > 1 and tokens[-1] == tokenizer.eos_token_id
+        return tokens[:-1] if has_added_end and not content.endswith(tokenizer.eos_token) else tokens
     if not tokenizer.chat_template:
         raise InputError(
             "the model has no chat template. Use text prompts without a system prompt, or a chat model."

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,29 +35,34 @@ class Prediction(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """A micro-batch: [rows, tokens], padded on the right with zeros. What an algorithm lacks is zero too."""
+    """A micro-batch: [rows, tokens], padded on the right with zeros."""
 
-    mask: Tensor
-    weights: Tensor
+    token_mask: Tensor
+    token_weights: Tensor
     log_probs: Tensor
-    reference_log_probs: Tensor
     advantages: Tensor
-    values: Tensor
-    returns: Tensor
+    reference_log_probs: Any
+    """This and the rest are None where the algorithm has none."""
+    values: Any
+    returns: Any
 
     def average(self, term: Tensor) -> Tensor:
         """This micro-batch's share of the minibatch's average."""
-        return (term * self.weights).sum()
+        return (term * self.token_weights).sum()
 
     @classmethod
     def of(cls, rows: Sequence[Row], prediction: Prediction) -> "Batch":
         mask = token_mask(rows).to(prediction.log_probs.device)
         is_current = torch.tensor([[row.log_probs is None] for row in rows], device=mask.device)
+        others: list[Any] = [
+            None if getattr(rows[0], name) is None else column(rows, name).to(mask.device)
+            for name in cls._fields[3:]
+        ]
         return cls(
             mask,
             mask * torch.tensor([[row.weight] for row in rows], device=mask.device),
             torch.where(is_current, prediction.log_probs.detach(), column(rows, "log_probs").to(mask.device)),
-            *(column(rows, name).to(mask.device) for name in cls._fields[3:]),
+            *others,
         )
 
 

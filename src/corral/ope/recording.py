@@ -50,7 +50,7 @@ def record(
         )
     config = RunFolder.open(run).read_config({"device": "auto", **overrides})
     if not isinstance(config, ControlConfig):
-        raise InputError("record plays a PPO, A3C, DQN or SAC run, not a language model.")
+        raise InputError(f"record plays a PPO, A3C, DQN or SAC run, and this is {config.algorithm}.")
     with restored(config, run, checkpoint) as (algorithm, _):
         policy = one_agents(algorithm.policy)
         refuse_unfit_mode(policy, sampling)

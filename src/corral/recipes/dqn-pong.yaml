@@ -15,8 +15,8 @@ eval:
 checkpoint:
   every_seconds: 300
 lr: 1e-4
-batch_size: 32
+minibatch_size: 32
 warmup_steps: 10_000
-target_every: 250
+target_every_updates: 250
 epsilon: {start: 1, end: 0.01, steps: 100_000}
 clip_rewards: true

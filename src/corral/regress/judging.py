@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean, median, variance
 
 from scipy.special import stdtrit
+from scipy.stats import PermutationMethod, mannwhitneyu
 
 from corral.core.log import figure
 from corral.regress.results import WORST_FIRST, CaseResult, Check, Result, Trial, Verdict
@@ -23,7 +24,7 @@ def judge(case: Case, result: CaseResult, baseline: Result | None) -> None:
     if case.variants:
         first, second = case.variants
         before = [trial for trial in result.trials if trial.variant == first]
-        result.notes.append(f"{second} is judged against {first}.")
+        result.notes.append(f"{second} is judged against {first}{', and not the baseline' * bool(baseline)}.")
     elif baseline:
         earlier = next((own for own in baseline.cases if own.name == case.name and not own.error), None)
         before = earlier.latest() if earlier else []
@@ -32,7 +33,7 @@ def judge(case: Case, result: CaseResult, baseline: Result | None) -> None:
         ):
             result.notes.append(f"The baseline's case differs in: {', '.join(keys)}.")
     result.checks = [
-        *([learning(trials, case.bar.reward, before, case.tolerance.score)] if case.episodes else []),
+        *([learning(trials, case.bar.reward, before, case.tolerance.reward)] if case.episodes else []),
         speed(trials, before, case.tolerance.speed),
         memory(trials, before, case.tolerance.memory),
     ]
@@ -45,20 +46,28 @@ def learning(
     scores = _by_seed(trials)
     middle = median(scores)
     seeds = f"median {figure(middle)} of {' / '.join(map(figure, scores))}"
-    verdict: Verdict = "unchecked" if before is None else "inconclusive"
-    reference, detail = None, seeds
+    verdicts: list[Verdict] = []
+    reference, detail = bar, seeds
     if bar is not None:
-        verdict, reference, detail = "fine" if middle >= bar else "regressed", bar, f"{seeds}, needs {bar:g}"
-    elif before is not None and not (earlier := _by_seed(before)):
-        detail = f"{seeds}, and the baseline has none"
+        verdicts, detail = ["fine" if middle >= bar else "regressed"], f"{detail}, needs {bar:g}"
+    if before is not None and not (earlier := _by_seed(before)):
+        verdicts, detail = verdicts or ["inconclusive"], f"{detail}, and the baseline has none"
     elif before is not None:
         reference = median(earlier)
-        if middle >= min(reference - tolerance * abs(reference), *earlier):
-            verdict = "fine"
-        elif max(scores) < min(earlier) and min(len(scores), len(earlier)) >= 3:
-            verdict = "regressed"
-        detail = f"{seeds}, was {figure(reference)}"
-    return Check(name="learning", verdict=verdict, value=middle, reference=reference, detail=detail)
+        is_near = middle >= reference - tolerance * abs(reference)
+        verdicts.append(
+            "fine" if is_near else "regressed" if _ranks_lower(scores, earlier) else "inconclusive"
+        )
+        detail = f"{detail}, was {figure(reference)}"
+    return Check(name="learning", verdict=worst(verdicts), value=middle, reference=reference, detail=detail)
+
+
+def _ranks_lower(scores: Sequence[float], earlier: Sequence[float]) -> bool:
+    """A one-sided rank test at 5%. With three seeds a side, each must be below each."""
+    if min(len(scores), len(earlier)) < 2:
+        return False
+    test = mannwhitneyu(scores, earlier, alternative="less", method=PermutationMethod(random_state=0))
+    return bool(test.pvalue <= 0.05 + 1e-9)
 
 
 def speed(trials: Sequence[Trial], before: Sequence[Trial] | None, tolerance: float) -> Check:

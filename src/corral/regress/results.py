@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from pydantic import BaseModel, ValidationError
 
-from corral.core.errors import InputError
+from corral.core.errors import InputError, check_format
 
 RESULT_FORMAT = 1
 MAX_BYTES = 200_000_000
@@ -57,6 +57,13 @@ class CaseResult(BaseModel):
     notes: list[str] = []
     verdict: Verdict = "unchecked"
 
+    def rows(self) -> list[list[str]]:
+        """For a table: a check, its verdict and its figures."""
+        shown = [own for own in self.checks if own.value is not None or own.verdict != "unchecked"]
+        return [[own.name, own.verdict, own.detail] for own in shown] or [
+            ["runs", "failed" if self.error else "fine", ""]
+        ]
+
     def latest(self) -> list[Trial]:
         """The trials that are judged: those of the second variant, if there are two."""
         variants = list(self.definition.get("variants") or [None])
@@ -69,7 +76,8 @@ class Result(BaseModel):
     suite: str
     time: str
     machine: str
-    code: str
+    identity: str
+    """A digest of the suite and the code, which must not change under an interrupted suite."""
     smoke: bool
     cases: list[CaseResult] = []
     verdict: Verdict = "unchecked"
@@ -90,7 +98,7 @@ class Result(BaseModel):
                 suite, "testcase", classname=self.suite, name=case.name, time=seconds
             )
             text = case.error or "\n".join(f"{own.name}: {own.verdict}. {own.detail}" for own in case.checks)
-            message = {"message": case.verdict} if case.name in tags else {}
+            message = {"message": str(case.verdict)} if case.name in tags else {}
             ElementTree.SubElement(test, tags.get(case.name, "system-out"), message).text = text
         ElementTree.indent(suite)
         xml = ElementTree.tostring(suite, "unicode", xml_declaration=True)
@@ -112,8 +120,7 @@ def read(path: Path) -> Result:
     values = read_json(path)
     if not isinstance(values, dict) or values.get("kind") != "regress":
         raise InputError(f"{path} is not a file that `corral regress --out` wrote.")
-    if values.get("format") != RESULT_FORMAT:
-        raise InputError(f"{path} has format {values.get('format')}, which needs a later Corral.")
+    check_format(values.get("format"), RESULT_FORMAT, path)
     try:
         return Result.model_validate(values)
     except ValidationError as error:

@@ -38,7 +38,7 @@ def run_suite(
         suite=Path(name).stem,
         time=datetime.now(UTC).isoformat(timespec="seconds"),
         machine=f"{platform.machine()}, {os.cpu_count()} cores",
-        code=_identity([definitions, [_recipe_of(case) for case in cases], smoke, measure]),
+        identity=_identity([definitions, [_recipe_of(case) for case in cases], smoke, measure]),
         smoke=smoke,
         cases=[
             CaseResult(name=case.name, definition=own) for case, own in zip(cases, definitions, strict=True)
@@ -56,7 +56,8 @@ def run_suite(
             try:
                 own.trials += _trials(case, job, smoke, is_measured)
             except CorralError as error:
-                own.error, own.verdict = str(error), "failed"
+                which = f"{job[0]}, " * bool(job[0]) + f"seed {' or '.join(map(str, job[1]))}"
+                own.error, own.verdict = f"With {which}: {error}", "failed"
                 break
             files.write_atomically(journal, result.model_dump_json())
     for case, own in zip(cases, result.cases, strict=True):
@@ -78,7 +79,7 @@ def _identity(settings: list[object]) -> str:
 
 def _continued(fresh: Result, journal: Path) -> Result:
     earlier = results.read(journal)
-    if earlier.code != fresh.code:
+    if earlier.identity != fresh.identity:
         log.info("The code or the suite has changed since the interrupted run, so this one starts over")
         return fresh
     log.info(f"Going on after {sum(len(case.trials) for case in earlier.cases)} trials, from {journal}")
@@ -110,7 +111,7 @@ def _trials(case: Case, job: Job, smoke: bool, is_measured: bool, may_repeat: bo
     }
     with TemporaryDirectory(prefix="corral-") as folder:
         Path(folder, "order.json").write_text(json.dumps(order))
-        _execute(variant.python or sys.executable, Path(folder), case.time_limit * len(seeds))
+        _execute(variant.python or sys.executable, Path(folder), case.timeout_seconds * len(seeds))
         outcome = json.loads(Path(folder, "result.json").read_text())
     if outcome["compiled"] and is_measured and may_repeat:
         log.info(f"{case.name}: that trial compiled kernels, which takes memory, so it runs again")
@@ -120,14 +121,23 @@ def _trials(case: Case, job: Job, smoke: bool, is_measured: bool, may_repeat: bo
 
 def _execute(python: str, folder: Path, seconds: float) -> None:
     command = [python, "-P", str(Path(__file__).with_name("trial.py")), str(folder)]
+    # Another environment must import its own Corral.
+    variables = {
+        name: own for name, own in os.environ.items() if name != "PYTHONPATH" or python == sys.executable
+    }
     with (folder / "output").open("wb") as output:
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+            command,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
         )
         try:
             status = process.wait(seconds)
         except subprocess.TimeoutExpired:
-            raise CorralError(f"It ran past its time_limit, after {seconds:g} seconds.") from None
+            raise CorralError(f"it ran past its timeout_seconds, after {seconds:g} seconds.") from None
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -135,4 +145,4 @@ def _execute(python: str, folder: Path, seconds: float) -> None:
     if status or not (folder / "result.json").exists():
         ending = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
         lines = (folder / "output").read_bytes()[-8000:].decode(errors="replace").splitlines()
-        raise CorralError("\n".join([f"Its process {ending}:", *lines[-_LINES_OF_A_CRASH:]]))
+        raise CorralError("\n".join([f"its process {ending}:", *lines[-_LINES_OF_A_CRASH:]]))

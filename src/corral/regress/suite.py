@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from corral.core import recipes, registry
-from corral.core.errors import InputError, suggest
+from corral.core.errors import InputError, check_format, suggest
 from corral.core.fields import Arguments, Code, Count, at_least, between
 from corral.core.section import Section
 
@@ -31,7 +31,7 @@ class Bar(Section):
 
 
 class Tolerance(Section):
-    score: Share = 0.1
+    reward: Share = 0.1
     speed: Share = 0.15
     memory: Share = 0.1
 
@@ -51,10 +51,15 @@ class Case(Section):
     seeds: Seeds = (0, 1, 2)
     repeats: Annotated[int, between(1, 100)] = 1
     episodes: Annotated[int, at_least(0)] = 100
-    time_limit: Annotated[float, between(1, 1e6)] = 3600.0
+    timeout_seconds: Annotated[float, between(1, 1e6)] = 3600.0
     bar: Bar = Field(default_factory=Bar, alias="pass")
     tolerance: Tolerance = Field(default_factory=Tolerance)
     variants: dict[str, Variant] = Field(default_factory=dict)
+
+    @field_validator("bar", mode="before")
+    @classmethod
+    def _read_bare_bar(cls, bar: Any) -> Any:
+        return bar if isinstance(bar, dict | Bar) else {"reward": bar}
 
     @field_validator("variants", mode="before")
     @classmethod
@@ -69,16 +74,25 @@ class Case(Section):
             raise ValueError("seeds names a seed twice. To run each again, set repeats.")
         if self.bar.reward is not None and not self.episodes:
             raise ValueError("pass.reward is judged on held-out episodes, so episodes must be at least 1.")
-        if any("seed" in own.overrides for own in (self, *self.variants.values())):
+        if any("seed" in own for own in (self.overrides, *(own.overrides for own in self.variants.values()))):
             raise ValueError("overrides cannot set seed. Give seeds: [0, 1, 2] instead.")
         return self
+
+    @classmethod
+    def of(cls, entry: dict[str, Any]) -> Self:
+        # A variant's name may hold a dot, as in py3.12.
+        dotted = {key: value for key, value in entry.items() if key != "variants"}
+        try:
+            return cls.model_validate({"variants": entry.get("variants") or {}, **cls.layered(dotted)})
+        except ValidationError as error:
+            raise cls.explain(error) from None
 
     @classmethod
     def explain(cls, error: ValidationError) -> InputError:
         for details in error.errors():
             if details["type"] == "extra_forbidden":
                 *group, key = map(str, details["loc"])
-                owners = {"pass": Bar, "tolerance": Tolerance, "variants": Variant}
+                owners: dict[str, type[Section]] = {"pass": Bar, "tolerance": Tolerance, "variants": Variant}
                 fields = (owners[group[0]] if group else cls).model_fields
                 hint = suggest(key, [field.alias or name for name, field in fields.items()])
                 return InputError(f"Unknown key '{'.'.join([*group, key])}'.{hint}")
@@ -96,8 +110,7 @@ def load(name: str) -> list[Case]:
     if not file.is_file():
         raise InputError(f"There is no suite '{name}'. Give a YAML file, or one of: {', '.join(built_in)}.")
     values = recipes.anchored(recipes.read_layer(file), file.parent)
-    if values.pop("format", SUITE_FORMAT) != SUITE_FORMAT:
-        raise InputError(f"{file} must have format {SUITE_FORMAT}. A later format needs a later Corral.")
+    check_format(values.pop("format", SUITE_FORMAT), SUITE_FORMAT, file)
     entries = values.pop("cases", None)
     if values or not (isinstance(entries, list) and entries and all(isinstance(e, dict) for e in entries)):
         raise InputError(f"{file} must hold only `cases:`, a list in which each has a name and a recipe.")
@@ -121,10 +134,7 @@ def against(case: Case, python: str) -> Case:
 
 
 def _checked(entry: dict[str, Any], folder: Path) -> Case:
-    try:
-        case = Case(**Case.layered(entry))
-    except ValidationError as error:
-        raise Case.explain(error) from None
+    case = Case.of(entry)
     variants = {
         name: own.model_copy(update={"python": own.python and _program(own.python, folder)})
         for name, own in case.variants.items()

@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 
+from corral.core.errors import require_extra
+
 LETTERS = "abcd"
 
 
 def setup(folder: Path) -> dict[str, Any]:
     """The overrides of a run in which a one-layer Llama learns to say a prompt's last letter twice."""
+    require_extra("llm", "A language model's case")
     import transformers
     from tokenizers import Tokenizer, decoders, models
 

@@ -38,7 +38,7 @@ def calibrate() -> None:
         sorted({str(number): number for number in range(60)})
 
 
-class Compiles(event.Listener):
+class Compiles(event.Listener):  # type: ignore[misc]
     count = 0
 
     def on_start(self, _: Any) -> None:
@@ -79,12 +79,12 @@ class Meter(corral.Callback):
         seconds, steps = time.perf_counter() - self._since, row["steps"] - self.steps
         if os.getppid() != self._parent:
             sys.exit("The suite has gone.")
+        if self._is_measured:
+            self._count_workers()
         if self.curve:
             self.timed.append((steps, seconds, *self._calibrate(seconds * self._is_measured)))
         self.steps, self.seconds = row["steps"], self.seconds + seconds
         self.curve.append((self.steps, self.seconds, row.get("episode_return", row.get("reward"))))
-        if self._is_measured:
-            self._count_workers()
         self._largest_batch = max(self._largest_batch, steps)
         return self._budget is not None and self.steps + self._largest_batch > self._budget
 
@@ -97,11 +97,14 @@ class Meter(corral.Callback):
     def _calibrate(self, trained_seconds: float) -> tuple[int, float]:
         self._owed_seconds += CALIBRATION_SHARE * trained_seconds
         started, bursts, seconds = time.perf_counter(), 0, 0.0
+        own, everyone = time.thread_time(), time.process_time()
         while seconds < self._owed_seconds:
             calibrate()
             bursts, seconds = bursts + 1, time.perf_counter() - started
         self._owed_seconds -= seconds
-        return bursts, seconds
+        own, everyone = time.thread_time() - own, time.process_time() - everyone
+        # Waiting for the run's own threads or workers is the code's doing, and must not excuse the code.
+        return bursts, own if self.worker_bytes else max(own, seconds - (everyone - own))
 
     def _count_workers(self) -> None:
         if self.seconds >= self._next_census:
@@ -150,7 +153,10 @@ def _prepare(reference: str | None, folder: Path) -> dict[str, Any]:
     if reference is None:
         return {}
     source, _, name = reference.rpartition(":")
+    sys.path.append(str(Path(source).parent))  # A file may import its neighbours.
     found = runpy.run_path(source) if source.endswith(".py") else vars(import_module(source))
+    if name not in found:
+        raise corral.InputError(f"setup: {source} has no function '{name}'.")
     return found[name](folder) or {}
 
 

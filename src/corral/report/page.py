@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from corral.core.errors import InputError, describe
+from corral.core.errors import InputError, check_format, describe
 from corral.ope.results import RESULT_FORMAT as OPE_FORMAT
 from corral.regress import results
 from corral.report import curves, sections
@@ -21,6 +21,8 @@ def write(sources: Sequence[Path], out: Path) -> None:
         raise InputError(f"--out needs a name that ends in .html (got {out}).")
     if out.exists() and not (out.is_file() and _MARK in out.read_bytes()):
         raise InputError(f"{out} already exists, and is no earlier report. Give --out a new name.")
+    for source in (source for source in sources if not source.exists()):
+        raise InputError(f"There is no run or file {source}.")
     # The browser draws the text, so a glyph that Matplotlib's font lacks does no harm.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         runs = {run.resolve(): run for source in sources if not source.is_file() for run in _runs_in(source)}
@@ -47,8 +49,7 @@ def _of_result(file: Path) -> list[sections.Section]:
         raise InputError(
             f"{file} is no result. Give a run's folder, or the JSON of regress --out or ope --json."
         )
-    if values.get("format") != OPE_FORMAT:
-        raise InputError(f"{file} has format {values.get('format')}, which needs a later Corral.")
+    check_format(values.get("format"), OPE_FORMAT, file)
     try:
         return sections.of_ope(values)
     except (LookupError, TypeError, ValueError, AttributeError) as error:

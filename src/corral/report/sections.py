@@ -34,13 +34,13 @@ def of_runs(groups: Sequence[Group]) -> list[Section]:
     sections = [_summary(groups)]
     tasks: dict[str, dict[int, Group]] = {}  # Curves of different tasks share no axis.
     for index, group in enumerate(groups):
-        task = group.config.get("env.id") or group.config.get("data.path") or ""
-        tasks.setdefault(str(task).rpartition("/")[2], {})[index] = group
+        task = group.config.get("env.id") or group.config.get("data.path") or group.config.get("env")
+        tasks.setdefault(str(task or group.label), {})[index] = group
     for task, members in tasks.items():
         metrics = [*map(_headline, members.values()), *map(_scored, members.values())]
         plots = [_plot(members, x, y) for y in dict.fromkeys(metrics) for x in ("steps", "seconds")]
         note = "A line is the median over seeds, and its band runs from the lowest to the highest."
-        sections.append(_charted(f"Learning: {task}", members, plots, note))
+        sections.append(_charted(f"Learning: {task.rpartition('/')[2]}", members, plots, note))
     everyone = dict(enumerate(groups))
     limits = {
         i: limit for i, own in everyone.items() if isinstance(limit := own.config.get("target_kl"), float)
@@ -59,13 +59,10 @@ def of_runs(groups: Sequence[Group]) -> list[Section]:
 
 
 def of_regress(result: Result) -> list[Section]:
-    rows, changes = [["Case", "Check", "Verdict", "Figures"]], {}
+    rows = [["Case", "Check", "Verdict", "Figures"]]
+    changes: dict[str, dict[str, charts.Span]] = {}
     for case in result.cases:
-        cells = [[own.name, own.verdict, own.detail] for own in case.checks]
-        rows += [
-            [case.name, *own]
-            for own in cells or [["runs", "failed" if case.error else "yes", case.error or ""]]
-        ]
+        rows += [[case.name, name, verdict, case.error or detail] for name, verdict, detail in case.rows()]
         for check in case.checks:
             if check.change is not None:
                 low, high = (None if own is None else 100 * own for own in (check.low, check.high))
@@ -214,7 +211,7 @@ def _samples(group: Group) -> Section:
 
 
 def _headline(group: Group) -> str:
-    return "episode_return" if "env.id" in group.config else "reward"
+    return "reward" if group.finals("reward") else "episode_return"
 
 
 def _scored(group: Group) -> str:

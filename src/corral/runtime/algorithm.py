@@ -1,7 +1,7 @@
 """All that the pipeline knows of an algorithm."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -12,7 +12,7 @@ from corral.core.config import RunConfig
 from corral.core.errors import Diverged, InputError
 from corral.core.protocols import Metrics, Outcomes, Policy, State
 from corral.runtime import randomness, ranks
-from corral.runtime.policies import find_policy
+from corral.runtime.policies import find_policy, load_weights
 from corral.runtime.seeds import derive_seed
 
 
@@ -20,6 +20,9 @@ class Algorithm(ABC):
     config_class: ClassVar[type[RunConfig]]
     is_data_parallel: ClassVar[bool] = False
     """Whether its ranks share the work under torchrun, and all hold the same state."""
+
+    _built_in_loss: ClassVar[Callable[..., Any]]
+    """The one `loss` that an algorithm's shortcuts, such as its kernel, stand for."""
 
     policy: Policy
     """What is being trained. It changes with every `step`."""
@@ -45,16 +48,19 @@ class Algorithm(ABC):
         if config.init_from is None:
             return cls(config)
         try:
-            start = find_policy(Path(config.init_from)).read("policy")
+            start = find_policy(Path(config.init_from))
         except InputError as error:
             raise InputError(f"init_from: {error}") from error
         algorithm = cls(config)
         try:
-            algorithm.policy.load_state_dict(start)
+            load_weights(algorithm.policy, start)
         except BaseException:
             algorithm.close()
             raise
         return algorithm
+
+    def _has_built_in_loss(self) -> bool:
+        return getattr(getattr(self, "loss", None), "__func__", None) is type(self)._built_in_loss
 
     @abstractmethod
     def step(self) -> Metrics:

@@ -11,6 +11,7 @@ from corral.core import references, registry
 from corral.core.config import RunConfig
 from corral.core.errors import InputError, suggest
 from corral.core.log import log
+from corral.core.protocols import Policy
 from corral.runtime import files
 from corral.runtime.checkpoints import MANIFEST, Checkpoint
 from corral.runtime.run import PathLike, RunFolder
@@ -65,9 +66,15 @@ def restored(
 
     found = find_policy(Path(run).expanduser(), checkpoint)
     with preserved_globals(), closing(config.for_evaluation().build()) as algorithm:
-        algorithm.policy.load_state_dict(found.read("policy"))
+        load_weights(algorithm.policy, found)
         algorithm.steps = found.manifest.steps  # Schedules stand where they did.
         yield algorithm, found
+
+
+def load_weights(policy: Policy, found: Checkpoint) -> None:
+    if found.manifest.policy != policy.kind:
+        raise InputError("The saved policy does not fit: it comes from another kind of algorithm.")
+    policy.load_state_dict(found.read("policy"))
 
 
 def find_policy(run: Path, checkpoint: PathLike = "best") -> Checkpoint:

@@ -1,6 +1,7 @@
 """What a run was trained with."""
 
 import hashlib
+import os
 import platform
 import subprocess
 import sys
@@ -13,7 +14,18 @@ from typing import Any
 
 from corral.core import references
 
-_PACKAGES = ("corral", "torch", "numpy", "numba", "gymnasium", "mujoco")
+_PACKAGES: tuple[str, ...] = (
+    "corral",
+    "torch",
+    "numpy",
+    "numba",
+    "gymnasium",
+    "mujoco",
+    "ale-py",
+    "pettingzoo",
+)
+_PACKAGES += ("mani-skill", "transformers", "peft")
+_HASHED_BYTES = 2**26
 
 
 def describe_start(steps: int, settings: Any) -> dict[str, Any]:
@@ -37,7 +49,8 @@ def code_digest(settings: Any) -> str:
     """Of Corral's source, the working directory's repository as it stands, and the files in `settings`."""
     digest = hashlib.sha256(ascii([_versions(), _git("rev-parse", "HEAD"), _git("diff", "HEAD")]).encode())
     for file in [*sorted(Path(__file__).parents[1].rglob("*.py")), *_named_files(settings)]:
-        digest.update(file.read_bytes())
+        with suppress(OSError), file.open("rb") as stream:
+            digest.update(b"%d %b" % (file.stat().st_size, stream.read(_HASHED_BYTES)))
     return digest.hexdigest()[:12]
 
 
@@ -45,8 +58,9 @@ def _named_files(value: Any) -> Iterator[Path]:
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _named_files(item)
-    elif isinstance(value, str) and (file := references.file_of(value)) and file.is_file():
-        yield file
+    elif isinstance(value, str):  # A data file, file.py:name, or module:name in the working directory.
+        names = value, references.file_of(value), value.rpartition(":")[0].replace(".", "/") + ".py"
+        yield from (Path(name) for name in names if name and os.path.isfile(name))  # noqa: PTH113
 
 
 def _versions() -> dict[str, str]:

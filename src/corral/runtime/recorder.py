@@ -33,7 +33,7 @@ class Recorder:
         """Of the policy as it is now."""
 
     def open(self, endings: ExitStack) -> None:
-        best = self.folder.checkpoints.best(self._config.task())
+        best = self.folder.checkpoints.best(self._config.task_digest())
         self.best = best.manifest if best else None
         for callback in self._callbacks:
             callback.on_start(Run(self.folder.path), self._algorithm)
@@ -76,7 +76,7 @@ class Recorder:
             seconds=self._seconds,
             policy=algorithm.policy.kind,
             score=self._score,
-            task=self._config.task(),
+            task=self._config.task_digest(),
         )
         self.folder.metrics.sync()  # A checkpoint must never be ahead of the metrics.
         checkpoint = self._latest = self.folder.checkpoints.save(

@@ -59,7 +59,7 @@ def trackers(config: LogConfig) -> list[Callback]:
     wanted: list[Callback] = []
     for name, tracker in (("tensorboard", TensorBoard), ("wandb", WeightsAndBiases)):
         if getattr(config, name):
-            require_extra(name, module=name, needed_by=f"log.{name}")
+            require_extra(name, f"log.{name}")
             wanted.append(tracker())
     return wanted
 

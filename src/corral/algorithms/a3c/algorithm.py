@@ -14,7 +14,6 @@ from torch import Tensor
 from corral.algorithms.a3c import kernel
 from corral.algorithms.a3c.config import A3CConfig
 from corral.control.batches import Batch, Prediction
-from corral.control.engines import FusedEngine
 from corral.control.normalizers import Moments
 from corral.control.on_policy import OnPolicy, Snapshot
 from corral.control.sampler import Sightings
@@ -57,7 +56,7 @@ class A3C(OnPolicy):
             "entropy": -self.entropy_coef * prediction.entropies,
         }
 
-    _kernel_loss = loss
+    _built_in_loss = loss
 
     def step(self) -> Metrics:
         """Apply gradients as they arrive, until they add up to `report_steps`."""
@@ -91,7 +90,7 @@ class A3C(OnPolicy):
             **mean_metrics(seen),
             "grad_norm": fmean(norms) if norms else None,
             "staleness": fmean(stalenesses),
-            "max_staleness": max(stalenesses),
+            "largest_staleness": max(stalenesses),
             "staleness_counts": {str(value): n for value, n in sorted(Counter(stalenesses).items())},
             "dropped_gradients": len(seen) - len(norms),
             "worker_gradients": np.bincount(senders, minlength=config.workers.count).tolist(),
@@ -144,13 +143,12 @@ class A3C(OnPolicy):
         batch = self._to_batch(rollout, self.config.rollout_steps)
         rows = np.arange(len(batch.returns))
         metrics = self._gradient_function(batch, len(rows))(batch, rows)
-        return Fragment(len(rows), self.updates, metrics, sightings, self._engine.name)
+        return Fragment(len(rows), self.updates, metrics, sightings, self._choice.name)
 
     def _choose_device(self) -> torch.device:
         return torch.device("cpu") if self.config.workers.count else super()._choose_device()
 
     def _fused_gradient(self, batch: Batch[ndarray], rows: ndarray) -> dict[str, float]:
-        assert isinstance(self._engine, FusedEngine)
         settings = self.config.value_coef, self.entropy_coef
-        values = kernel.gradient(self._engine.network, tuple(batch), rows, *settings)
+        values = kernel.gradient(self._fused.network, tuple(batch), rows, *settings)
         return dict(zip(kernel.METRICS, values, strict=True))

@@ -14,9 +14,8 @@ from corral.algorithms.dqn import kernel
 from corral.algorithms.dqn.config import DQNConfig
 from corral.control.engines import control_device, layer_table
 from corral.control.envs import Envs
-from corral.control.fusable import Fusable
 from corral.control.networks import MLP
-from corral.control.off_policy import Gradient
+from corral.control.off_policy import Gradient, OffPolicy
 from corral.control.policy import QPolicy
 from corral.control.replay import Transitions
 from corral.control.trainee import Trainee
@@ -29,16 +28,16 @@ class Prediction(NamedTuple):
     targets: Tensor
 
 
-class DQN(Fusable):
+class DQN(OffPolicy):
     config_class = DQNConfig
     config: DQNConfig
     policy: QPolicy
 
     def loss(self, batch: Transitions[Tensor], prediction: Prediction) -> Mapping[str, Tensor] | Tensor:
         """Named terms, whose means are summed and logged. Override this to change what DQN optimises."""
-        return {"q": batch.weights * huber_loss(prediction.values, prediction.targets, reduction="none")}
+        return {"value": batch.weights * huber_loss(prediction.values, prediction.targets, reduction="none")}
 
-    _kernel_loss = loss
+    _built_in_loss = loss
 
     def _build(self, envs: Envs) -> None:
         config = self.config
@@ -50,7 +49,7 @@ class DQN(Fusable):
 
     def _explore(self, observations: ndarray, masks: ndarray, is_warm_up: bool) -> tuple[ndarray, Any]:
         reader = self.policy.reader
-        if self.engine == "fused":
+        if self._choice.is_fused:
             actions = kernel.best_actions(
                 self._arrays[0], *self._shape, reader.normalize(observations), masks
             )
@@ -83,7 +82,7 @@ class DQN(Fusable):
 
     def _apply(self) -> float:
         norm = self._q.step(self.lr)
-        if self._q.optimizer.count % self.config.target_every == 0:
+        if self._q.optimizer.count % self.config.target_every_updates == 0:
             self._q.move_target(self.config.tau)
         return norm
 

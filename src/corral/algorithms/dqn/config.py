@@ -27,13 +27,13 @@ class DQNConfig(OffPolicyConfig):
     """The learning rate: a number, or a schedule such as {start: 1e-3, end: 0}."""
     updates_per_step: Annotated[Positive, between(0, 1_000)] = 0.25
     """Updates for each step after the warm-up, on average."""
-    batch_size: Annotated[int, between(1, 2**20)] = 64
+    minibatch_size: Annotated[int, between(1, 2**20)] = 64
     """Transitions in an update."""
     double: bool = True
     """Let the learned network choose the next action, and the target network value it."""
     epsilon: Scheduled = _EPSILON
     """The chance of a random action: a number or a schedule."""
-    target_every: Count = 100
+    target_every_updates: Count = 100
     """Updates between moves of the target network."""
     tau: Annotated[Positive, between(0, 1)] = 1.0
     """The share of the way that the target network moves towards the learned one each time."""

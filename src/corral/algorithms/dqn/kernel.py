@@ -6,7 +6,7 @@ from numpy import float32, ndarray
 from corral.fused import mlp
 from corral.fused.jit import kernel
 
-METRICS = ("q_loss", "loss", "q")
+METRICS = ("value_loss", "loss", "q")
 
 
 @kernel

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from corral.algorithms.grpo.config import GRPOConfig, Settings
 from corral.core.protocols import Metrics
-from corral.functional.losses import approximate_kl, clipped_surrogate_loss
+from corral.functional.losses import approximate_kl, clipped_surrogate_loss, is_clipped
 from corral.functional.returns import group_advantages
 from corral.language.algorithm import LanguageAlgorithm
 from corral.language.data import Completion, Group
@@ -20,11 +20,11 @@ class GRPO(LanguageAlgorithm):
     config: GRPOConfig
 
     @property
-    def settings(self) -> Settings:
+    def _settings(self) -> Settings:
         return self.config.settings(self.max_new_tokens)
 
     def loss(self, batch: Batch, prediction: Prediction) -> Mapping[str, Tensor] | Tensor:
-        settings, log_ratios = self.settings, self._log_ratios(batch, prediction)
+        settings, log_ratios = self._settings, self._log_ratios(batch, prediction)
         terms = {
             "policy": clipped_surrogate_loss(log_ratios, batch.advantages, settings.clip, settings.clip_high)
         }
@@ -32,48 +32,46 @@ class GRPO(LanguageAlgorithm):
             terms["kl"] = self.kl_coef * approximate_kl(batch.reference_log_probs - prediction.log_probs)
         return terms
 
-    _own_loss = loss
-    """The one loss of which it is known that a row without advantage adds nothing."""
+    _built_in_loss = loss
 
-    def is_clipped(self, batch: Batch, prediction: Prediction) -> Tensor:
-        changes = self._log_ratios(batch, prediction).expm1()
-        return (changes < -self.settings.clip) | (changes > self.settings.clip_high)
+    def _is_clipped(self, batch: Batch, prediction: Prediction) -> Tensor:
+        return is_clipped(self._log_ratios(batch, prediction), self._settings.clip, self._settings.clip_high)
 
     def _log_ratios(self, batch: Batch, prediction: Prediction) -> Tensor:
         log_ratios = prediction.log_probs - batch.log_probs
-        if self.settings.ratio == "sequence":
-            return log_ratios.sum(1, keepdim=True) / batch.mask.sum(1, keepdim=True)
+        if self._settings.ratio == "sequence":
+            return log_ratios.sum(1, keepdim=True) / batch.token_mask.sum(1, keepdim=True)
         return log_ratios
 
-    def collect(self) -> tuple[list[Group], list[Group]]:
+    def _collect(self) -> tuple[list[Group], list[Group]]:
         """DAPO's dynamic sampling: go on until the batch is full of groups that have something to teach."""
-        rounds, wanted = self.settings.sampling_rounds, self.config.prompts_per_step
+        rounds, wanted = self._settings.sampling_rounds, self.config.prompts_per_step
         if rounds == 1:
-            return super().collect()
+            return super()._collect()
         sampled: list[Group] = []
         for _ in range(rounds):
-            sampled += self.sampler.training_groups(self.position + len(sampled), self.steps)
+            sampled += self._sampler.training_groups(self._position + len(sampled), self.steps)
             varied = [group for group in sampled if len({item.reward for item in group} - {None}) > 1]
             if len(varied) >= wanted:
                 break
         return sampled, varied[:wanted]
 
-    def learn(self, groups: list[Group]) -> Metrics:
+    def _learn(self, groups: list[Group]) -> Metrics:
         grouped = list(map(self._rows, groups))
         needed = [row for rows in grouped for row in rows if self._has_gradient(row)]
-        minibatches = self.minibatches(grouped)
+        minibatches = self._minibatches(grouped)
         if len(minibatches) > 1:  # With one update, the policy that trains is still the one that sampled.
-            self.record_predictions(needed)
+            self._record_predictions(needed)
         if self.kl_coef:
-            self.record_reference(needed)
+            self._record_reference(needed)
         return {
-            **self.update(map(self._weighted, minibatches)),
+            **self._update(map(self._weighted, minibatches)),
             "groups": len(groups),
             "skipped_rows": sum(map(len, groups)) - len(needed),
         }
 
     def _rows(self, group: Group) -> list[Row]:
-        settings = self.settings
+        settings = self._settings
         advantages = group_advantages(
             torch.tensor(list(map(self._shaped_reward, group)), dtype=torch.float64),
             leave_one_out=settings.baseline == "leave_one_out",
@@ -88,13 +86,13 @@ class GRPO(LanguageAlgorithm):
         """With DAPO's soft penalty on the last tokens before the limit."""
         if item.reward is None:
             return math.nan
-        span = self.settings.overlong_tokens
+        span = self._settings.overlong_tokens
         excess = max(len(item.tokens) - (self.max_new_tokens - span), 0)
         return item.reward - self.config.overlong_penalty * excess / span if span else item.reward
 
     def _weighted(self, rows: list[Row]) -> list[Row]:
         """The rows that have a gradient. The others still count in every denominator."""
-        average, total_tokens = self.settings.loss_average, sum(len(row.tokens) for row in rows)
+        average, total_tokens = self._settings.loss_average, sum(len(row.tokens) for row in rows)
         for row in rows:
             length = len(row.tokens) if average == "sequence" else self.max_new_tokens
             row.weight = 1 / (total_tokens if average == "token" else len(rows) * length)
@@ -102,5 +100,5 @@ class GRPO(LanguageAlgorithm):
 
     def _has_gradient(self, row: Row) -> bool:
         assert row.advantages is not None
-        is_own_loss = getattr(self.loss, "__func__", None) is GRPO._own_loss
-        return bool(row.advantages[0]) or bool(self.kl_coef) or not is_own_loss
+        # Only of the built-in loss is it known that a row without advantage adds nothing.
+        return bool(row.advantages[0]) or bool(self.kl_coef) or not self._has_built_in_loss()

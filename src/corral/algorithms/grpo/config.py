@@ -56,6 +56,9 @@ class GRPOConfig(LanguageConfig):
             raise ValueError("overlong_penalty applies only with overlong_tokens.")
         return self
 
+    def keys_for_later_updates(self) -> list[str]:
+        return ["variant=gspo"] * (self.variant == "gspo") + super().keys_for_later_updates()
+
     def settings(self, max_new_tokens: int) -> Settings:
         variants: dict[str, dict[str, Any]] = {
             "grpo": {},

@@ -21,9 +21,8 @@ from corral.control.envs.agents import Flags, choose
 from corral.control.envs.make_team import make_teams
 from corral.control.envs.team import TeamEnvs
 from corral.control.episodes import EpisodeStatistics
-from corral.control.fusable import Fusable
 from corral.control.networks import given
-from corral.control.off_policy import Gradient
+from corral.control.off_policy import Gradient, OffPolicy
 from corral.control.policy import AgentPolicy, checked_actions
 from corral.control.reader import Reader
 from corral.control.replay import Transitions
@@ -59,20 +58,20 @@ class Prediction(NamedTuple):
     """The mean square of that actor's outputs."""
 
 
-class MADDPG(Fusable):
+class MADDPG(OffPolicy):
     config_class = MADDPGConfig
     config: MADDPGConfig
     policy: TeamPolicy
 
     def loss(self, batch: Batch, prediction: Prediction) -> Mapping[str, Tensor] | Tensor:
         """Named terms, whose means are summed and logged. Override this to change what MADDPG optimises."""
-        terms = {"critic": batch.weights * (prediction.values - prediction.targets).square()}
+        terms = {"value": batch.weights * (prediction.values - prediction.targets).square()}
         if prediction.policy_values is None or prediction.output_squares is None:
             return terms
         penalty = self.config.output_penalty * prediction.output_squares
-        return {**terms, "actor": -prediction.policy_values, "penalty": penalty}
+        return {**terms, "policy": -prediction.policy_values, "penalty": penalty}
 
-    _kernel_loss = loss
+    _built_in_loss = loss
 
     def _maker(self) -> Maker:
         return partial(make_teams, with_state=self.config.critic_input == "state")
@@ -100,19 +99,19 @@ class MADDPG(Fusable):
         self._alike = [[i for i, own in enumerate(shapes) if own == shape] for shape in dict.fromkeys(shapes)]
         """The agents whose actions are of one shape."""
         self._action_width = sum(self._widths)
-        self.critics = TeamCritics(
-            visions, self._widths, leaders, local, config.model, 1 + config.twin_critics
-        )
+        critics = TeamCritics(visions, self._widths, leaders, local, config.model, 1 + config.twin_critics)
         actors = nn.ModuleList(member.network.to(device).actor for member in self._members)
-        self._critics = Trainee(self.critics.to(device), config.max_grad_norm, config.engine != "torch")
+        self._critics = Trainee(critics.to(device), config.max_grad_norm, config.engine != "torch")
         self._actors = Trainee(actors, config.max_grad_norm, config.engine != "torch")
         self._trainees = {"critics": self._critics, "actors": self._actors}
-        self._choose_engine(envs, self.critics)
+        self._choose_engine(envs, critics)
 
     @torch.no_grad()
     def _explore(self, observations: ndarray, masks: ndarray, is_warm_up: bool) -> tuple[ndarray, Any]:
         """The buffer stores a choice as one-hot, and a Box action between -1 and 1."""
-        outputs = self._outputs(self._actors.network, self.critics.features(self._read(observations)))
+        outputs = self._outputs(
+            self._actors.network, self._critics.network.features(self._read(observations))
+        )
         legal, stored, actions = self._team.flags(masks).legal, [], []
         for member, own, allowed in zip(self._members, outputs, legal, strict=True):
             checked_actions(own.cpu().numpy())
@@ -138,9 +137,9 @@ class MADDPG(Fusable):
         count, flags = len(self._members), self._team.flags(arrays.masks)
         rewards, targets = self._tensor(arrays.rewards).T, self._targets(arrays)
         seen = None if flags.present.all() else self._tensor(flags.present)[None]
-        features = self.critics.features(self._read(arrays.observations))
+        features = self._critics.network.features(self._read(arrays.observations))
         taken = joint(features, self._tensor(arrays.actions).split(self._widths, 1))
-        values = self.critics(taken.expand(count, -1, -1), seen)
+        values = self._critics.network(taken.expand(count, -1, -1), seen)
 
         agents, rows = map(self._tensor, flags.present.T.nonzero())
 
@@ -152,7 +151,7 @@ class MADDPG(Fusable):
             features = [own.detach() for own in features]
             outputs = self._outputs(self._actors.network, features)
             fresh = joint(features, self._actions(outputs, flags, self._noise(len(taken), 0)))
-            own_fresh = torch.where(self.critics.is_own_action, fresh, taken.detach())
+            own_fresh = torch.where(self._critics.network.is_own_action, fresh, taken.detach())
             prediction = prediction._replace(
                 policy_values=entries(self._critics.frozen(own_fresh, seen, only_first=True)[0]),
                 output_squares=entries(torch.stack([own.square().mean(1) for own in outputs])),
@@ -251,7 +250,10 @@ class MADDPG(Fusable):
     def _settings(self) -> Metrics:
         for member in self._members:
             member.network.noise.fill_(self.noise)  # The policy samples as training last did.
-        return {**super()._settings(), "critic_lr": self.critic_lr}
+        has_boxes = not all(member.actions.sizes for member in self._members)
+        return {**super()._settings(), "critic_lr": self.critic_lr} | (
+            {"noise": self.noise} if has_boxes else {}
+        )
 
     def _check_settings(self) -> None:
         self._scored_agents()
@@ -262,7 +264,7 @@ class MADDPG(Fusable):
                 raise InputError(f"{key} is for {kind} actions, and no agent of this env has any.")
 
     def _scored_agents(self) -> list[int]:
-        _, _, words = self.config.eval.metric.partition("_")
+        _, _, words = self.config.eval.metric.partition("return_")
         return choose(self._names, words.split("+"), "eval.metric") if words else []
 
     def evaluate(self, episodes: int, seed: int) -> Outcomes:

@@ -3,7 +3,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from corral.control.config import ControlEvalConfig, OffPolicyConfig, ReluModelConfig
+from corral.control.config import ControlEvalConfig, LogsConfig, OffPolicyConfig, ReluModelConfig
 from corral.core.fields import Count, Fraction, NameOrCode, NonNegative, Positive, at_least, between
 from corral.core.schedule import Scheduled
 
@@ -18,6 +18,7 @@ Agents = Annotated[bool | tuple[str, ...], BeforeValidator(_agents)]
 class TeamEvalConfig(ControlEvalConfig):
     metric: str = "return"  # type: ignore[assignment]
     """return (the sum), success_at_end, length, or some agents' or groups' return: return_alice+bob."""
+    logs: ClassVar[LogsConfig] = LogsConfig()  # type: ignore[misc]  # No key: logs judge one agent.
 
     @field_validator("metric")
     @classmethod

@@ -84,9 +84,9 @@ class FusedTeam:
                     kernel.actor_gradient(actor, twins[0], self._relu, rows, at, choice, self._settings)
                 )
         by_twin = np.swapaxes(values, 0, 1)
-        metrics = {"critic_loss": float(np.sum(weighted * (by_twin - targets) ** 2))}
+        metrics = {"value_loss": float(np.sum(weighted * (by_twin - targets) ** 2))}
         if losses:
-            metrics["actor_loss"], metrics["penalty_loss"] = np.sum(losses, axis=0).tolist()
+            metrics["policy_loss"], metrics["penalty_loss"] = np.sum(losses, axis=0).tolist()
         metrics |= {"loss": sum(metrics.values()), "q": float(np.sum(shares * by_twin.mean(0)))}
         return metrics, np.abs(by_twin - targets).mean(0).mean(axis=0, where=present)
 

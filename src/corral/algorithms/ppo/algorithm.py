@@ -12,12 +12,12 @@ from torch import Tensor
 from corral.algorithms.ppo import kernel
 from corral.algorithms.ppo.config import PPOConfig
 from corral.control.arrays import on_host
-from corral.control.batches import Batch, Prediction, explained_variance
-from corral.control.engines import FusedEngine
+from corral.control.batches import Batch, Prediction
 from corral.control.on_policy import OnPolicy, Snapshot
 from corral.control.sampler import Rollout, Sightings, side_by_side
 from corral.core.protocols import Metrics
-from corral.functional.losses import approximate_kl, clipped_surrogate_loss, value_loss
+from corral.functional.losses import approximate_kl, clipped_surrogate_loss, is_clipped, value_loss
+from corral.functional.returns import explained_variance
 from corral.runtime.updates import shuffled_minibatches, take_updates
 
 
@@ -36,7 +36,7 @@ class PPO(OnPolicy):
             "entropy": -self.entropy_coef * prediction.entropies,
         }
 
-    _kernel_loss = loss
+    _built_in_loss = loss
 
     def step(self) -> Metrics:
         """Collect a batch and learn from it."""
@@ -56,7 +56,7 @@ class PPO(OnPolicy):
             **learning,
             "lr": self.lr,
             **self._loss_settings(),
-            "engine": self._engine.name,
+            "engine": self._choice.name,
             "rollout_seconds": collected - started,
             "update_seconds": time.perf_counter() - collected,
             **(self._workers.metrics() if self._workers else {}),
@@ -82,7 +82,7 @@ class PPO(OnPolicy):
         learning = take_updates(
             self, minibatches, gradient, partial(self._engine.step, self.lr), config.target_kl
         )
-        return {**learning, "explained_variance": explained_variance(batch)}
+        return {**learning, "explained_variance": explained_variance(batch.values, batch.returns)}
 
     def _follow_schedules(self) -> None:
         super()._follow_schedules()
@@ -95,12 +95,11 @@ class PPO(OnPolicy):
         log_ratios = prediction.log_probs - batch.log_probs
         return {
             "kl": approximate_kl(log_ratios).mean(),
-            "clip_fraction": (log_ratios.expm1().abs() > self.clip).float().mean(),
+            "clip_fraction": is_clipped(log_ratios, self.clip, self.clip).float().mean(),
             **super()._diagnostics(batch, prediction),
         }
 
     def _fused_gradient(self, batch: Batch[ndarray], rows: ndarray) -> dict[str, float]:
-        assert isinstance(self._engine, FusedEngine)
         settings = self.clip, self.config.value_clip or math.inf, self.config.value_coef, self.entropy_coef
-        values = kernel.gradient(self._engine.network, tuple(batch), rows, *settings)
+        values = kernel.gradient(self._fused.network, tuple(batch), rows, *settings)
         return dict(zip(kernel.METRICS, values, strict=True))

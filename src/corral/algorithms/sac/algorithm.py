@@ -1,4 +1,4 @@
-"""Soft Actor-Critic (Haarnoja et al. 2018), with a learned temperature."""
+"""Soft Actor-Critic (Haarnoja et al. 2018), with a learned weight of entropy: its temperature."""
 
 import math
 from collections.abc import Mapping
@@ -15,9 +15,8 @@ from corral.control.config import ModelConfig
 from corral.control.engines import control_device, layer_table
 from corral.control.ensembles import run_together
 from corral.control.envs import Envs
-from corral.control.fusable import Fusable
 from corral.control.networks import build_network
-from corral.control.off_policy import Gradient
+from corral.control.off_policy import Gradient, OffPolicy
 from corral.control.policy import SquashedPolicy, checked_actions
 from corral.control.replay import Transitions
 from corral.control.trainee import Trainee
@@ -50,7 +49,7 @@ class TwinCritics(nn.Module):
         return torch.stack(run_together(list(self.twins), [torch.cat([features, actions], 1)] * 2))[..., 0]
 
 
-class SAC(Fusable):
+class SAC(OffPolicy):
     config_class = SACConfig
     config: SACConfig
     policy: SquashedPolicy
@@ -58,16 +57,16 @@ class SAC(Fusable):
     def loss(self, batch: Transitions[Tensor], prediction: Prediction) -> Mapping[str, Tensor] | Tensor:
         """Named terms, whose means are summed and logged. Override this to change what SAC optimises."""
         return {
-            "critic": batch.weights * (prediction.values - prediction.targets).square(),
-            "actor": self.temperature * prediction.log_probs - prediction.policy_values,
-            "temperature": -self.log_temperature * (prediction.log_probs.detach() + self.target_entropy),
+            "value": batch.weights * (prediction.values - prediction.targets).square(),
+            "policy": self.entropy_coef * prediction.log_probs - prediction.policy_values,
+            "entropy_coef": -self.log_entropy_coef * (prediction.log_probs.detach() + self.target_entropy),
         }
 
-    _kernel_loss = loss
+    _built_in_loss = loss
 
     @property
-    def temperature(self) -> Tensor:
-        return self.log_temperature.detach().exp()
+    def entropy_coef(self) -> Tensor:
+        return self.log_entropy_coef.detach().exp()
 
     def _build(self, envs: Envs) -> None:
         config = self.config
@@ -79,20 +78,20 @@ class SAC(Fusable):
                 f"target_entropy must be below {most:.3g}, that of uniform actions. It is usually negative."
             )
         device, is_fused = control_device(config, network), config.engine != "torch"
-        self.critics = TwinCritics(network.vision, self._action_width, config.model).to(device)
-        self.log_temperature = nn.Parameter(torch.tensor(math.log(config.temperature), device=device))
-        actor = nn.ModuleList([network.to(device).actor, nn.ParameterList([self.log_temperature])])
-        self._critics = Trainee(self.critics, config.max_grad_norm, is_fused)
+        critics = TwinCritics(network.vision, self._action_width, config.model).to(device)
+        self.log_entropy_coef = nn.Parameter(torch.tensor(math.log(config.entropy_coef), device=device))
+        actor = nn.ModuleList([network.to(device).actor, nn.ParameterList([self.log_entropy_coef])])
+        self._critics = Trainee(critics, config.max_grad_norm, is_fused)
         self._actor = Trainee(actor, config.max_grad_norm, is_fused)
         self._trainees = {"critics": self._critics, "actor": self._actor}
-        self.log_temperature.requires_grad_(config.tune_temperature)
-        self._choose_engine(envs, self.critics)
+        self.log_entropy_coef.requires_grad_(config.tune_entropy_coef)
+        self._choose_engine(envs, critics)
 
     def _explore(self, observations: ndarray, masks: ndarray, is_warm_up: bool) -> tuple[ndarray, Any]:
         reader = self.policy.reader
         if is_warm_up:
             actions = self.rng.uniform(-1, 1, (len(masks), self._action_width)).astype(np.float32)
-        elif self.engine == "fused":
+        elif self._choice.is_fused:
             actions, _ = self._fused_sample(reader.normalize(observations))
         else:
             with torch.no_grad():
@@ -105,9 +104,9 @@ class SAC(Fusable):
         with torch.no_grad():
             next_actions, next_log_probs = self._sample(vision(batch.next_observations))
             later = target(target.vision(batch.next_observations), next_actions).amin(0)
-            targets = batch.rewards + batch.discounts * (later - self.temperature * next_log_probs)
+            targets = batch.rewards + batch.discounts * (later - self.entropy_coef * next_log_probs)
         features = vision(batch.observations)
-        values = self.critics(features, batch.actions)
+        values = self._critics.network(features, batch.actions)
         actions, log_probs = self._sample(features.detach())
         policy_values = self._critics.frozen(features.detach(), actions).amin(0)
         terms = self.loss(batch, Prediction(values, targets, policy_values, log_probs))
@@ -124,14 +123,17 @@ class SAC(Fusable):
         return norm
 
     def _settings(self) -> Metrics:
-        return {**super()._settings(), "temperature": self.temperature.item()}
+        return {**super()._settings(), "entropy_coef": self.entropy_coef.item()}
 
     # The fused engine
 
     def _prepare_kernels(self) -> None:
         self._relu = self.config.model.activation == "relu"
         self._fused_actor = *self._actor.arrays()[:2], layer_table(self.policy.network.actor)
-        self._fused_critics = *self._critics.arrays(), np.stack(list(map(layer_table, self.critics.twins)))
+        self._fused_critics = (
+            *self._critics.arrays(),
+            np.stack(list(map(layer_table, self._critics.network.twins))),
+        )
 
     def _fused_sample(self, observations: ndarray) -> tuple[ndarray, ndarray]:
         parameters, _, layers = self._fused_actor
@@ -139,16 +141,16 @@ class SAC(Fusable):
         return kernel.act(parameters, layers, self._relu, observations, noise)
 
     def _fused_gradient(self, batch: Transitions[ndarray]) -> Gradient:
-        (parameters, gradients, _), at = self._fused_actor, self.log_temperature.storage_offset()
-        critics, temperature = self._fused_critics, math.exp(parameters[at])
+        (parameters, gradients, _), at = self._fused_actor, self.log_entropy_coef.storage_offset()
+        critics, entropy_coef = self._fused_critics, math.exp(parameters[at])
         next_actions, next_log_probs = self._fused_sample(batch.next_observations)
-        critic_loss, q, errors = kernel.critics_gradient(
-            critics, self._relu, tuple(batch), next_actions, -temperature * next_log_probs
+        value_loss, q, errors = kernel.critics_gradient(
+            critics, self._relu, tuple(batch), next_actions, -entropy_coef * next_log_probs
         )
         noise = self.policy.actions.noise(self.rng, len(errors))
-        actor_loss, entropy = kernel.actor_gradient(
-            self._fused_actor, critics, self._relu, batch.observations, noise, temperature
+        policy_loss, entropy = kernel.actor_gradient(
+            self._fused_actor, critics, self._relu, batch.observations, noise, entropy_coef
         )
-        gradients[at] = (entropy - self.target_entropy) * self.log_temperature.requires_grad
-        terms = critic_loss, actor_loss, float(parameters[at]) * (entropy - self.target_entropy)
+        gradients[at] = (entropy - self.target_entropy) * self.log_entropy_coef.requires_grad
+        terms = value_loss, policy_loss, float(parameters[at]) * (entropy - self.target_entropy)
         return dict(zip(kernel.METRICS, (*terms, sum(terms), q, entropy), strict=True)), errors

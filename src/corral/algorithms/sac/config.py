@@ -9,20 +9,20 @@ from corral.core.fields import NameOrCode, Positive
 class SACConfig(OffPolicyConfig):
     """Soft Actor-Critic."""
 
-    fixed_keys: ClassVar[tuple[str, ...]] = (*OffPolicyConfig.fixed_keys, "temperature", "tune_temperature")
+    fixed_keys: ClassVar[tuple[str, ...]] = (*OffPolicyConfig.fixed_keys, "entropy_coef", "tune_entropy_coef")
 
     algorithm: NameOrCode = "sac"
     """sac, or your own subclass of SAC as file.py:Class."""
     model: WideModelConfig = Field(default_factory=WideModelConfig)
-    temperature: Positive = 1.0
-    """The weight of entropy beside rewards, at first."""
-    tune_temperature: bool = True
-    """Move the temperature so that the policy's entropy meets target_entropy."""
+    entropy_coef: Positive = 1.0
+    """The weight of entropy beside rewards, at first. The paper calls it the temperature."""
+    tune_entropy_coef: bool = True
+    """Move entropy_coef so that the policy's entropy meets target_entropy."""
     target_entropy: float | None = None
     """For actions scaled to between -1 and 1; null for minus their number of dimensions."""
 
     @model_validator(mode="after")
     def _check_target(self) -> Self:
-        if self.target_entropy is not None and not self.tune_temperature:
-            raise ValueError("target_entropy needs tune_temperature=true.")
+        if self.target_entropy is not None and not self.tune_entropy_coef:
+            raise ValueError("target_entropy needs tune_entropy_coef=true.")
         return self

@@ -8,7 +8,7 @@ from numpy import float32, ndarray
 from corral.fused import mlp
 from corral.fused.jit import kernel
 
-METRICS = ("critic_loss", "actor_loss", "temperature_loss", "loss", "q", "entropy")
+METRICS = ("value_loss", "policy_loss", "entropy_coef_loss", "loss", "q", "entropy")
 
 _LOWEST_LOG_STD, _HIGHEST_LOG_STD = -20.0, 2.0
 _CONSTANT = 0.5 * math.log(math.tau) + math.log(4)
@@ -61,7 +61,7 @@ def actor_gradient(
     relu: bool,
     observations: ndarray,
     noise: ndarray,
-    temperature: float,
+    entropy_coef: float,
 ) -> tuple[float, float]:
     """Write the gradient of `actor`: its parameters, gradients and layers. Gives its loss and entropy."""
     parameters, gradients, layers = actor
@@ -77,7 +77,7 @@ def actor_gradient(
         one, other = first[-1][row, 0], second[-1][row, 0]
         by_first[row, 0] = 0.5 if one == other else 1.0 * (one < other)
         by_second[row, 0] = 1 - by_first[row, 0]
-        loss += temperature * log_probs[row] - min(one, other)
+        loss += entropy_coef * log_probs[row] - min(one, other)
         entropy -= log_probs[row]
     first_slopes = mlp.backward_to_inputs(weights, twins[0], relu, first, by_first)
     second_slopes = mlp.backward_to_inputs(weights, twins[1], relu, second, by_second)
@@ -91,11 +91,11 @@ def actor_gradient(
                 observations.shape[1] + column,
             )
             by_action = first_slopes[row, at] + second_slopes[row, at]
-            by_unsquashed = share * (2 * temperature * action - by_action * (1 - action * action))
+            by_unsquashed = share * (2 * entropy_coef * action - by_action * (1 - action * action))
             upstream[row, column] = by_unsquashed
             if _LOWEST_LOG_STD <= log_std <= _HIGHEST_LOG_STD:
                 upstream[row, width + column] = (
-                    by_unsquashed * np.exp(log_std) * noise[row, column] - share * temperature
+                    by_unsquashed * np.exp(log_std) * noise[row, column] - share * entropy_coef
                 )
     mlp.backward(parameters, gradients, layers, relu, activations, upstream)
     return share * loss, share * entropy

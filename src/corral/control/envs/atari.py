@@ -18,6 +18,7 @@ from corral.core.log import warn_once
 _REFUSED = {
     "reward_clipping": "would hide the game's score. Set clip_rewards=true instead",
     "life_loss_info": "would report each life as a game. Set env.kwargs.episodic_life=true instead",
+    "max_episode_steps": "is not known to ale-py. Set env.kwargs.max_num_frames_per_episode instead",
     "batch_size": "would step only some of the envs. Use workers.count instead",
 }
 _WHOLE_SCREEN = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
@@ -25,7 +26,7 @@ _WHOLE_SCREEN = {"grayscale": False, "img_height": 210, "img_width": 160, "stack
 
 def register_if_meant(name: str) -> None:
     if name.startswith("ALE/") or "NoFrameskip-" in name:
-        require_extra("atari", module="ale_py", needed_by=name)
+        require_extra("atari", name)
     if importlib.util.find_spec("ale_py"):
         importlib.import_module("ale_py")
 

@@ -136,11 +136,12 @@ def _registered(config: EnvConfig, count: int, device: str) -> Callable[[], Any]
     if maniskill.is_task(spec):
         return maniskill.maker(spec, count, config.kwargs, device)
     if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
-        require_extra("mujoco", module="mujoco", needed_by=spec.id)
+        require_extra("mujoco", spec.id)
         _quieten_mujoco()
     # An env's own batched version steps many copies faster, but cannot lift its time limit.
     has_limit = config.kwargs.get("max_episode_steps", 1) not in (None, -1)
-    if spec.vector_entry_point and count > 1 and has_limit and not spec.additional_wrappers:
+    is_wrapped = spec.additional_wrappers or "disable_env_checker" in config.kwargs
+    if spec.vector_entry_point and count > 1 and has_limit and not is_wrapped:
         return partial(gymnasium.make_vec, spec, count, **config.kwargs)
     return partial(gymnasium.make, spec, **config.kwargs)
 
@@ -156,7 +157,7 @@ def _find_spec(env_id: str) -> EnvSpec:
         raise InputError(
             f"Unknown env '{name}'.{suggest(name, gymnasium.registry)} Write an env that another package "
             "registers as package:Name-v0, and a factory as file.py:function. "
-            "For a PettingZoo env, use maddpg."
+            "Atari needs the atari extra, and ManiSkill the robot extra. For a PettingZoo env, use maddpg."
         )
     return gymnasium.registry[name]
 

@@ -1,6 +1,6 @@
 """From `env.id` to running PettingZoo envs."""
 
-import importlib.util
+import importlib
 import re
 from collections.abc import Callable
 from functools import partial
@@ -61,8 +61,7 @@ def _registered(env_id: str) -> Callable[..., Any]:
     module, _, name = env_id.rpartition(":")
     if module:
         references.import_source(module, "env.id")
-    if importlib.util.find_spec("mpe2"):
-        importlib.import_module("mpe2")
+    importlib.import_module("mpe2")
     makers: dict[str, Callable[..., Any]] = {"two_step": TwoStep}
     makers |= {key: partial(pettingzoo.make, "aec", key) for key in pettingzoo.aec_registry}
     makers |= {key: partial(pettingzoo.make, "parallel", key) for key in pettingzoo.parallel_registry}

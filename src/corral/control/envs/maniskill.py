@@ -31,7 +31,7 @@ _WELL_KNOWN = re.compile(r"(\w+Cube\w*|Peg\w+|PushT|Pick\w+|PlugCharger|MS-\w+)-
 
 def register_if_meant(name: str) -> None:
     if _WELL_KNOWN.fullmatch(name):
-        require_extra("robot", module="mani_skill", needed_by=name)
+        require_extra("robot", name)
     if name.endswith("-v1") and importlib.util.find_spec("mani_skill"):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Failed to find system libvulkan")  # It brings its own.
@@ -44,12 +44,15 @@ def is_task(spec: EnvSpec) -> bool:
 
 def is_simulator(env: Any) -> bool:
     kinds = type(env.unwrapped).__mro__ if isinstance(env, gymnasium.Env) else ()
-    return any(kind.__module__.startswith("mani_skill.") for kind in kinds)
+    is_robot = any(kind.__module__.startswith("mani_skill.") for kind in kinds)
+    return is_robot and "<CPUGymWrapper<" not in str(env)  # That makes it an ordinary env.
 
 
 def maker(spec: EnvSpec, count: int, kwargs: Mapping[str, Any], device: str) -> Callable[[], gymnasium.Env]:
     if "num_envs" in kwargs:
         raise InputError("Set env.num_envs in place of env.kwargs.num_envs.")
+    if (kwargs.get("max_episode_steps") or 1) < 1:
+        raise InputError("ManiSkill needs a time limit: env.kwargs.max_episode_steps must be at least 1.")
     chosen = choose_device(device)
     backend = kwargs.get("sim_backend", f"physx_{chosen}" if chosen.type == "cuda" else "physx_cpu")
     is_batched = not backend.endswith("cpu")
@@ -67,6 +70,9 @@ def maker(spec: EnvSpec, count: int, kwargs: Mapping[str, Any], device: str) -> 
     def make() -> gymnasium.Env:
         try:
             return gymnasium.make(spec.id, **settings)
+        except (EOFError, SystemExit) as error:  # It asks whether to download, and exits on a no.
+            fix = f"python -m mani_skill.utils.download_asset {spec.id}"
+            raise InputError(f"{spec.id} needs assets. Download them with: {fix}") from error
         except RuntimeError as error:
             if re.search("rendering device|vk::|find device", str(error)):
                 raise InputError(_NO_VULKAN) from error
@@ -82,14 +88,17 @@ class Robots(VectorEnv):
         first = simulators[0].unwrapped
         self._simulators, self._size = simulators, first.num_envs
         self.num_envs = len(simulators) * self._size
-        self.single_observation_space = first.single_observation_space
-        self.single_action_space = first.single_action_space
+        self.single_observation_space = simulators[0].get_wrapper_attr("single_observation_space")
+        self.single_action_space = simulators[0].get_wrapper_attr("single_action_space")
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_fps": first.control_freq}
         self.ignore_terminations = not partial_resets
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         seeds = [(seed or 0) + index for index in range(len(self._simulators))]
-        return _joined([own.reset(seed=s)[0] for own, s in zip(self._simulators, seeds, strict=True)]), {}
+        # A batched simulator would otherwise keep the objects of a fixed seed, for evaluation too.
+        options = {"reconfigure": True} if self._size > 1 else None
+        pairs = zip(self._simulators, seeds, strict=True)
+        return _joined([own.reset(seed=s, options=options)[0] for own, s in pairs]), {}
 
     def step(self, actions: Any) -> Any:
         shares = zip(self._simulators, actions.split(self._size), strict=True)

@@ -45,6 +45,7 @@ class TensorEnvs(Envs):
     """With `rows`, the masks and observations to act on next."""
     _running: Tensor
     """False where an episode has ended and the next step will only reset."""
+    _lacked_finals: Tensor
 
     def __init__(self, env: VectorEnv, obey_masks: bool, device: torch.device) -> None:
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, obey_masks)

@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 from numpy import ndarray
 
-from corral.core.errors import InputError, suggest
+from corral.core.errors import InputError, check_format, suggest
 from corral.core.log import log
 from corral.ope.logs import rllib
 from corral.ope.logs.roles import NAMES, Roles
@@ -62,6 +62,8 @@ def read_tables(logs: Any, roles: Roles, policy_batch: str | None) -> Iterator[T
             raise InputError(
                 f"{file} is not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8')."
             ) from error
+        except UnicodeEncodeError as error:
+            raise InputError(f"{file} holds half of a character, such as a cut emoji. Remove it.") from error
         except (OSError, csv.Error, pl.exceptions.PolarsError) as error:
             cause = _STRAY_QUOTE if "malformed" in str(error) else str(error).splitlines()[0][:200]
             raise InputError(f"Cannot read {file}: {cause}") from error
@@ -115,8 +117,7 @@ def _from_memory(logs: Any, roles: Roles) -> Table:
 def _read_parquet(file: Path, roles: Roles) -> Table:
     with file.open("rb") as stream:
         version = pl.read_parquet_metadata(stream).get(FORMAT_KEY, str(LOG_FORMAT))
-    if version != str(LOG_FORMAT):
-        raise InputError(f"{file} has format {version}, which needs a later Corral.")
+    check_format(int(version) if version.isdecimal() else version, LOG_FORMAT, file)
     lazy = pl.scan_parquet(file, glob=False, hive_partitioning=False)
     return _select(str(file), _numbered(lazy), lazy.collect_schema().names(), roles)
 

@@ -8,6 +8,12 @@ from corral.regress.rllib.settings import Settings
 
 Recipe = dict[str, Any]
 
+_ACTIVATIONS = ("tanh", "relu")
+_OBSERVATION_FILTERS = ("NoFilter", "MeanStdFilter", "ConcurrentMeanStdFilter")
+_BUFFERS = (
+    *("MultiAgentPrioritizedReplayBuffer", "PrioritizedReplayBuffer", "PrioritizedEpisodeReplayBuffer"),
+    *("MultiAgentReplayBuffer", "ReplayBuffer", "EpisodeReplayBuffer"),
+)
 _FILTERS = {
     84: [[16, [8, 8], 4], [32, [4, 4], 2], [256, [11, 11], 1]],
     42: [[16, [4, 4], 2], [32, [4, 4], 2], [256, [11, 11], 1]],
@@ -58,7 +64,7 @@ def _dqn(config: Settings, side: int | None) -> Recipe:
     recipe = _replay(config, workers=0, fragment="auto", batch=32, capacity=50_000, warmup=1_000, tau=1.0)
     recipe |= _network(config, side)
     recipe["model.hidden"] = [*recipe["model.hidden"], *config.take("hiddens", [256])]
-    kind = config.take("replay_buffer_config.type", "MultiAgentPrioritizedReplayBuffer")
+    kind = config.choose("replay_buffer_config.type", _BUFFERS[0], _BUFFERS)
     is_prioritized = config.take("replay_buffer_config.prioritized_replay", "Prioritized" in str(kind))
     return {
         "algorithm": "dqn",
@@ -68,7 +74,7 @@ def _dqn(config: Settings, side: int | None) -> Recipe:
         "model.dueling": config.take("dueling", True),
         "double": config.take("double_q", True),
         "max_grad_norm": config.take("grad_clip", 40.0),
-        "target_every": max(
+        "target_every_updates": max(
             round(config.take("target_network_update_freq", 500) * recipe["updates_per_step"]), 1
         ),
         "epsilon": {
@@ -82,7 +88,7 @@ def _dqn(config: Settings, side: int | None) -> Recipe:
 def _sac(config: Settings, side: int | None) -> Recipe:
     recipe = _replay(config, workers=0, fragment="auto", batch=256, capacity=10**6, warmup=1_500, tau=5e-3)
     hidden = config.take("policy_model_config.fcnet_hiddens", [256, 256])
-    activation = config.take("policy_model_config.fcnet_activation", "relu")
+    activation = config.choose("policy_model_config.fcnet_activation", "relu", _ACTIVATIONS)
     lr, entropy = config.take("optimization.actor_learning_rate", 3e-4), config.take("target_entropy", "auto")
     config.match("q_model_config.fcnet_hiddens", hidden, [256, 256])
     config.match("q_model_config.fcnet_activation", activation, "relu")
@@ -96,7 +102,7 @@ def _sac(config: Settings, side: int | None) -> Recipe:
         "model.hidden": hidden,
         "model.activation": activation,
         "lr": lr,
-        "temperature": config.take("initial_alpha", 1.0),
+        "entropy_coef": config.take("initial_alpha", 1.0),
         "target_entropy": None if entropy == "auto" else entropy,
         "max_grad_norm": config.take("grad_clip", None),
     }
@@ -106,7 +112,7 @@ def _maddpg(config: Settings, side: int | None) -> Recipe:
     recipe = _replay(config, workers=1, fragment=100, batch=1024, capacity=10**6, warmup=25_600, tau=0.01)
     hidden, activation = (
         config.take("actor_hiddens", [64, 64]),
-        config.take("actor_hidden_activation", "relu"),
+        config.choose("actor_hidden_activation", "relu", _ACTIVATIONS),
     )
     config.match("critic_hiddens", hidden, [64, 64])
     config.match("critic_hidden_activation", activation, "relu")
@@ -141,7 +147,8 @@ def _sampling(config: Settings, workers: int) -> tuple[Recipe, int]:
         "workers.count": workers,
         "env.num_envs": envs,
         "gamma": config.take("gamma", 0.99),
-        "normalize_observations": "MeanStd" in str(config.take("observation_filter", "NoFilter")),
+        "normalize_observations": config.choose("observation_filter", "NoFilter", _OBSERVATION_FILTERS)
+        != "NoFilter",
     }
     return recipe, envs * max(workers, 1)
 
@@ -163,7 +170,10 @@ def _network(config: Settings, side: int | None) -> Recipe:
     filters = config.take("model.conv_filters", _FILTERS.get(side or 0))
     if not (filters or side):
         hidden = config.take("model.fcnet_hiddens", [256, 256])
-        return {"model.hidden": hidden, "model.activation": config.take("model.fcnet_activation", "tanh")}
+        return {
+            "model.hidden": hidden,
+            "model.activation": config.choose("model.fcnet_activation", "tanh", _ACTIVATIONS),
+        }
     # RLlib pads every layer but the last so that the map shrinks by the stride alone.
     layers, side = [], side or config.take("model.dim", 84)
     for channels, kernel, stride in (filters or [])[:-1]:
@@ -172,10 +182,10 @@ def _network(config: Settings, side: int | None) -> Recipe:
         side = after
     return {
         "model.convolutions": [*layers, filters[-1]] if filters else None,
-        "model.image_activation": config.take("model.conv_activation", "relu"),
+        "model.image_activation": config.choose("model.conv_activation", "relu", ("relu", "elu")),
         "model.image_features": None,
         "model.hidden": config.take("model.post_fcnet_hiddens", []),
-        "model.activation": config.take("model.post_fcnet_activation", "relu"),
+        "model.activation": config.choose("model.post_fcnet_activation", "relu", _ACTIVATIONS),
     }
 
 
@@ -193,7 +203,7 @@ def _replay(
         **recipe,
         "rollout_steps": steps,
         "updates_per_step": intensity / batch if intensity else 1 / (steps * envs),
-        "batch_size": batch,
+        "minibatch_size": batch,
         "warmup_steps": config.take("num_steps_sampled_before_learning_starts", warmup),
         "tau": config.take("tau", tau),
         "replay.size": config.take("replay_buffer_config.capacity", capacity),

@@ -8,7 +8,7 @@ from corral.core import references
 from corral.regress.rllib.settings import Settings
 
 _OLD_ATARI = re.compile(
-    r"(?P<game>\w+?)(Deterministic|NoFrameskip)-v(?P<version>[04])|(?P<plain>Pong|Breakout)-v[04]"
+    r"(?P<game>\w+?)(Deterministic|NoFrameskip)-v(?P<version>[04])|(?P<plain>Pong|Breakout|SpaceInvaders|Qbert|BeamRider|Seaquest|MsPacman)-v[04]"
 )
 _SUCCESSORS = {
     "Pendulum-v0": "Pendulum-v1",
@@ -27,7 +27,7 @@ def translate(name: str, config: Settings, factories: Mapping[str, str]) -> tupl
     if re.fullmatch(r"(\w+\.)+\w+", name):  # A class, by its module.
         factories = {name: ":".join(name.rsplit(".", 1)), **factories}
     successor = f"{old[1]}-v5" if (old := _OLD_MUJOCO.fullmatch(name)) else _SUCCESSORS.get(name, name)
-    kwargs = {f"env.kwargs.{key}": value for key, value in config.group("env_config").items()}
+    kwargs = {"env.kwargs": own} if (own := config.whole("env_config")) else {}
     return {"env.id": factories.get(name, successor), **kwargs, **_clipping(config, False)}, None
 
 
@@ -40,7 +40,7 @@ def _atari(name: str, config: Settings) -> tuple[dict[str, Any], int]:
     old = _OLD_ATARI.fullmatch(name)
     is_deepmind = config.take("preprocessor_pref", "deepmind") == "deepmind"
     side = config.take("model.dim", 84)
-    config.take("env_config.frameskip", None)  # 1 leaves the skipping to the preprocessing.
+    config.choose("env_config.frameskip", None, (None, 1, 4))  # 1 leaves the skipping to the preprocessing.
     stickiness = 0.0 if old and name.endswith("v4") else 0.25
     kwargs = {
         "repeat_action_probability": config.take("env_config.repeat_action_probability", stickiness),

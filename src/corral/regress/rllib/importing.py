@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from corral.core import recipes, references, yaml
+from corral.core.config import CONFIG_FORMAT
 from corral.core.errors import InputError, describe, suggest
 from corral.core.section import flattened
 from corral.regress.rllib import envs
 from corral.regress.rllib.algorithms import TRANSLATORS
 from corral.regress.rllib.settings import Settings
-from corral.regress.suite import SUITE_FORMAT
+from corral.regress.suite import SUITE_FORMAT, Case
 from corral.runtime import files
 
 MAX_GRID = 100
@@ -35,7 +36,7 @@ _STEPS_WITHOUT_A_LIMIT = 1_000_000
 
 class Imported(NamedTuple):
     recipe: dict[str, Any]
-    bar: dict[str, Any]
+    case: dict[str, Any]
     lines: list[str]
 
 
@@ -43,9 +44,14 @@ def import_experiments(file: Path, out: Path, factories: Mapping[str, str]) -> s
     """Write a recipe for each experiment that Corral can run, a suite, and the notes, which it returns."""
     factories = {name: references.anchor(factory, Path.cwd()) for name, factory in factories.items()}
     experiments = dict(_experiments(file))
+    if not experiments:
+        raise InputError(f"{file} holds no experiment.")
     names = {str(_env_of(experiment)) for experiment in experiments.values()}
     for name in factories.keys() - names:
         raise InputError(f"--env names '{name}', which no experiment uses.{suggest(name, names)}")
+    for factory in factories.values():
+        if (source := references.file_of(factory)) and not source.is_file():
+            raise InputError(f"--env names the file {source}, which does not exist.")
     imported, lines = {}, []
     for name, experiment in experiments.items():
         try:
@@ -59,7 +65,7 @@ def import_experiments(file: Path, out: Path, factories: Mapping[str, str]) -> s
     notes = "\n".join(lines).rstrip()
     if not imported:
         raise InputError(notes)
-    cases = [{"name": name, "recipe": f"{name}.yaml", **own.bar} for name, own in imported.items()]
+    cases = [{"name": name, "recipe": f"{name}.yaml", **own.case} for name, own in imported.items()]
     with files.drafting(out) as folder:
         folder.mkdir()
         for name, own in imported.items():
@@ -129,16 +135,26 @@ def _translate(experiment: Mapping[str, Any], factories: Mapping[str, str]) -> I
         "stop": {"steps": steps, "seconds": seconds, "reward": reward},
         "seed": config.first("seed") or 0,
     }
-    recipe = {"format": 1, "algorithm": recipe["algorithm"], **recipes.config_from(recipe).layered(recipe)}
+    recipe = {
+        "format": CONFIG_FORMAT,
+        "algorithm": recipe["algorithm"],
+        **recipes.config_from(recipe).layered(recipe),
+    }
     if envs.is_unknown(env_id := recipe["env"]["id"]):
         notes.append(f"The env '{env}' looks like a registered name. Give --env {env}=file.py:function.")
     elif env_id != env:
-        notes.append(f"The env {env} is now {env_id}.")
+        is_code = references.is_reference(env_id)
+        notes.append(
+            f"The env {env} is now {env_id}." + " It gets env_config as keyword arguments." * is_code
+        )
     others = {key: own for key, own in experiment.items() if key not in ("env", "run", *groups)}
     lost = {**dict(flattened(others)), **config.unread(), **stop.unread(), **criteria.unread()}
     lines = [*(f"  {note}" for note in notes), *_listed("RLlib's defaults, filled in", config.defaults)]
     case: dict[str, Any] = {"pass": {key: own for key, own in bar.items() if own is not None}}
-    case["time_limit"] = 2 * seconds + 600 if seconds else 86_400
+    case["timeout_seconds"] = min(2 * seconds + 600, 10**6) if seconds else 86_400
+    if reward is not None:  # Stopping when a few episodes touch the bar would often leave the score under it.
+        case["overrides"] = {"stop.reward": None}
+    Case.of({"name": run, "recipe": run, **case})
     return Imported(recipe, case, [*lines, *_listed("Not carried over", lost)])
 
 

@@ -1,6 +1,6 @@
 """An experiment's keys, with a record of which were read and which were left to RLlib's defaults."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from corral.core.errors import InputError
@@ -31,6 +31,7 @@ _OTHER_NAMES = {
     "q_model_config.fcnet_hiddens": ("Q_model.fcnet_hiddens",),
     "q_model_config.fcnet_activation": ("Q_model.fcnet_activation",),
 }
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}  # RLlib reads YAML 1.1.
 
 
 class Settings:
@@ -38,6 +39,7 @@ class Settings:
         if not isinstance(values, Mapping | None):
             raise InputError(f"{name} must hold `key: value` lines.")
         self._name, self._given = name, dict(flattened(values or {}))
+        self._nested = values or {}
         self._unread = dict(self._given)
         self.defaults: dict[str, Any] = {}
 
@@ -49,6 +51,10 @@ class Settings:
             return default
         self._unread.pop(found, None)
         value = self._given[found]
+        if isinstance(value, str) and value.lower() in _SWITCHES:
+            return _SWITCHES[value.lower()]
+        if isinstance(default, bool) and isinstance(value, str):
+            raise InputError(f"{self._name}.{found} must be true or false (got {value!r}).")
         if type(default) in (int, float) and not isinstance(value, int | float | None) and value != "auto":
             raise InputError(f"{self._name}.{found} must be a number (got {value!r}).")
         return value
@@ -66,9 +72,17 @@ class Settings:
         self._unread[self._find(key) or key] = value
         self.defaults.pop(key, None)
 
-    def group(self, prefix: str) -> dict[str, Any]:
-        keys = [key for key in self._unread if key.startswith(f"{prefix}.")]
-        return {key.removeprefix(f"{prefix}."): self._unread.pop(key) for key in keys}
+    def choose(self, key: str, default: Any, choices: Sequence[Any]) -> Any:
+        """Corral has only `choices`. Anything else is listed as not carried over, and gets the default."""
+        if (own := self.take(key, default)) in choices:
+            return own
+        self.leave(key, own)
+        return default
+
+    def whole(self, key: str) -> Any:
+        """A mapping as it is written."""
+        self._unread = {name: own for name, own in self._unread.items() if name.partition(".")[0] != key}
+        return self._nested.get(key) or {}
 
     def unread(self) -> dict[str, Any]:
         return {f"{self._name}.{key}": value for key, value in self._unread.items()}

@@ -13,7 +13,7 @@ cases:
     recipe: a3c-pong
     overrides: {eval.num_envs: 25}
     seeds: [0]
-    time_limit: 30_000
+    timeout_seconds: 30_000
     pass: {reward: 17}
   - {name: dqn-cartpole, recipe: dqn-cartpole, pass: {reward: 475}}
   - {name: sac-pendulum, recipe: sac-pendulum, pass: {reward: -200}}
@@ -35,6 +35,6 @@ cases:
     overrides: {local_critics: true}
     episodes: 500
     pass: {reward: -60}
-  - {name: ppo-pushcube, recipe: ppo-pushcube, seeds: [0], time_limit: 30_000, pass: {reward: 0.8}}
+  - {name: ppo-pushcube, recipe: ppo-pushcube, seeds: [0], timeout_seconds: 30_000, pass: {reward: 0.8}}
   - {name: grpo-arithmetic, recipe: grpo-arithmetic, seeds: [0, 1], pass: {reward: 0.7}}
   - {name: lm-ppo-arithmetic, recipe: lm-ppo-arithmetic, seeds: [0, 1], pass: {reward: 0.7}}

@@ -17,7 +17,7 @@ cases:
     pass: {reward: 60, within_steps: 8_000}
   - name: sac
     recipe: sac-pendulum
-    overrides: {eval.episodes: 0, batch_size: 64, lr: 3e-3, gamma: 0.95, tau: 0.02, warmup_steps: 500}
+    overrides: {eval.episodes: 0, minibatch_size: 64, lr: 3e-3, gamma: 0.95, tau: 0.02, warmup_steps: 500}
     episodes: 20
     pass: {reward: -500, within_steps: 4_000}
   - name: maddpg

@@ -121,7 +121,9 @@ def _started_here() -> Iterator[None]:
     ours = set(psutil.Process().children(recursive=True))
     # By default Ray's workers yield to every other program on the machine.
     defaults = {**WORKER_ENVIRONMENT, "RAY_worker_niceness": "0"}
-    with on_loopback_only(), patch.dict(os.environ, {**defaults, **os.environ}):
+    # Under `uv run`, Ray would upload the working directory and start its workers in another environment.
+    without_uv = patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
+    with on_loopback_only(), without_uv, patch.dict(os.environ, {**defaults, **os.environ}):
         ray.init(
             "local",
             num_cpus=0,
@@ -144,15 +146,16 @@ def _started_here() -> Iterator[None]:
 def _joined(address: str) -> Iterator[None]:
     try:
         if address != "auto":  # Ray would go on trying for minutes.
-            place = urlsplit(address if "://" in address else f"//{address}")
+            place = urlsplit(f"//{address}")
             if not (place.hostname and place.port):
                 raise ValueError("it must be host:port or auto")
             socket.create_connection((place.hostname, place.port), _SECONDS_TO_CONNECT).close()
         ray.init(address, logging_level=logging.ERROR)
     except Exception as error:
+        start = "Start one with `ray start --head`, or set" if isinstance(error, OSError) else "Or set"
         raise InputError(
             f"Cannot join a Ray cluster at workers.address={address} ({describe(error)}). "
-            "Start one with `ray start --head`, or set workers.address=null to run Ray on this machine."
+            f"{start} workers.address=null to run Ray on this machine."
         ) from error
     try:
         yield
