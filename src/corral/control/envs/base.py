@@ -17,6 +17,10 @@ MASK_KEY = "action_mask"
 MASK_METHOD = "action_masks"
 STACK_ATTRIBUTE = "stack_size"  # Of Gymnasium's FrameStackObservation.
 SUCCESS_KEYS = ("is_success", "success")
+STRAY_MASK = (
+    f"The env gives info['{MASK_KEY}'] from step() but not from reset(). Give it from both, "
+    "or set env.action_masks=false."
+)
 
 
 class Episode(NamedTuple):
@@ -176,10 +180,7 @@ class Envs(LocalEnvs):
 
     def _refuse_stray_mask(self, info: Mapping[str, Any]) -> None:
         if self._may_mask and self.mask_source is None and MASK_KEY in info:
-            raise InputError(
-                f"The env gives info['{MASK_KEY}'] from step() but not from reset(). Give it from both, "
-                "or set env.action_masks=false."
-            )
+            raise InputError(STRAY_MASK)
 
     def _check_next_inputs(self) -> None:
         check_finite(self.observation_codec.floats(self.observations), "observation", self.lengths)

@@ -9,7 +9,15 @@ from numpy import ndarray
 
 from corral.control.actions import DiscreteActions, action_codec
 from corral.control.envs.agents import Agent, TeamLayout
-from corral.control.envs.base import MASK_KEY, SUCCESS_KEYS, Episode, LocalEnvs, Step, check_finite
+from corral.control.envs.base import (
+    MASK_KEY,
+    STRAY_MASK,
+    SUCCESS_KEYS,
+    Episode,
+    LocalEnvs,
+    Step,
+    check_finite,
+)
 from corral.control.observations import ObservationCodec
 from corral.core.errors import CorralError, InputError, describe
 from corral.core.log import warn_once
@@ -134,10 +142,7 @@ class TeamEnvs(LocalEnvs):
             holder = observations[name] if agent.mask_source == "observation" else infos.get(name) or {}
             if isinstance(agent.action_codec, DiscreteActions) and self._obey_masks and MASK_KEY in holder:
                 if not agent.mask_source:
-                    raise InputError(
-                        f"The env gives info['{MASK_KEY}'] from step() but not from reset(). Give it from "
-                        "both, or set env.action_masks=false."
-                    )
+                    raise InputError(STRAY_MASK)
                 mask = agent.action_codec.flatten_mask(holder[MASK_KEY])
                 if agent.action_codec.has_legal_action(mask[None])[0]:
                     rows.flags.legal[place][env] = mask

@@ -28,13 +28,13 @@ cases:
     recipe: maddpg-speaker-listener
     overrides: {local_critics: true}
     episodes: 500
-    pass: {reward: -40}
+    pass: {reward: -36}
   - {name: maddpg-spread, recipe: maddpg-spread, episodes: 500, pass: {reward: -46}}
   - name: maddpg-spread-independent
     recipe: maddpg-spread
     overrides: {local_critics: true}
     episodes: 500
-    pass: {reward: -60}
+    pass: {reward: -51}
   - {name: ppo-pushcube, recipe: ppo-pushcube, seeds: [0], timeout_seconds: 30_000, pass: {reward: 0.8}}
   - {name: grpo-arithmetic, recipe: grpo-arithmetic, seeds: [0, 1], pass: {reward: 0.7}}
   - {name: lm-ppo-arithmetic, recipe: lm-ppo-arithmetic, seeds: [0, 1], pass: {reward: 0.7}}
