@@ -3,7 +3,8 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 AGILERL ?= .venv-agilerl
 BIN = $(VENV)/bin
-INSTALL = $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable
+PIP ?= $(BIN)/python -m pip
+INSTALL = $(PIP) install --quiet --constraint constraints.txt --editable
 
 .PHONY: demo install test lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo benchmark-ope benchmark-cuda \
 	benchmark-regress check-install check-kills curves perf scores

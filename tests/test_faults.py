@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import resource
 import shutil
 import signal
@@ -85,14 +84,6 @@ def test_two_processes_cannot_write_to_one_run(cli):
     with training(small()):
         outcome = cli("resume", "run")
     assert outcome.status == 2 and "Another process is training in run" in outcome.err
-
-
-def test_kill_9_at_random_moments():
-    pauses = random.Random(0)
-    for config in (small(**ALWAYS_SAVING), None, None):
-        with training(config):
-            time.sleep(pauses.uniform(0, 0.2))
-        assert_resumes_with_every_row_once()
 
 
 def test_kill_9_at_every_file_operation_of_a_run():

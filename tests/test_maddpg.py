@@ -179,7 +179,7 @@ def test_eval_gives_each_agents_return_and_a_chosen_sum(cli):
     corral.train(party(eval={"metric": "return_guest+cook", "episodes": 2}), "run")
     score = json.loads(cli("eval", "run", "--episodes", 3, "--json").out)
     assert (score["mean"], score["means"]["return"], score["means"]["return_guest_1"]) == (22, 26, 6)
-    assert "return 26.0, return_host 4, return_guest_0 4" in cli("eval", "run", "--episodes", 3).out
+    assert "return 26, return_host 4, return_guest_0 4" in cli("eval", "run", "--episodes", 3).out
 
 
 def test_memory_stays_flat_over_10000_episodes():

@@ -54,7 +54,7 @@ def test_chromium_shows_runs_and_results_offline_with_users_text_as_text(cli):
         corral.train(
             small(name=NASTY, seed=seed, target_kl=0.02, eval={"episodes": 1}), f"control/seed-{seed}"
         )
-    corral.train(small(name="other", gamma=0.5), "other")
+    corral.train(small(name="other", gamma=0.5, env={"kwargs": {"max_episode_steps": 5}}), "other")
     Path("prompts.jsonl").write_text(
         "".join(json.dumps({"prompt": f"{NASTY} {n}a"}) + "\n" for n in range(4))
     )

@@ -66,8 +66,8 @@ def test_a3c_with_convolutions_and_an_lstm_imports_and_trains(imported):
         config.replace(workers=0, report_steps=40, stop={"steps": 40, "reward": None}, eval={"episodes": 0})
     )
     shapes = [tuple(weight.shape) for weight in corral.load_policy(run).network.state_dict().values()]
-    # 42 shrinks to 21, 11 and 6 with RLlib's padding, and to 2 in the last layer, which has none.
-    assert shapes.count((32, 32, 3, 3)) == 3 and (4 * 256, 32 * 2 * 2) in shapes
+    # 42 shrinks to 21, 11 and 6 with RLlib's padding, and to 3 in the last layer, with Corral's own.
+    assert shapes.count((32, 32, 3, 3)) == 3 and (4 * 256, 32 * 3 * 3) in shapes
     assert run.metrics()[-1]["updates"] == 2
 
 

@@ -74,8 +74,8 @@ def test_each_term_trains_only_its_own_part_and_targets_are_the_papers():
             terms = super().loss(batch, prediction)
             network = self.policy.network
             parts = {
-                "critic": self._critics.network,
-                "actor": network.actor,
+                "value": self._critics.network,
+                "policy": network.actor,
                 "entropy_coef": torch.nn.ParameterList([self.log_entropy_coef]),
             }
             for name, term in terms.items():

@@ -33,7 +33,7 @@ def stock_copy(language_model):
 def second_update(trainer):
     """Learn from one batch for two epochs. Returns it, the models at each update, and the last gradient."""
     jolt(trainer._optimizer.param_groups[0]["params"], 0.03)  # Away from the reference, and LoRA away from 0.
-    jolt(getattr(trainer, "value_head", torch.nn.Identity()).parameters(), 0.1)
+    jolt(getattr(trainer, "_value_head", torch.nn.Identity()).parameters(), 0.1)
     seen, inner = [], trainer._gradient
 
     def watching(rows):
@@ -41,7 +41,7 @@ def second_update(trainer):
         copies = (
             stock_copy(trainer._model),
             critic and stock_copy(critic),
-            copy.deepcopy(getattr(trainer, "value_head", None)),
+            copy.deepcopy(getattr(trainer, "_value_head", None)),
         )
         for part in filter(None, copies):
             part.zero_grad()

@@ -155,15 +155,18 @@ class OffPolicy(Control):
                 trainee.move_target(1)  # The policy may have come from another run.
         beta = config.scheduled(config.replay.beta, self.steps)
         rows, batch = self._replay.sample(self.rng, config.minibatch_size, beta)
-        batch = self._prepared(batch)
-        self._choice.check_once(lambda: self._kernel_mismatch(batch))
-        metrics, errors = (self._fused_gradient if self._choice.is_fused else self._torch_gradient)(batch)
+        metrics, errors = self._gradient(batch)
         check_finite(metrics["loss"], "loss", self, metrics)
         metrics["grad_norm"] = self._apply()
         check_finite(metrics["grad_norm"], "loss's gradient", self, metrics)
         self.updates += 1
         self._replay.prioritize(rows, errors)
         return metrics
+
+    def _gradient(self, batch: Transitions[ndarray]) -> Gradient:
+        batch = self._prepared(batch)
+        self._choice.check_once(lambda: self._kernel_mismatch(batch))
+        return self._fused_gradient(batch) if self._choice.is_fused else self._torch_gradient(batch)
 
     def _backward(self, terms: Mapping[str, Tensor] | Tensor, **diagnostics: Tensor) -> dict[str, float]:
         loss, means = total_loss(terms, Tensor.mean)

@@ -128,6 +128,8 @@ class Section(BaseModel):
     @classmethod
     def _suggest_key(cls, path: list[str], value: Any, owner: "type[Section]") -> str:
         everywhere = {key: key.rpartition(".")[2] for key, _ in cls.dotted_fields()}
+        if (lowered := ".".join(path).lower()) in everywhere:
+            return f" Did you mean '{lowered}'?"
         if misplaced := [key for key, name in everywhere.items() if name == path[-1].lower()]:
             return f" Did you mean {' or '.join(map(repr, misplaced))}?"
         if len(path) > 1:

@@ -118,7 +118,7 @@ def run(order: dict[str, Any], seed: int, prepared: dict[str, Any], folder: Path
     config = corral.load_config(order["recipe"], **_stacked([prepared, *order["layers"], {"seed": seed}]))
     meter = Meter(order["budget"], order["is_measured"])
     trained = corral.train(config.replace(log={"progress": False}), folder, callbacks=[meter])
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = _peak_bytes()
     if order["budget"] and meter.steps > order["budget"]:
         raise corral.InputError(f"A batch took the run to {meter.steps:,} steps, past pass.within_steps.")
     return {
@@ -132,6 +132,13 @@ def run(order: dict[str, Any], seed: int, prepared: dict[str, Any], folder: Path
         "yardstick": f"Python {platform.python_version()}, NumPy {np.__version__}",
         "curve": meter.curve[:: -(len(meter.curve) // CURVE_POINTS + 1)][::-1],
     }
+
+
+def _peak_bytes() -> int:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux that figure starts from the parent's peak, which would hide a leak under it.
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def _stacked(layers: list[dict[str, Any]]) -> dict[str, Any]:

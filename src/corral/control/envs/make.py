@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import re
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,7 +21,6 @@ from corral.control.config import ControlConfig, EnvConfig
 from corral.control.envs import atari, maniskill
 from corral.control.envs.base import Envs, LocalEnvs
 from corral.control.envs.serial import SerialEnvs
-from corral.control.envs.tensors import TensorEnvs, device_of
 from corral.control.envs.vector import VectorEnvs
 from corral.core import references
 from corral.core.errors import CorralError, InputError, describe, require_extra, suggest
@@ -106,21 +106,28 @@ def _wrap(make: Callable[[], Any], count: int, config: EnvConfig, seed: int) -> 
         raise InputError("env.id returned the same env twice. It must build a new one on each call.")
     if not (is_robot or config.partial_resets):
         raise InputError("env.partial_resets is for ManiSkill's own envs, and this is none. Leave it out.")
-    env = maniskill.Robots(made, config.partial_resets) if is_robot else first
     envs: Envs
-    if not isinstance(env, VectorEnv):
+    if not (is_robot or is_batched):
         envs = SerialEnvs(made, config.action_masks)
-    elif atari.is_ale(env):
-        envs = atari.AtariEnvs(env, config.action_masks)
-    elif device := device_of(env, seed):
-        envs = TensorEnvs(env, config.action_masks, device)
+    elif not is_robot and atari.is_ale(made[0]):
+        envs = atari.AtariEnvs(made[0], config.action_masks)
     else:
-        envs = VectorEnvs(env, config.action_masks)
+        envs = _as_tensors(made, is_robot, config, seed) or VectorEnvs(made[0], config.action_masks)
     envs.bootstraps_on_success = config.bootstrap_on_success
     if is_robot and config.partial_resets and not config.bootstrap_on_success:
         envs.advice = maniskill.ADVICE
     _owners.update(dict.fromkeys(identities, envs))
     return envs
+
+
+def _as_tensors(made: list[Any], is_robot: bool, config: EnvConfig, seed: int) -> Envs | None:
+    if "torch" not in sys.modules:  # Then no env gives tensors, and a dry run need not wait for the import.
+        return None
+    from corral.control.envs.robots import Robots
+    from corral.control.envs.tensors import TensorEnvs, device_of
+
+    env = Robots(made, config.partial_resets) if is_robot else made[0]
+    return TensorEnvs(env, config.action_masks, device) if (device := device_of(env, seed)) else None
 
 
 def _factory(config: EnvConfig, count: int) -> Callable[[], Any]:

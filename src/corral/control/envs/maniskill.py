@@ -3,17 +3,13 @@
 import importlib.util
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
-import torch
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AutoresetMode, VectorEnv
-from torch import Tensor
 
 from corral.core.errors import InputError, require_extra
-from corral.runtime.hardware import choose_device
 
 ADVICE = (
     "Success ends a ManiSkill episode, and with it the reward, so hovering beside the goal pays more than "
@@ -49,6 +45,10 @@ def is_simulator(env: Any) -> bool:
 
 
 def maker(spec: EnvSpec, count: int, kwargs: Mapping[str, Any], device: str) -> Callable[[], gymnasium.Env]:
+    import torch
+
+    from corral.runtime.hardware import choose_device
+
     if "num_envs" in kwargs:
         raise InputError("Set env.num_envs in place of env.kwargs.num_envs.")
     if (kwargs.get("max_episode_steps") or 1) < 1:
@@ -79,51 +79,3 @@ def maker(spec: EnvSpec, count: int, kwargs: Mapping[str, Any], device: str) -> 
             raise
 
     return make
-
-
-class Robots(VectorEnv):
-    """Simulators of one size as one env, which resets each finished episode in the same step."""
-
-    def __init__(self, simulators: Sequence[Any], partial_resets: bool) -> None:
-        first = simulators[0].unwrapped
-        self._simulators, self._size = simulators, first.num_envs
-        self.num_envs = len(simulators) * self._size
-        self.single_observation_space = simulators[0].get_wrapper_attr("single_observation_space")
-        self.single_action_space = simulators[0].get_wrapper_attr("single_action_space")
-        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_fps": first.control_freq}
-        self.ignore_terminations = not partial_resets
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        seeds = [(seed or 0) + index for index in range(len(self._simulators))]
-        # A batched simulator would otherwise keep the objects of a fixed seed, for evaluation too.
-        options = {"reconfigure": True} if self._size > 1 else None
-        pairs = zip(self._simulators, seeds, strict=True)
-        return _joined([own.reset(seed=s, options=options)[0] for own, s in pairs]), {}
-
-    def step(self, actions: Any) -> Any:
-        shares = zip(self._simulators, actions.split(self._size), strict=True)
-        parts, *results, infos = map(list, zip(*(own.step(share) for own, share in shares), strict=True))
-        observations, rewards, terminated, truncated = map(_joined, (parts, *results))
-        info = {"success": _joined([own["success"] for own in infos])} if "success" in infos[0] else {}
-        if self.ignore_terminations:
-            terminated = torch.zeros_like(terminated)
-        # ManiSkill resets by index, so with partial resets the host must learn which envs have ended.
-        for index, ended in enumerate((terminated | truncated).split(self._size)):
-            if len(finished := ended.nonzero()[:, 0]):
-                parts[index] = self._simulators[index].reset(options={"env_idx": finished})[0]
-                info["final_obs"] = observations
-        return _joined(parts) if "final_obs" in info else observations, rewards, terminated, truncated, info
-
-    def render(self) -> Any:
-        return self._simulators[0].render()
-
-    def close_extras(self, **_: Any) -> None:
-        for simulator in self._simulators:
-            simulator.close()
-
-
-def _joined(parts: Sequence[Any]) -> Any:
-    """In new memory, because a simulator may write to its buffers again."""
-    if isinstance(parts[0], Tensor):
-        return torch.cat(list(parts))
-    return {key: _joined([part[key] for part in parts]) for key in parts[0]}

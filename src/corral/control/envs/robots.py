@@ -1,0 +1,56 @@
+"""ManiSkill's simulators as one vector env."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from gymnasium.vector import AutoresetMode, VectorEnv
+from torch import Tensor
+
+
+class Robots(VectorEnv):
+    """Simulators of one size as one env, which resets each finished episode in the same step."""
+
+    def __init__(self, simulators: Sequence[Any], partial_resets: bool) -> None:
+        first = simulators[0].unwrapped
+        self._simulators, self._size = simulators, first.num_envs
+        self.num_envs = len(simulators) * self._size
+        self.single_observation_space = simulators[0].get_wrapper_attr("single_observation_space")
+        self.single_action_space = simulators[0].get_wrapper_attr("single_action_space")
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_fps": first.control_freq}
+        self.ignore_terminations = not partial_resets
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        seeds = [(seed or 0) + index for index in range(len(self._simulators))]
+        # A batched simulator would otherwise keep the objects of a fixed seed, for evaluation too.
+        options = {"reconfigure": True} if self._size > 1 else None
+        pairs = zip(self._simulators, seeds, strict=True)
+        return _joined([own.reset(seed=s, options=options)[0] for own, s in pairs]), {}
+
+    def step(self, actions: Any) -> Any:
+        shares = zip(self._simulators, actions.split(self._size), strict=True)
+        parts, *results, infos = map(list, zip(*(own.step(share) for own, share in shares), strict=True))
+        observations, rewards, terminated, truncated = map(_joined, (parts, *results))
+        info = {"success": _joined([own["success"] for own in infos])} if "success" in infos[0] else {}
+        if self.ignore_terminations:
+            terminated = torch.zeros_like(terminated)
+        # ManiSkill resets by index, so with partial resets the host must learn which envs have ended.
+        for index, ended in enumerate((terminated | truncated).split(self._size)):
+            if len(finished := ended.nonzero()[:, 0]):
+                parts[index] = self._simulators[index].reset(options={"env_idx": finished})[0]
+                info["final_obs"] = observations
+        return _joined(parts) if "final_obs" in info else observations, rewards, terminated, truncated, info
+
+    def render(self) -> Any:
+        return self._simulators[0].render()
+
+    def close_extras(self, **_: Any) -> None:
+        for simulator in self._simulators:
+            simulator.close()
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    """In new memory, because a simulator may write to its buffers again."""
+    if isinstance(parts[0], Tensor):
+        return torch.cat(list(parts))
+    return {key: _joined([part[key] for part in parts]) for key in parts[0]}
