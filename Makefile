@@ -5,8 +5,9 @@ AGILERL ?= .venv-agilerl
 BIN = $(VENV)/bin
 PIP ?= $(BIN)/python -m pip
 INSTALL = $(PIP) install --quiet --constraint constraints.txt --editable
+PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rsfE
 
-.PHONY: demo install test lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo benchmark-ope benchmark-cuda \
+.PHONY: demo install test test-all lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo benchmark-ope benchmark-cuda \
 	benchmark-regress check-install check-kills curves perf scores
 
 demo: $(VENV)/.core
@@ -15,7 +16,10 @@ demo: $(VENV)/.core
 install: $(VENV)/.all
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rsfE
+	$(PYTEST) -m "not slow"
+
+test-all: $(VENV)/.dev
+	$(PYTEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -9,6 +10,8 @@ from corral.core.log import warn_once
 
 # Tests run side by side, and threads that wait for a busy core are many times slower than none.
 os.environ["OMP_NUM_THREADS"] = "1"
+STARTUP = str(Path(__file__).with_name("startup"))  # For xdist's workers, and every process of a test.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -65,6 +65,7 @@ def test_training_goes_on_and_learns_after_a_node_is_killed(tmp_path, capfd, mon
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_local_instance_stays_on_loopback_and_ends_with_the_run(number):
     settings = [
         f"env={TOYS}:WithAChild",

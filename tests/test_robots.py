@@ -64,6 +64,7 @@ def test_evaluation_plays_on_after_success_and_tells_the_two_kinds_apart(simulat
     assert [(e.length, e.success_once, e.success) for e in episodes] == [(4, 1, 1), (4, 1, 0), (4, 0, 0)]
 
 
+@pytest.mark.slow
 def test_a_plain_id_trains_repeatably_and_points_to_the_recipe(simulator, capfd):
     env = {"id": "PushCube-v1", "kwargs": {"max_episode_steps": 5}}
     rows = []
@@ -89,6 +90,7 @@ def test_the_recipe_trains_in_a_worker(simulator):
     assert row["episodes"] == 1 and row["eval_length"] == 50 and row["eval_success_once"] == 0
 
 
+@pytest.mark.slow
 def test_a_camera_is_read_as_an_image(simulator):
     cameras = {"obs_mode": "rgb", "sensor_configs": {"width": 32, "height": 32, "shader_pack": "minimal"}}
     config = small(env={"id": "PushCube-v1", "num_envs": 1, "kwargs": cameras}, rollout_steps=3)

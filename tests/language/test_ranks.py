@@ -86,6 +86,7 @@ def test_two_ranks_give_one_ranks_gradient(llama, monkeypatch):
             assert torch.equal(got, twin) and (got - expected).norm() < 1e-3 * expected.norm()
 
 
+@pytest.mark.slow
 def test_a_two_rank_run_is_killed_and_resumed(llama):
     config = small(llama, lr=1e-4, checkpoint={"every_seconds": 0}, eval={"episodes": 2, "every_steps": 2})
     config = config.replace(rewards=f"{TINY}:fragile", stop={"steps": 100_000})
