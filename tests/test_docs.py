@@ -39,7 +39,8 @@ def test_recipes_and_suites_validate(recipe):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, heading in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
-        assert (target := page.parent / file).exists()
+        target = page.parent / file
+        assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if heading else []
         assert not heading or heading in [
             text.lower().replace(" ", "-").replace("'", "") for text in headings
