@@ -65,24 +65,22 @@ def main(extras: list[str]) -> None:
     assert not any(Path("core").rglob("*.nbi"))
     run("core/bin/corral", "eval", "cartpole")
     print("core: trains from a read-only site-packages", flush=True)
-    for name in ["git", *extras]:
-        started = time.time()
-        shutil.copytree(
-            "core", name, symlinks=True, copy_function=os.link
-        )  # As new, without unpacking torch.
+    for name in extras:
+        started, own = time.time(), f"with-{name}"
+        shutil.copytree("core", own, symlinks=True, copy_function=os.link)  # As new, without unpacking torch.
         if name == "git":
-            run("git/bin/python", "-m", "pip", "uninstall", "--yes", "corral")
-            pip(name, "install", f"git+{ROOT.as_uri()}", ROOT / "examples/plugin")
+            run(f"{own}/bin/python", "-m", "pip", "uninstall", "--yes", "corral")
+            pip(own, "install", f"git+{ROOT.as_uri()}", ROOT / "examples/plugin")
         else:
             assert re.search(rf'pip install "corral\[{name}\]"', corral("core", JOBS[name][0], status=2))
-            pip(name, "install", "--no-compile", f"{wheel}[{name}]")
+            pip(own, "install", "--no-compile", f"{wheel}[{name}]")
         for words in JOBS.get(name, [f"train ppo-cartpole {BRIEF}", f"train cem {BRIEF}"]):
-            corral(name, words)
-        shutil.rmtree(name)
+            corral(own, words)
+        shutil.rmtree(own)
         print(f"{name}: works alone ({time.time() - started:.0f} s)", flush=True)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        main(sys.argv[1:] or list(JOBS))
+        main(sys.argv[1:] or ["git", *JOBS])

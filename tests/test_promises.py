@@ -10,7 +10,7 @@ import stored
 from helpers import python
 
 import corral
-from corral.core.errors import EXTRAS
+from corral.core.errors import EXTRAS, has_extra
 from corral.regress import results, suite
 
 
@@ -74,3 +74,10 @@ for words in sys.argv[1:]:
     }
     lines = python(code, *commands.values()).splitlines()
     assert [line.partition("pip install ")[2] for line in lines] == [f'"corral[{own}]"' for own in commands]
+
+
+def test_a_folder_of_a_packages_name_is_no_extra(monkeypatch):
+    Path("old_logs").mkdir()
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setitem(EXTRAS, "wandb", ("old_logs",))
+    assert not has_extra("wandb") and all(map(has_extra, EXTRAS.keys() - {"wandb"}))

@@ -82,7 +82,8 @@ def check_format(found: object, latest: int, source: object) -> None:
 
 
 def has_extra(extra: str) -> bool:
-    return all(map(importlib.util.find_spec, EXTRAS[extra]))
+    # A mere folder, such as the wandb/ that old logs leave, is found too, but has no origin.
+    return all(spec and spec.origin for spec in map(importlib.util.find_spec, EXTRAS[extra]))
 
 
 def require_extra(extra: str, needed_by: str) -> None:
