@@ -86,6 +86,7 @@ def test_two_processes_cannot_write_to_one_run(cli):
     assert outcome.status == 2 and "Another process is training in run" in outcome.err
 
 
+@pytest.mark.slow
 def test_kill_9_at_every_file_operation_of_a_run():
     Path("short.yaml").write_text(
         small(engine="torch", stop={"steps": 64}, checkpoint={"every_seconds": 0, "keep": 1}).to_yaml()
@@ -123,6 +124,7 @@ for fatal in itertools.count():
 @pytest.mark.parametrize(
     ("limit", "hidden", "victim"), [(20_000, 2000, "checkpoints"), (50_000, 8, "metrics.jsonl")]
 )
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(limit, hidden, victim):
     """A limit on file size makes the system fail writes part-way, as a full disk does."""
     corral.train(small(model={"hidden": [hidden]}, **ALWAYS_SAVING), "run")

@@ -156,6 +156,7 @@ def test_each_case_passes_or_fails_alone(cli):
     ]
 
 
+@pytest.mark.slow
 def test_a_leak_is_caught_against_a_baseline(cli):
     case = {"name": "case", "seeds": [0, 1], "episodes": 0}
     assert cli("regress", write_suite(case), "--out", "base.json").status == 0
@@ -166,6 +167,7 @@ def test_a_leak_is_caught_against_a_baseline(cli):
     assert memory["value"] - memory["reference"] == pytest.approx(300, abs=30)
 
 
+@pytest.mark.slow
 def test_one_trial_a_variant_is_inconclusive_which_fails_only_when_strict(cli):
     variants = {"1.5x": {"overrides": {"rollout_steps": 24}}, "other": {"python": sys.executable}}
     write_suite({"name": "case", "episodes": 0, "overrides": {"stop": {"steps": 120}}, "variants": variants})
@@ -175,6 +177,7 @@ def test_one_trial_a_variant_is_inconclusive_which_fails_only_when_strict(cli):
     assert [(own.variant, own.steps) for own in result.cases[0].trials] == [("1.5x", 144), ("other", 128)]
 
 
+@pytest.mark.slow
 def test_an_interrupted_suite_goes_on_and_leaves_no_process(cli):
     write_suite({"name": "first"}, {"name": "second", "overrides": {"env.id": "hazards.py:hangs_once"}})
     process = subprocess.Popen([*CORRAL, "regress", "suite.yaml", "--smoke"])

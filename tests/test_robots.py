@@ -100,6 +100,7 @@ def test_a_camera_is_read_as_an_image(simulator):
         assert algorithm._sampler.envs.rows[0, -3072:].float().std() > 10
 
 
+@pytest.mark.slow
 def test_a_missing_vulkan_device_gets_the_fix(simulator):
     blind = {**os.environ, "VK_ICD_FILENAMES": "none.json"}
     done = subprocess.run([*CORRAL, "train", "ppo-pushcube"], env=blind, capture_output=True, text=True)

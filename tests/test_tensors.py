@@ -126,6 +126,7 @@ def test_a_tensor_run_is_restored_whole():
         lambda: small_replay("dqn", env=env("board")),
     ],
 )
+@pytest.mark.slow
 def test_kernels_workers_and_replay_take_tensor_envs_too(make):
     with closing(make().build()) as algorithm:
         before = weights(algorithm.policy)

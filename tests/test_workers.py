@@ -101,6 +101,7 @@ workers.next_done()
             process.kill()
 
 
+@pytest.mark.slow
 def test_workers_get_the_scripts_code_and_registrations_as_they_were_without_running_it():
     Path("pay.txt").write_text("2")
     Path("rules.py").write_text(
@@ -132,6 +133,7 @@ if __name__ == "__main__":
     assert done.stdout.split() == ["60.0", "60.0", "1", "32"], done.stderr
 
 
+@pytest.mark.slow
 def test_ppo_merges_its_workers_rollouts_and_statistics():
     """Each worker's counter is the same, so two workers of one env see what two envs here would."""
     config = small(env=toy("Counter"), epochs=1, minibatch_size=32, max_grad_norm=None, lr=0.01)
@@ -151,6 +153,7 @@ def test_ppo_merges_its_workers_rollouts_and_statistics():
         assert not np.array_equal(first, second)
 
 
+@pytest.mark.slow
 def test_one_seed_gives_the_same_weights_with_a_worker_and_code_that_cannot_be_imported():
     def frozen_projection(inputs, outputs):
         return torch.nn.Sequential(
@@ -179,6 +182,7 @@ def test_an_envs_exception_arrives_with_its_traceback_and_the_run_is_saved(cli):
     assert "go on from the checkpoint at 64 steps" in err
 
 
+@pytest.mark.slow
 def test_a_run_outlasts_a_killed_worker_and_ctrl_c_saves_it():
     command = [*CORRAL, "train", "a3c", "env=CartPole-v1", "workers=1", "stop.steps=null", "--out", "run"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as driver:

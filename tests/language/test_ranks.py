@@ -55,6 +55,7 @@ for name in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_give_one_ranks_gradient(llama, monkeypatch):
     Path("lonely.py").write_text(
         "def reward(answer, completion_ids):\n"

@@ -72,6 +72,7 @@ def test_math_answer_can_demand_a_box_after_the_thinking():
     assert math_answer(texts, [2] * 4, boxed=True, after="</think>") == [1, 0, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_power_tower_ends_and_grading_goes_on():
     texts = [r"\boxed{9^{9^{9^{9^{9}}}}}", r"\boxed{(10^{9})!}", r"\boxed{2^{10}}"]
     assert math_answer(texts, ["1024"] * 3) == [0, 0, 1]

@@ -108,6 +108,7 @@ def test_lora_trains_only_adapters_and_keeps_no_second_model(llama):
     assert weights(trainer.policy).numel() == 2 * 2 * (16 + 16)
 
 
+@pytest.mark.slow
 def test_export_writes_what_plain_transformers_loads(llama, cli):
     runs = {
         "full": corral.train(small(llama, lr=0.01)),
@@ -189,6 +190,7 @@ def test_bad_input_exits_2(llama, override, message, cli):
 @pytest.mark.parametrize(
     ("recipe", "model"), [("grpo-arithmetic", SMOL), ("lm-ppo-arithmetic", "distilbert/distilgpt2")]
 )
+@pytest.mark.slow
 def test_real_models_share_prompts_and_agree_with_transformers(recipe, model):
     config = corral.load_config(
         recipe, model=model, prompts_per_step=2, group_size=2, max_new_tokens=4, kl_coef=0
