@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean, median, variance
 
 from scipy.special import stdtrit
-from scipy.stats import PermutationMethod, mannwhitneyu
 
 from corral.core.log import figure
 from corral.regress.results import WORST_FIRST, CaseResult, Check, Result, Trial, Verdict
@@ -45,9 +44,9 @@ def learning(
 ) -> Check:
     scores = _by_seed(trials)
     middle = median(scores)
-    seeds = f"median {figure(middle)} of {' / '.join(map(figure, scores))}"
+    detail = f"median {figure(middle)} of {' / '.join(map(figure, scores))}"
     verdicts: list[Verdict] = []
-    reference, detail = bar, seeds
+    reference = bar
     if bar is not None:
         verdicts, detail = ["fine" if middle >= bar else "regressed"], f"{detail}, needs {bar:g}"
     if before is not None and not (earlier := _by_seed(before)):
@@ -64,6 +63,8 @@ def learning(
 
 def _ranks_lower(scores: Sequence[float], earlier: Sequence[float]) -> bool:
     """A one-sided rank test at 5%. With three seeds a side, each must be below each."""
+    from scipy.stats import PermutationMethod, mannwhitneyu  # Slow to import, and needed only after a fall.
+
     if min(len(scores), len(earlier)) < 2:
         return False
     test = mannwhitneyu(scores, earlier, alternative="less", method=PermutationMethod(random_state=0))
@@ -114,8 +115,8 @@ def _compare(
 ) -> Check:
     """Each figure is a pair: as it is shown, and as it is compared. `allowed` has the sign of a loss."""
     unit = "steps/s" if name == "speed" else "MB"
-    check = Check.model_validate({"name": name, "verdict": "unchecked", "detail": "not measured"})
-    check.verdict = "unchecked" if before is None else "inconclusive"
+    verdict = "unchecked" if before is None else "inconclusive"
+    check = Check.model_validate({"name": name, "verdict": verdict, "detail": "not measured"})
     if not now:
         return check
     check.value = median(shown for shown, _ in now)
