@@ -227,3 +227,10 @@ def test_a_bad_recipe_names_the_cause(text, message):
 def test_schedules(schedule, values):
     config = small(lr=schedule, stop={"steps": 100})
     assert {step: config.scheduled(config.lr, step) for step in values} == pytest.approx(values)
+
+
+def test_a_key_cannot_hide_a_method_of_configs():
+    with pytest.raises(InputError, match="cannot have a key 'label'"):
+
+        class Labelled(PPOConfig):
+            label: str = "mine"

@@ -15,6 +15,14 @@ import corral
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
+def install_entry_point(line, monkeypatch):
+    """As pip leaves it. `make check-install` installs the plugin with pip itself."""
+    (metadata := Path("site/guest-1.0.dist-info").resolve()).mkdir(parents=True)
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: guest\nVersion: 1.0\n")
+    (metadata / "entry_points.txt").write_text(f"[corral.algorithms]\n{line}")
+    monkeypatch.syspath_prepend(metadata.parent)
+
+
 def test_an_own_env_trains_is_killed_resumes_and_exports():
     process = subprocess.Popen([sys.executable, EXAMPLES / "own_env.py"])
     wait_until(lambda: any(Path().glob("runs/*/checkpoints/step-*")))
@@ -49,12 +57,7 @@ def test_two_policies_are_judged_from_a_csv(capsys):
 
 def test_another_package_adds_a_new_algorithm(cli, monkeypatch):
     points = tomllib.loads((EXAMPLES / "plugin/pyproject.toml").read_text())["project"]["entry-points"]
-    (metadata := Path("site/corral_cem-0.1.0.dist-info").resolve()).mkdir(parents=True)
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: corral-cem\nVersion: 0.1.0\n")
-    (metadata / "entry_points.txt").write_text(
-        f"[corral.algorithms]\ncem = {points['corral.algorithms']['cem']}"
-    )
-    monkeypatch.syspath_prepend(metadata.parent)
+    install_entry_point(f"cem = {points['corral.algorithms']['cem']}", monkeypatch)
     monkeypatch.syspath_prepend(EXAMPLES / "plugin")
     assert "Policies that each step tries" in cli("config", "cem").out
     assert cli("train", "cem", "stop.steps=2000", "--out", "run").status == 0
@@ -65,3 +68,10 @@ def test_another_package_adds_a_new_algorithm(cli, monkeypatch):
     assert corral.load_policy("run", trust_code=True).act(np.zeros(4)) == 0
     with pytest.raises(corral.InputError, match="trust_code"):
         corral.load_policy("run")
+
+
+def test_another_package_adds_a_subclass(cli, monkeypatch):
+    install_entry_point("contrarian = toys:Contrarian", monkeypatch)
+    outcome = cli("train", "contrarian", "env=CartPole-v1", "rollout_steps=4", "stop.steps=1", "--out", "run")
+    assert outcome.status == 0 and "Contrarian overrides the loss" in outcome.err
+    assert corral.Run("run").config.algorithm == "contrarian"

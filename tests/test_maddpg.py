@@ -275,3 +275,11 @@ def taking_turns():
 def test_what_cannot_work_is_refused(changes, message):
     with pytest.raises(InputError, match=message):
         party(**changes).check()
+
+
+def test_a_teams_success_can_be_the_metric():
+    with closing(party(env=toy("Solo", name="Bandit"), eval={"metric": "success_at_end"}).build()) as maddpg:
+        *_, biases = maddpg.policy.agents["solo"].network.actor.parameters()
+        for action in (0, 1):
+            biases.data[action] = 100 + 100 * action
+            assert maddpg.evaluate(3, seed=0)["success_at_end"] == [action] * 3

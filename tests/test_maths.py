@@ -10,9 +10,9 @@ from scipy import integrate, stats
 from corral.control.normalizers import Moments, ObservationNormalizer, RewardScaler
 from corral.functional import losses, returns
 from corral.functional.distributions import Categorical, Gaussian
+from corral.functional.intervals import mean_interval
 from corral.fused import mlp
 from corral.fused import returns as fused_returns
-from corral.scoring import mean_interval
 
 seeds, fractions = st.integers(0, 2**32 - 1), st.floats(0, 1)
 

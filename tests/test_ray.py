@@ -98,3 +98,17 @@ def test_an_address_without_a_cluster_is_refused():
         for address in (f"127.0.0.1:{reserved.getsockname()[1]}", "127.0.0.1"):
             with pytest.raises(InputError, match="Cannot join a Ray cluster"):
                 small_a3c(workers={"count": 1, "backend": "ray", "address": address}).build()
+
+
+@pytest.mark.slow
+def test_workers_share_the_runs_environment_under_uv_run():
+    code = """
+import corral, ray
+a3c = corral.A3CConfig(env="CartPole-v1", workers={"count": 1, "backend": "ray"}, engine="torch").build()
+print(sorted(ray.get_runtime_context().runtime_env.keys() & {"py_executable", "working_dir"}))
+a3c.close()
+"""
+    Path("script.py").write_text(code)
+    uv = [pytest.importorskip("uv").find_uv_bin(), "run", "--no-project", "--offline"]
+    done = subprocess.run([*uv, "--python", sys.executable, "script.py"], capture_output=True, text=True)
+    assert done.stdout == "[]\n", done.stderr

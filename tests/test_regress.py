@@ -15,6 +15,7 @@ from scipy import stats
 
 from corral.core import registry
 from corral.core.recipes import recipe_layers
+from corral.functional.intervals import ratio_interval
 from corral.regress import judging, runner, suite
 from corral.regress.results import Trial
 from corral.regress.trial import Meter
@@ -66,7 +67,7 @@ figures = st.lists(st.integers(100, 10_000), min_size=2, max_size=8, unique=True
 @given(figures, figures)
 def test_the_interval_is_welchs_on_the_logarithms(now, before):
     expected = stats.ttest_ind(np.log(now), np.log(before), equal_var=False).confidence_interval(0.95)
-    middle, low, high = judging.ratio_interval(now, before)
+    middle, low, high = ratio_interval(now, before)
     assert middle == pytest.approx(stats.gmean(now) / stats.gmean(before) - 1, abs=1e-9)
     assert (low, high) == pytest.approx(np.expm1(expected), rel=1e-6)
 

@@ -1,9 +1,11 @@
 """ManiSkill, on the real simulator."""
 
+import io
 import os
 import subprocess
 from contextlib import closing
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -105,6 +107,30 @@ def test_a_missing_vulkan_device_gets_the_fix(simulator):
     blind = {**os.environ, "VK_ICD_FILENAMES": "none.json"}
     done = subprocess.run([*CORRAL, "train", "ppo-pushcube"], env=blind, capture_output=True, text=True)
     assert done.returncode == 2 and "mesa-lavapipe" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("task", "wrapper", "width"),
+    [("PushCube-v1", "CPUGymWrapper", 8), ("TwoRobotPickCube-v1", "FlattenActionSpaceWrapper", 16)],
+)
+def test_maniskills_own_wrappers_are_understood(simulator, task, wrapper, width):
+    from mani_skill.utils import wrappers
+
+    make = maniskill.maker(gymnasium.spec(task), 1, {"max_episode_steps": 2}, "cpu")
+    with closing(make_envs(EnvConfig(id=lambda: getattr(wrappers, wrapper)(make())), 1, 0)) as envs:
+        steps = [envs.step(np.zeros((1, width), np.float32)) for _ in range(2)]
+    assert envs.action_codec.width == width and [step.ended[0] for step in steps] == [False, True]
+
+
+def test_missing_assets_get_the_command_that_downloads_them(simulator, monkeypatch):
+    from mani_skill.utils.assets import is_data_source_downloaded
+
+    if is_data_source_downloaded("ycb"):
+        pytest.skip("This machine has the assets.")
+    monkeypatch.delenv("MS_SKIP_ASSET_DOWNLOAD_PROMPT", raising=False)  # It would download without asking.
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    with pytest.raises(corral.InputError, match="download_asset PickSingleYCB-v1"):
+        make_envs(EnvConfig(id="PickSingleYCB-v1"), 1, 0)
 
 
 def test_partial_resets_are_only_for_robots():

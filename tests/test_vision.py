@@ -136,6 +136,13 @@ def test_a_dry_run_refuses_what_cannot_work(changes, message):
         small(**changes).check()
 
 
+def test_a_games_autoreset_mode_does_not_reach_other_vector_envs():
+    config = small(env={"id": "ALE/Pong-v5", "kwargs": {"autoreset_mode": "SameStep"}})
+    with closing(make_envs(config.env, 1, seed=0)) as envs:
+        assert envs.first_env().metadata["autoreset_mode"] == gym.vector.AutoresetMode.SAME_STEP
+        assert "autoreset_mode" not in gym.vector.VectorEnv().metadata
+
+
 @pytest.mark.parametrize("episodic_life", [False, True])
 def test_atari_reports_the_score_of_the_whole_game(episodic_life):
     import ale_py  # noqa: F401

@@ -78,8 +78,9 @@ def _extra_of(name: str) -> str | None:
     )
 
 
+_MISSING = {extra for extra in set(EXTRA_OF.values()) if not has_extra(extra)}
 # Without those whose extra is missing, so that help(corral) works on any install.
-__all__ = [name for name in _MODULES if not (extra := _extra_of(name)) or has_extra(extra)]
+__all__ = [name for name in _MODULES if _extra_of(name) not in _MISSING]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,21 +1,19 @@
 """The score of a stored run on fresh episodes, with its interval."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from statistics import NormalDist, fmean, stdev
+from statistics import fmean
 from typing import Any
 
 from corral.core.errors import InputError
 from corral.core.protocols import outcomes_of
+from corral.functional.intervals import mean_interval
 from corral.runtime.policies import restored
 from corral.runtime.run import PathLike, RunFolder
 from corral.runtime.seeds import derive_seed
 
 DEFAULT_EPISODES = 100
-_UPPER_QUANTILE = 0.975
 
 
 @dataclass(frozen=True)
@@ -61,19 +59,3 @@ def evaluate(
     return Score(
         means[metric], low, high, len(outcomes[metric]), metric, means, str(found.path), found.manifest.steps
     )
-
-
-def mean_interval(values: Sequence[float]) -> tuple[float, float] | tuple[None, None]:
-    """95%: Student's t, or Wilson's for outcomes of 0 and 1, where 100 wins in 100 are still no certainty."""
-    from scipy.special import stdtrit
-
-    count, mean = len(values), fmean(values)
-    if count < 2:
-        return None, None
-    if set(values) <= {0, 1}:
-        z = NormalDist().inv_cdf(_UPPER_QUANTILE)
-        center = (count * mean + z**2 / 2) / (count + z**2)
-        margin = z * math.sqrt(count * mean * (1 - mean) + z**2 / 4) / (count + z**2)
-        return max(min(center - margin, mean), 0.0), min(max(center + margin, mean), 1.0)
-    margin = float(stdtrit(count - 1, _UPPER_QUANTILE)) * stdev(values) / math.sqrt(count)
-    return mean - margin, mean + margin

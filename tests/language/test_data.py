@@ -41,6 +41,7 @@ def prompt_set(seed=0, **keys):
         ("a.csv", CSV),
         ("a.CSV", CSV.replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.csv", "sep=;\nMy prompts, 2026;;\n\n" + SEMICOLONS + ";;\n\n"),
+        ("a.csv", "Prompt\n" + CSV),
         ("a.tsv", SEMICOLONS.replace(";", "\t").replace('""\t', '"";')),
         ("a.csv", CSV.replace("prompt,answer,code", "prompt, answer ,code,").replace("-2,1", " -2, 1,")),
         ("a.jsonl", LINES),

@@ -5,8 +5,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import END, START, TURN_END, small
+from tiny import END, START, TURN_END, make_model, small
+from tokenizers.processors import TemplateProcessing
+from transformers import AutoTokenizer
 
+from corral import InputError
 from corral.functional.tokens import pass_at_k, sample_tokens
 from corral.language.generation import Request
 from corral.language.prompts import encode
@@ -50,6 +53,21 @@ def test_the_start_token_is_there_exactly_once(llama):
     assert tokenizer.decode(tokens) == "<s>user:ab<turn>assistant:"
     begun = [{"role": "user", "content": "ab"}, {"role": "assistant", "content": "so"}]
     assert tokenizer.decode(encode(tokenizer, begun)) == "<s>user:ab<turn>assistant:so"
+
+
+def test_an_end_token_that_the_tokenizer_appends_is_left_out(llama):
+    tokenizer = AutoTokenizer.from_pretrained(llama)
+    ends = [("<s>", START), ("</s>", END)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A </s>", special_tokens=ends)
+    assert tokenizer.decode(tokenizer.encode("ab")) == "<s>ab</s>"
+    assert tokenizer.decode(encode(tokenizer, "ab")) == "<s>ab"
+
+
+def test_longrope_limits_the_context_to_where_its_positions_hold(tmp_path):
+    factors = {"short_factor": [1.0, 1.0], "long_factor": [2.0, 2.0], "factor": 3.0}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 32, "rope_theta": 1e4, **factors}
+    with pytest.raises(InputError, match="in 32 tokens of context"):
+        small(make_model(tmp_path, "llama", rope_parameters=rope), max_new_tokens=40).build()
 
 
 def test_samples_follow_the_tempered_distribution():

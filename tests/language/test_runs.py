@@ -220,3 +220,10 @@ def test_the_large_recipes_run_with_only_model_data_and_sizes_changed(recipe, tm
         last["eval_pass@1"],
         0,
     )
+
+
+def test_keys_that_one_update_a_batch_leaves_idle_draw_a_warning(llama, capfd):
+    small(llama, clip_high=0.3, epochs=2).build()
+    assert "nothing comes of" not in capfd.readouterr().err
+    small(llama, clip_high=0.3).build()
+    assert "nothing comes of clip_high" in capfd.readouterr().err

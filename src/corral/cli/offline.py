@@ -1,19 +1,10 @@
 """The verbs that write logs, and judge policies from them."""
 
 import json as json_format
-import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from corral.cli.plumbing import keys, stdout_to_stderr, table
+from corral.cli.plumbing import keys, stdout_to_stderr
 from corral.core.errors import InputError, require_extra
-from corral.core.log import figure
-
-if TYPE_CHECKING:
-    from corral.ope.intervals import Interval
-    from corral.ope.results import Assessment, Ranking
-
-_WIDTH = 110
 
 
 def record(
@@ -77,6 +68,7 @@ def ope(
         json: Print one JSON object.
     """
     require_extra("ope", "ope")
+    from corral.cli.ope_summary import summary
     from corral.ope.assessor import ESTIMATORS
     from corral.ope.questions import rank
 
@@ -105,67 +97,4 @@ def ope(
     if json:
         print(json_format.dumps((ranking if len(ranking.targets) > 1 else ranking.targets[0]).to_dict()))
     else:
-        print("\n".join(_report(ranking)))
-
-
-def _report(ranking: "Ranking") -> list[str]:
-    first = ranking.targets[0]
-    cut_off = f", {first.cut_off_episodes:,} cut off" * bool(first.cut_off_episodes)
-    shared = [note for note in first.notes if all(note in own.notes for own in ranking.targets)]
-    lines = [
-        f"Logs      {first.steps:,} steps: {first.episodes:,} usable episodes{cut_off}",
-        f"Question  the return up to step {first.horizon:,}, with gamma {first.gamma:g}",
-    ]
-    if first.behavior_value is not None:
-        lines.append(
-            f"Logged    {figure(first.behavior_value)}"
-            + _span(first.behavior_low, first.behavior_high, " (95%: {})")
-        )
-    lines += [_wrapped("Note", note) for note in shared]
-    for own in ranking.targets:
-        lines += ["", f"Target    {own.target}, {own.target_mode}", *_section(own, shared)]
-    if len(ranking.targets) > 1:
-        rows = [["", f"Ranked by {ranking.ranked_by or 'each basis'}", "Value", "95% interval", "Verdict"]]
-        for place, own in enumerate(ranking.targets, start=1):
-            estimate = own.estimates.get(ranking.ranked_by or own.basis or "")
-            rows.append([str(place), own.target, *_cells(estimate), own.verdict])
-        lines += ["", *table(rows)]
-    return lines
-
-
-def _section(result: "Assessment", said: list[str]) -> list[str]:
-    lines = [_wrapped("Note", note) for note in result.notes if note not in said]
-    if result.ess is not None:
-        lines.append(
-            f"Weights   effective sample size {figure(result.ess)}, mean {figure(result.mean_weight)}"
-        )
-    for number, curve in enumerate(result.fqe, start=1):
-        losses, state = curve["losses"], "converged" if curve["converged"] else "still moving"
-        fall = f"held-out loss {figure(losses[0])} to {figure(losses[-1])}"
-        lines.append(f"FQE {number}     {state} after {len(losses)} rounds, {fall}")
-    if result.estimates:
-        rows = [[name, *_cells(own), *_cells(own.difference)] for name, own in result.estimates.items()]
-        lines += [
-            "",
-            *table([["Estimator", "Value", "95% interval", "Difference", "95% interval"], *rows]),
-            "",
-        ]
-    for reason in dict.fromkeys(result.unavailable.values()):
-        names = ", ".join(name for name, own in result.unavailable.items() if own == reason)
-        lines.append(_wrapped("Not run", f"{names}: {reason}"))
-    lines += [_wrapped("Warning", warning) for warning in result.warnings]
-    return [*lines, _wrapped("Verdict", f"{result.verdict}. {result.explanation}")]
-
-
-def _cells(interval: "Interval | None") -> list[str]:
-    return (
-        [figure(interval.value), _span(interval.low, interval.high, "{}") or "-"] if interval else ["-", "-"]
-    )
-
-
-def _span(low: float | None, high: float | None, form: str) -> str:
-    return "" if low is None else form.format(f"{figure(low)} to {figure(high)}")
-
-
-def _wrapped(label: str, text: str) -> str:
-    return textwrap.fill(f"{label:10}{text}", _WIDTH, subsequent_indent=" " * 10, break_on_hyphens=False)
+        print("\n".join(summary(ranking)))

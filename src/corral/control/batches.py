@@ -7,8 +7,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from corral.control.arrays import Array, like
 from corral.control.sampler import Rollout
+from corral.functional.arrays import Array, like
 
 
 class Batch(NamedTuple, Generic[Array]):

@@ -8,7 +8,6 @@ import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
-from corral.control.arrays import Array, like
 from corral.control.config import ControlConfig
 from corral.control.graphs import Graphed
 from corral.control.networks import MLP, ActorCritic
@@ -17,6 +16,7 @@ from corral.control.policy import ActorCriticPolicy
 from corral.control.vision import Vision
 from corral.core.errors import InputError
 from corral.core.log import log
+from corral.functional.arrays import Array, like
 from corral.functional.returns import generalized_advantages
 from corral.fused import actor_critic, mlp, returns
 from corral.runtime.hardware import choose_device

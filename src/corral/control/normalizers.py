@@ -8,9 +8,9 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from corral.control.arrays import Array, like, namespace, on_host
 from corral.control.images import Image
 from corral.core.protocols import State
+from corral.functional.arrays import Array, like, namespace, on_host
 
 _EPSILON = 1e-8
 CLIP = np.float32(10)

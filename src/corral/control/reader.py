@@ -7,10 +7,10 @@ from gymnasium import Space
 from numpy import ndarray
 from torch import Tensor
 
-from corral.control.arrays import Array, like
 from corral.control.normalizers import Moments, ObservationNormalizer
 from corral.control.observations import ObservationCodec
 from corral.control.vision import unpack_pixels
+from corral.functional.arrays import Array, like
 
 _FRAMES_AT_ONCE = 64
 

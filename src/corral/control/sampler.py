@@ -5,11 +5,11 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from corral.control.arrays import Array
 from corral.control.engines import Engine
 from corral.control.envs import Envs, Episode
 from corral.control.normalizers import Moments
 from corral.control.policy import ActorCriticPolicy, checked_actions
+from corral.functional.arrays import Array
 
 
 class Rollout(NamedTuple, Generic[Array]):

@@ -12,7 +12,6 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 from numpy import ndarray
 
-from corral.control.arrays import on_host
 from corral.control.config import ControlConfig, EnvConfig
 from corral.control.envs import LocalEnvs, Maker
 from corral.control.envs.make import is_pettingzoo_name
@@ -20,6 +19,7 @@ from corral.control.evaluation import Player, evaluate_policy
 from corral.core import references
 from corral.core.errors import CorralError, InputError, describe, require_extra
 from corral.core.log import log
+from corral.functional.arrays import on_host
 from corral.runtime import files
 
 _USUAL_RATE = 30

@@ -39,6 +39,10 @@ class InputError(CorralError, ValueError):
     """A config, file or argument is wrong. The command exits with status 2."""
 
 
+class LaterFormat(InputError):
+    """A later Corral wrote the file, which is whole and must not be treated as damaged."""
+
+
 class Diverged(CorralError):
     """NaN or infinity appeared, so the learner cannot be trusted and is not saved."""
 
@@ -78,7 +82,7 @@ def check_format(found: object, latest: int, source: object) -> None:
     if type(found) is not int or found < 1:
         raise InputError(f"{source} is damaged: its format must be a whole number (got {found!r}).")
     if found > latest:
-        raise InputError(f"{source} has format {found}, which needs a later Corral.")
+        raise LaterFormat(f"{source} has format {found}, which needs a later Corral.")
 
 
 def has_extra(extra: str) -> bool:

@@ -1,12 +1,11 @@
 """Returns and advantages."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from numpy import ndarray
 from torch import Tensor
 
-Array = TypeVar("Array", ndarray, Tensor)
+from corral.functional.arrays import Array
 
 
 def generalized_advantages(

@@ -7,16 +7,16 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from corral.core import references
+from corral.core import references, sheets
 from corral.core.errors import InputError, describe, suggest
 from corral.core.log import log
 
 MAX_FILE_BYTES = 2**32
 MAX_CELL_CHARACTERS = 2**24
-MAX_LINES_ABOVE_HEADER = 20
 
 _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+|[\w-]+")
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?")
@@ -90,7 +90,9 @@ def _from_file(file: Path, prompt_column: str) -> list[Record]:
     try:
         return list(_READERS[file.suffix.lower()](file, prompt_column))
     except UnicodeDecodeError as error:
-        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8').") from error
+        raise InputError(f"{file} {sheets.NOT_UTF8}") from error
+    except csv.Error as error:
+        raise InputError(f"Cannot read {file}: {error}.") from error
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror or error}.") from error
 
@@ -167,16 +169,14 @@ def _read_csv(file: Path, prompt_column: str) -> Iterator[Record]:
 
 def _find_header(text: str, prompt_column: str) -> tuple[int, str]:
     """The lines above the row that names the prompt column, and the delimiter that row uses."""
-    lines = text.split("\n", MAX_LINES_ABOVE_HEADER + 1)[: MAX_LINES_ABOVE_HEADER + 1]
-    for number, line in enumerate(lines):
-        delimiter = max(",;\t", key=line.count)
-        cells = [cell.strip(' "') for cell in line.split(delimiter)]
-        # A title fills fewer cells than the header. A line as full as this one was the real header.
-        above = [sum(bool(cell.strip()) for cell in title.split(delimiter)) for title in lines[:number]]
-        if find_column(prompt_column, cells) and max(above, default=0) < max(len(cells), 2):
+    lines = sheets.top_lines(io.StringIO(text))
+    if header := sheets.find_header(lines, partial(find_column, prompt_column)):
+        above = [sum(bool(cell.strip()) for cell in own.text.split(header.delimiter)) for own in lines]
+        # A line as full as this one was the real header, and this is a row that holds the word.
+        if max(above[: header.above], default=0) < max(len(header.cells), 2):
             # One column alone has no delimiter, and its text may hold any of them.
-            return number, delimiter if delimiter in line else "\x1f"
-    return 0, max(",;\t", key=lines[0].count)
+            return header.above, header.delimiter if len(header.cells) > 1 else "\x1f"
+    return 0, lines[0].delimiter
 
 
 def _typed(cells: list[str]) -> list[Any]:

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
-from scipy.special import ndtri, stdtrit
 
-_UPPER_QUANTILE = 0.975
+from corral.functional.intervals import NORMAL_MARGIN, student_margin
 
 
 @dataclass(frozen=True)
@@ -45,10 +44,8 @@ class Figure(NamedTuple):
         squares = float(np.sum(scaled * scaled))
         error = scale * math.sqrt(squares * count / (count - 1))
         stretch = error * float(np.sum(scaled * scaled * scaled)) / (squares or 1) ** 1.5
-        stretch *= (2 * float(ndtri(_UPPER_QUANTILE)) ** 2 + 1) / 6
-        margin = float(stdtrit(count - 1, _UPPER_QUANTILE)) * math.hypot(
-            error, math.sqrt(self.other_variance)
-        )
+        stretch *= (2 * NORMAL_MARGIN**2 + 1) / 6
+        margin = student_margin(count - 1) * math.hypot(error, math.sqrt(self.other_variance))
         return Interval(
             self.value, self.value - margin + min(stretch, 0), self.value + margin + max(stretch, 0)
         )

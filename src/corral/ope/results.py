@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from corral.core.log import figure
 from corral.ope.intervals import Interval
 
 RESULT_FORMAT = 1
@@ -52,3 +53,21 @@ class Ranking:
 
     def to_dict(self) -> dict[str, Any]:
         return {"kind": "ope_ranking", "format": RESULT_FORMAT, **asdict(self)}
+
+
+def estimates_table(estimates: dict[str, Any]) -> list[list[str]]:
+    """For the command and the report, from the stored form of `Assessment.estimates`."""
+    rows = [[name, *cells(own), *cells(own["difference"])] for name, own in estimates.items()]
+    return [["Estimator", "Value", "95% interval", "Difference", "95% interval"], *rows]
+
+
+def cells(interval: dict[str, Any] | None) -> list[str]:
+    if interval is None:
+        return ["-", "-"]
+    low, high = interval["low"], interval["high"]
+    return [figure(interval["value"]), "-" if low is None else f"{figure(low)} to {figure(high)}"]
+
+
+def logged_interval(result: dict[str, Any]) -> dict[str, Any] | None:
+    interval = {key: result[f"behavior_{key}"] for key in ("value", "low", "high")}
+    return None if interval["value"] is None else interval

@@ -1,16 +1,12 @@
 """From trials to verdicts. docs/regress.md states each rule."""
 
-import math
 from collections.abc import Iterable, Sequence
-from statistics import fmean, median, variance
-
-from scipy.special import stdtrit
+from statistics import fmean, median
 
 from corral.core.log import figure
+from corral.functional.intervals import ratio_interval
 from corral.regress.results import WORST_FIRST, CaseResult, Check, Result, Trial, Verdict
 from corral.regress.suite import Case
-
-_UPPER_QUANTILE = 0.975
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
@@ -94,20 +90,6 @@ def memory(trials: Sequence[Trial], before: Sequence[Trial] | None, tolerance: f
         return [(trial.peak_mb, trial.peak_mb) for trial in own if trial.peak_mb]
 
     return _compare("memory", figures(trials), None if before is None else figures(before), tolerance)
-
-
-def ratio_interval(now: Sequence[float], before: Sequence[float]) -> tuple[float, float | None, float | None]:
-    """The ratio of geometric means less 1, with Welch's 95% interval on the logarithms."""
-    logs = [[math.log(value) for value in own] for own in (now, before)]
-    middle = fmean(logs[0]) - fmean(logs[1])
-    if min(map(len, logs)) < 2:
-        return math.expm1(middle), None, None
-    parts = [variance(own) / len(own) for own in logs]
-    spread = sum(part**2 / (len(own) - 1) for part, own in zip(parts, logs, strict=True))
-    margin = (
-        float(stdtrit(sum(parts) ** 2 / spread, _UPPER_QUANTILE)) * math.sqrt(sum(parts)) if spread else 0
-    )
-    return math.expm1(middle), math.expm1(middle - margin), math.expm1(min(middle + margin, 700))
 
 
 def _compare(

@@ -61,7 +61,7 @@ def run_suite(
                 break
             files.write_atomically(journal, result.model_dump_json())
     for case, own in zip(cases, result.cases, strict=True):
-        if len(own.trials) == sum(len(seeds) for _, seeds in _jobs(case, smoke, True)) and not smoke:
+        if not (smoke or own.error):
             judging.judge(case, own, baseline)
     result.verdict = judging.worst(own.verdict for own in result.cases)
     return result

@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from corral.core import yaml
 from corral.core.log import figure
+from corral.ope.results import cells, estimates_table, logged_interval
 from corral.regress.results import Result
 from corral.report import charts
 from corral.report.curves import Band, Group
@@ -125,15 +126,15 @@ def _assessment(result: dict[str, Any]) -> Section:
     )
     question += f" The effective sample size is {figure(result['ess'])}." if result["ess"] is not None else ""
     missing = [f"{name} was not run: {reason}" for name, reason in result["unavailable"].items()]
-    rows = [["logged policy", *_cells(logged), "", ""]] if logged else []
-    rows += [[name, *_cells(own), *_cells(differences.get(name))] for name, own in values.items()]
+    heading, *rows = estimates_table(estimates)
+    rows = [["logged policy", *cells(logged_interval(result)), "", ""], *rows] if logged else rows
     return Section(
         f"Target: {result['target']}",
         result["verdict"],
         [result["explanation"], question, *result["notes"], *missing],
         result["warnings"],
         charts=plots,
-        table=[["Estimator", "Value", "95% interval", "Difference", "95% interval"], *rows],
+        table=[heading, *rows],
     )
 
 
@@ -178,10 +179,10 @@ def _differences(groups: Sequence[Group]) -> Section:
     configs = [{**group.config, "code digest": group.code} for group in groups]
     rows = []
     for key in dict.fromkeys(key for config in configs for key in config):
-        cells = [yaml.dump(config[key], inline=True).strip() if key in config else "" for config in configs]
-        is_shared = len(set(filter(None, cells))) == 1
+        shown = [yaml.dump(config[key], inline=True).strip() if key in config else "" for config in configs]
+        is_shared = len(set(filter(None, shown))) == 1
         is_particular = len({config.get("algorithm") for config in configs}) > 1  # Others lack the key.
-        rows += [] if is_shared and (all(cells) or is_particular) else [[key, *cells]]
+        rows += [] if is_shared and (all(shown) or is_particular) else [[key, *shown]]
     return Section(
         "Config differences", table=[["Key", *(group.label for group in groups)], *rows] if rows else []
     )
@@ -231,18 +232,11 @@ def _charted(title: str, members: dict[int, Group], plots: Sequence[Markup | Non
 
 
 def _logged(result: dict[str, Any]) -> charts.Span | None:
-    value = result["behavior_value"]
-    return None if value is None else (value, result["behavior_low"], result["behavior_high"])
+    return _span(interval) if (interval := logged_interval(result)) else None
 
 
 def _span(interval: dict[str, Any]) -> charts.Span:
     return interval["value"], interval["low"], interval["high"]
-
-
-def _cells(span: charts.Span | None) -> list[str]:
-    if span is None:
-        return ["", ""]
-    return [figure(span[0]), "" if span[1] is None else f"{figure(span[1])} to {figure(span[2])}"]
 
 
 def _spread(values: Sequence[float]) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from corral.core.errors import CorralError, InputError
+from corral.core.errors import CorralError, InputError, LaterFormat, check_format
 from corral.core.log import log
 from corral.core.protocols import State
 from corral.runtime import files
@@ -49,10 +49,9 @@ class Checkpoint:
     def open(cls, path: Path) -> "Checkpoint":
         try:
             values = json.loads((path / MANIFEST).read_bytes())
-            if values["format"] > CHECKPOINT_FORMAT:
-                raise InputError(f"{path} has format {values['format']}, which needs a later Corral.")
+            check_format(values["format"], CHECKPOINT_FORMAT, path)
             return cls(path, Manifest(**values))
-        except InputError:
+        except LaterFormat:
             raise
         except (OSError, ValueError, LookupError, TypeError, RecursionError, ValidationError) as error:
             raise DamagedCheckpoint(path, f"{MANIFEST} cannot be read") from error

@@ -14,7 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from corral.core.config import RunConfig
-from corral.core.errors import InputError, suggest
+from corral.core.errors import InputError, LaterFormat, check_format, suggest
 from corral.core.log import warn_once
 from corral.core.protocols import Metrics
 from corral.core.recipes import config_from, read_layer
@@ -117,14 +117,13 @@ class RunFolder:
         """`run.json`. It only describes the run, so damage to it stops nothing."""
         try:
             record = json.loads((self._absolute / RECORD).read_bytes())
-            if not (is_later := record["format"] > RUN_FORMAT):
-                record = {**_new_record(), **record, "starts": list(record["starts"])}
+            check_format(record["format"], RUN_FORMAT, self.path)
+            return {**_new_record(), **record, "starts": list(record["starts"])}
+        except LaterFormat:
+            raise
         except (ValueError, TypeError, KeyError, RecursionError):
             warn_once(f"{self.path / RECORD} is damaged, so the run's earlier starts are not on record.")
             return _new_record()
-        if is_later:
-            raise InputError(f"{self.path} has format {record['format']}, which needs a later Corral.")
-        return record
 
     def read_config(self, overrides: Mapping[str, Any]) -> RunConfig:
         return config_from(self.stored_config(), overrides)

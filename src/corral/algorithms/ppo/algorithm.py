@@ -11,11 +11,11 @@ from torch import Tensor
 
 from corral.algorithms.ppo import kernel
 from corral.algorithms.ppo.config import PPOConfig
-from corral.control.arrays import on_host
 from corral.control.batches import Batch, Prediction
 from corral.control.on_policy import OnPolicy, Snapshot
 from corral.control.sampler import Rollout, Sightings, side_by_side
 from corral.core.protocols import Metrics
+from corral.functional.arrays import on_host
 from corral.functional.losses import approximate_kl, clipped_surrogate_loss, is_clipped, value_loss
 from corral.functional.returns import explained_variance
 from corral.runtime.updates import shuffled_minibatches, take_updates

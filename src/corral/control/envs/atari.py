@@ -101,6 +101,9 @@ class _LifeEnds(gymnasium.vector.VectorWrapper):
 class AtariEnvs(VectorEnvs):
     def __init__(self, env: VectorEnv, obey_masks: bool) -> None:
         super().__init__(env, obey_masks)
+        # ale-py writes its mode into the metadata that every vector env without its own would inherit.
+        env.unwrapped.metadata = dict(env.unwrapped.metadata)
+        VectorEnv.metadata.pop("autoreset_mode", None)
         self.frame_stack = (env.unwrapped.single_observation_space.shape or (1,))[0]
         settings = env.unwrapped.spec.kwargs if env.unwrapped.spec else {}
         if settings.get("reward_clipping", True):

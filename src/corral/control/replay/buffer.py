@@ -6,7 +6,6 @@ from typing import Generic, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from corral.control.arrays import Array
 from corral.control.config import ReplayConfig
 from corral.control.envs import Step
 from corral.control.replay import kernels
@@ -14,6 +13,7 @@ from corral.control.replay.frames import Frames
 from corral.control.replay.priorities import SumTree
 from corral.core.errors import InputError
 from corral.core.protocols import Shard, State
+from corral.functional.arrays import Array
 from corral.runtime.hardware import free_memory
 
 _SHARD_BYTES = 2**24

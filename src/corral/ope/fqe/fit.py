@@ -41,8 +41,8 @@ class Curve:
 class Fit:
     """A network and its last layer, which have seen only `rows`."""
 
-    def __init__(self, problem: Problem, rows: ndarray, rng: np.random.Generator) -> None:
-        self._problem, self._rows, self._rng = problem, rows, rng
+    def __init__(self, problem: Problem, rows: ndarray, all_rows: ndarray, rng: np.random.Generator) -> None:
+        self._problem, self._rows, self._all_rows, self._rng = problem, rows, all_rows, rng
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(int(rng.integers(2**62)))
             self.network, self._head = Features(problem), nn.Linear(FEATURES, _HEADS)
@@ -129,27 +129,31 @@ class Fit:
             parts.append(np.array([dots(each, self._weights[problem.steps_left[own]]) for each in features]))
         return np.concatenate(parts, axis=1)
 
-    def unsupported_share(self, rows: ndarray) -> float:
-        """Of the target's actions: those of which, in their states, all `rows` say less than one row would.
+    @cached_property
+    def _sums_of_all(self) -> Sums:
+        return Sums(self._designs(self._all_rows))
+
+    def unsupported_share(self) -> float:
+        """Of the target's actions: those of which, in their states, all rows say less than one row would.
 
         That is a leverage above 1, which no row of a least-squares fit has.
         """
         problem = self._problem
-        inverse = np.linalg.inv(Sums(self._designs(rows)).gram + np.eye(FEATURES))
-        states = self._rng.permutation(rows)[:_START_ROWS]
+        inverse = np.linalg.inv(self._sums_of_all.gram + np.eye(FEATURES))
+        states = self._rng.permutation(self._all_rows)[:_START_ROWS]
         actions, weights = (own[states] for own in problem.choices)
         with torch.no_grad():
             features = self.network(*map(torch.from_numpy, (problem.states[states], actions))).numpy()
         leverages = ((features @ inverse) * features).sum(2)
         return float((weights * (leverages > 1)).sum(1).mean())
 
-    def direct(self, rows: ndarray) -> Figure:
-        """The start's value, with the last layer solved on all `rows`."""
-        problem, starts = self._problem, self._problem.starts
+    def direct(self) -> Figure:
+        """The start's value, with the last layer solved on all rows."""
+        problem, starts, rows = self._problem, self._problem.starts, self._all_rows
         parts = (self.network.expected(problem, starts[part]).sum(0) for part in chunks(len(starts)))
-        start, sums = np.sum(list(parts), axis=0) / len(starts), Sums(self._designs(rows))
+        start = np.sum(list(parts), axis=0) / len(starts)
         ridge = min(_RIDGES[self._ridge], _MOST_DIRECT_RIDGE if problem.steps > 1 else _MOST_ONE_STEP_RIDGE)
-        solution, freer = (Solution(sums, own, problem) for own in (ridge, ridge / 3))
+        solution, freer = (Solution(self._sums_of_all, own, problem) for own in (ridge, ridge / 3))
         bias = float(start @ (solution.weights[-1] - freer.weights[-1]))
         values = np.concatenate(
             [
@@ -173,7 +177,7 @@ class Model:
         self.is_cross_fitted = bool(self._halves.any())
         own = [self._rows[self._halves[self._rows] == half * self.is_cross_fitted] for half in (0, 1)]
         with limit_threads(1), torch.enable_grad():
-            self.fits = [Fit(problem, rows, rng) for rows in own]
+            self.fits = [Fit(problem, rows, self._rows, rng) for rows in own]
 
     def values(self, rows: ndarray) -> tuple[ndarray, ndarray]:
         """Q and V of `rows`, each from the fit that never saw its cluster."""
@@ -186,12 +190,12 @@ class Model:
 
     def unsupported_share(self) -> float:
         with limit_threads(1):
-            return self.fits[0].unsupported_share(self._rows)
+            return self.fits[0].unsupported_share()
 
     def direct(self) -> Figure:
         """The mean of both networks. How far they differ, and still move, is the error of their features."""
         with limit_threads(1):
-            first, second = (fit.direct(self._rows) for fit in self.fits)
+            first, second = (fit.direct() for fit in self.fits)
         drift = np.mean([np.var(fit.curve.values[-_STEADY_ROUNDS:], ddof=1) for fit in self.fits])
         variance = (
             (first.value - second.value) ** 2 + first.other_variance + second.other_variance

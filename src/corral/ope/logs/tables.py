@@ -13,6 +13,7 @@ import numpy as np
 import polars as pl
 from numpy import ndarray
 
+from corral.core import sheets
 from corral.core.errors import InputError, check_format, suggest
 from corral.core.log import log
 from corral.ope.logs import rllib
@@ -20,7 +21,6 @@ from corral.ope.logs.roles import NAMES, Roles
 
 LOG_FORMAT = 1
 FORMAT_KEY = "corral_log_format"
-MAX_LINES_ABOVE_HEADER = 20
 _LINES_FOR_NAMES = 100
 _SPARE_COLUMNS = 8
 _STRAY_QUOTE = 'a double quote is not closed. Write a cell that holds one as in "24"" screen".'
@@ -59,9 +59,7 @@ def read_tables(logs: Any, roles: Roles, policy_batch: str | None) -> Iterator[T
                 rllib.refuse_choice(policy_batch, file)
                 yield _READERS[file.suffix.lower()](file, roles)
         except UnicodeDecodeError as error:
-            raise InputError(
-                f"{file} is not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8')."
-            ) from error
+            raise InputError(f"{file} {sheets.NOT_UTF8}") from error
         except UnicodeEncodeError as error:
             raise InputError(f"{file} holds half of a character, such as a cut emoji. Remove it.") from error
         except (OSError, csv.Error, pl.exceptions.PolarsError) as error:
@@ -124,18 +122,16 @@ def _read_parquet(file: Path, roles: Roles) -> Table:
 
 def _read_csv(file: Path, roles: Roles) -> Table:
     with file.open(encoding="utf-8-sig", newline="") as stream:
-        lines = list(islice(stream, MAX_LINES_ABOVE_HEADER + 1)) or [""]
-    delimiters = [max(",;\t", key=line.count) for line in lines]
-    rows = [next(csv.reader([line], delimiter=own), []) for line, own in zip(lines, delimiters, strict=True)]
-    filled = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
-    # A title may name the reward too, but fills fewer cells. With no such line, the error lists the fullest.
-    at = max(range(len(rows)), key=lambda line: (roles.is_header(rows[line]), filled[line]))
-    header = [cell.strip() for cell in rows[at]]
+        lines = sheets.top_lines(stream)
+    # With no header, the error lists the cells of the fullest line.
+    at, text, delimiter, header = sheets.find_header(lines, roles.is_header) or max(
+        lines, key=lambda line: line.filled
+    )
     roles.assign(header, str(file))
     lazy = pl.scan_csv(
         file,
-        separator=delimiters[at],
-        eol_char="\r" if lines[at].endswith("\r") else "\n",
+        separator=delimiter,
+        eol_char="\r" if text.endswith("\r") else "\n",
         has_header=False,
         skip_lines=at + 1,
         schema={str(index): pl.String for index in range(len(header) + _SPARE_COLUMNS)},
@@ -154,7 +150,7 @@ def _read_csv(file: Path, roles: Roles) -> Table:
     if len(crowded):
         raise InputError(
             f"{file}, row {crowded.item()}: there are more cells than the {len(header)} headings. "
-            f"Put double quotes around a cell that holds {delimiters[at]!r}."
+            f"Put double quotes around a cell that holds {delimiter!r}."
         )
     return _select(str(file), cells, header, roles)
 
