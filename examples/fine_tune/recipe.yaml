@@ -1,4 +1,4 @@
-# Teach a small model to answer in a word or two: corral train examples/fine_tune/recipe.yaml
+# Teach a small model to answer correctly and briefly: corral train examples/fine_tune/recipe.yaml
 algorithm: grpo
 name: brief
 model: HuggingFaceTB/SmolLM2-135M-Instruct
