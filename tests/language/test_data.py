@@ -41,7 +41,6 @@ def prompt_set(seed=0, **keys):
         ("a.csv", CSV),
         ("a.CSV", CSV.replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.csv", "sep=;\nMy prompts, 2026;;\n\n" + SEMICOLONS + ";;\n\n"),
-        ("a.csv", "Prompt\n" + CSV),
         ("a.tsv", SEMICOLONS.replace(";", "\t").replace('""\t', '"";')),
         ("a.csv", CSV.replace("prompt,answer,code", "prompt, answer ,code,").replace("-2,1", " -2, 1,")),
         ("a.jsonl", LINES),
@@ -180,3 +179,12 @@ def test_overlong_prompts_are_counted_and_never_cut(llama, capsys):
     assert trainer.step()["overlong_prompts"] == 1 and len(trainer._sampler.prompts.training) == 20
     with pytest.raises(InputError, match="21 of 21 prompts"):
         small(llama, data={**data, "max_prompt_tokens": 2}).build()
+
+
+def test_two_lines_that_could_each_be_the_header_are_named():
+    for content in ("Prompt\n" + CSV, "prompt\nBe kind, prompt, and brief\nOne, two, three\n"):
+        with pytest.raises(InputError, match="line 1 or line 2 could be the header"):
+            read("a.csv", content)
+    assert read("a.csv", 'prompt\n"Be kind, prompt, and brief"\n') == [
+        {"prompt": "Be kind, prompt, and brief"}
+    ]

@@ -129,7 +129,7 @@ def _read_parquet(file: Path, prompt_column: str) -> Iterator[Record]:
 def _read_csv(file: Path, prompt_column: str) -> Iterator[Record]:
     text = file.read_text(encoding="utf-8-sig")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
-    skipped, delimiter = _find_header(text, prompt_column)
+    skipped, delimiter = _find_header(file, text, prompt_column)
     reader = csv.reader(
         io.StringIO(text.split("\n", skipped)[-1]), delimiter=delimiter, strict=True, skipinitialspace=True
     )
@@ -167,16 +167,22 @@ def _read_csv(file: Path, prompt_column: str) -> Iterator[Record]:
         yield Record(f"{file.name}, line {line}", {name: values[index] for name, values in columns.items()})
 
 
-def _find_header(text: str, prompt_column: str) -> tuple[int, str]:
+def _find_header(file: Path, text: str, prompt_column: str) -> tuple[int, str]:
     """The lines above the row that names the prompt column, and the delimiter that row uses."""
-    lines = sheets.top_lines(io.StringIO(text))
-    if header := sheets.find_header(lines, partial(find_column, prompt_column)):
-        above = [sum(bool(cell.strip()) for cell in own.text.split(header.delimiter)) for own in lines]
-        # A line as full as this one was the real header, and this is a row that holds the word.
-        if max(above[: header.above], default=0) < max(len(header.cells), 2):
-            # One column alone has no delimiter, and its text may hold any of them.
-            return header.above, header.delimiter if len(header.cells) > 1 else "\x1f"
-    return 0, lines[0].delimiter
+    lines, names_prompt = sheets.top_lines(io.StringIO(text)), partial(find_column, prompt_column)
+    if not (header := sheets.find_header(lines, names_prompt)):
+        return 0, lines[0].delimiter
+    titles = lines[: header.above]
+    filled = (sum(bool(cell.strip()) for cell in title.text.split(header.delimiter)) for title in titles)
+    if max(filled, default=0) >= max(len(header.cells), 2):
+        return 0, lines[0].delimiter  # A line as full was the real header, and this row only holds the word.
+    if rival := sheets.find_header(titles, names_prompt):
+        raise InputError(
+            f"{file}: line {rival.above + 1} or line {header.above + 1} could be the header. Remove the "
+            "first if it is a title, or put double quotes around the second if it is a prompt."
+        )
+    # One column alone has no delimiter, and its text may hold any of them.
+    return header.above, header.delimiter if len(header.cells) > 1 else "\x1f"
 
 
 def _typed(cells: list[str]) -> list[Any]:
