@@ -169,7 +169,8 @@ def _read_csv(file: Path, prompt_column: str) -> Iterator[Record]:
 
 def _find_header(file: Path, text: str, prompt_column: str) -> tuple[int, str]:
     """The lines above the row that names the prompt column, and the delimiter that row uses."""
-    lines, names_prompt = sheets.top_lines(io.StringIO(text)), partial(find_column, prompt_column)
+    lines = sheets.top_lines(text.split("\n", sheets.MAX_LINES_ABOVE_HEADER + 1))
+    names_prompt = partial(find_column, prompt_column)
     if not (header := sheets.find_header(lines, names_prompt)):
         return 0, lines[0].delimiter
     titles = lines[: header.above]
