@@ -15,7 +15,7 @@ stop:
   reward: 18
 eval:
   every_steps: 500_000
-  episodes: 4
+  episodes: 20  # With fewer, a few lucky games end the run early.
 report_steps: 10_000
 lr: 7e-4
 gae_lambda: 1

@@ -11,7 +11,7 @@ stop:
   reward: 20
 eval:
   every_steps: 100_000
-  episodes: 4
+  episodes: 20  # With fewer, a few lucky games end the run early.
 checkpoint:
   every_seconds: 300
 lr: 1e-4

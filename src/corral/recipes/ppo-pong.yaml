@@ -10,7 +10,7 @@ stop:
   reward: 20
 eval:
   every_steps: 250_000
-  episodes: 4
+  episodes: 20  # With fewer, a few lucky games end the run early.
 rollout_steps: 128
 minibatch_size: 256
 epochs: 4
