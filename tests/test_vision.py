@@ -17,7 +17,7 @@ from corral import InputError
 from corral.control.config import ModelConfig
 from corral.control.envs import make_envs
 from corral.control.observations import ObservationCodec
-from corral.control.vision import Vision, unpack_pixels
+from corral.control.vision import Vision, _FoldedConv2d, unpack_pixels
 
 
 def picture(*shape):
@@ -73,6 +73,17 @@ def test_any_stack_on_any_size_sees_every_pixel(height, width, convolutions):
     features = vision(inputs)
     features.sum().backward()
     assert features.shape == (1, vision.outputs) and (inputs.grad > 0).all()
+
+
+@given(st.integers(2, 4), st.integers(1, 3), st.integers(0, 3), st.integers(1, 5), st.integers(0, 2))
+def test_folding_columns_changes_no_sum_and_no_gradient(stride, strides, spare, height, padding):
+    torch.manual_seed(0)
+    folded = _FoldedConv2d(3, 2, (height, stride * strides), stride, (padding, 0)).double()
+    maps = torch.randn(2, 7, stride * (strides + spare), 3).double().permute(0, 3, 1, 2).requires_grad_()
+    results = []
+    for output in folded(maps), torch.conv2d(maps, folded.weight, folded.bias, stride, (padding, 0)):
+        results.append((output, torch.autograd.grad(output.square().sum(), [maps, *folded.parameters()])))
+    torch.testing.assert_close(*results)
 
 
 def test_the_default_for_atari_is_the_nature_network_channels_last():

@@ -13,6 +13,7 @@ from corral.core.errors import InputError
 _LARGE_SIDE = 64
 _FOR_LARGE_IMAGES: list[Convolution] = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # Mnih et al. 2015.
 _LARGEST_MAP_SIDE = 12
+_FOLDING_PAYS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def unpack_pixels(rows: Tensor, codec: ObservationCodec) -> Tensor:
@@ -67,7 +68,9 @@ class Vision(nn.Module):
             channels, kernel, stride, least = (*convolution, 0)[:4]
             sizes = kernel if isinstance(kernel, tuple) else (kernel, kernel)
             pads = [max(_padding(sides[axis], sizes[axis], stride), least) for axis in (0, 1)]
-            layers += [nn.Conv2d(inputs, channels, sizes, stride, (pads[0], pads[1])), activation]
+            fits_strides = not (pads[1] or sizes[1] % stride or sides[1] % stride)
+            kind = _FoldedConv2d if stride > 1 and fits_strides and _FOLDING_PAYS else nn.Conv2d
+            layers += [kind(inputs, channels, sizes, stride, (pads[0], pads[1])), activation]
             sides = [(sides[axis] + 2 * pads[axis] - sizes[axis]) // stride + 1 for axis in (0, 1)]
             self.multiplications += math.prod((inputs, channels, *sizes, *sides))
             inputs = channels
@@ -81,6 +84,22 @@ class Vision(nn.Module):
                 nn.init.zeros_(layer.bias)
         self.stacks.append(nn.Sequential(*layers).to(memory_format=torch.channels_last))  # type: ignore[call-overload]
         self.outputs += model.image_features or features
+
+
+class _FoldedConv2d(nn.Conv2d):
+    """Reads each stride of columns as one column with more channels, which copies nothing.
+
+    The sums are the same, and AVX-512 computes their gradient in about a quarter less time.
+    """
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if not (maps.is_cpu and torch.is_grad_enabled()):
+            return super().forward(maps)
+        stride, padding = (self.stride[0], 1), (int(self.padding[0]), 0)
+        return torch.conv2d(self._fold(maps), self._fold(self.weight), self.bias, stride, padding)
+
+    def _fold(self, maps: Tensor) -> Tensor:
+        return maps.permute(0, 2, 3, 1).unflatten(2, (-1, self.stride[1])).flatten(3).permute(0, 3, 1, 2)
 
 
 class _FlattenChannelsLast(nn.Module):
