@@ -96,7 +96,7 @@ def test_a_gradient_that_is_not_finite_is_not_applied(engine):
     algorithm = small(engine=engine).build()
     before = weights(algorithm.policy)
     algorithm._optimizer.gradients[3] = float("nan")
-    assert np.isnan(algorithm._engine.step(0.1))
+    assert np.isnan(algorithm._optimizer.step(0.1))
     assert torch.equal(weights(algorithm.policy), before) and algorithm._optimizer.count == 0
 
 

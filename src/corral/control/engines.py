@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from corral.control.config import ControlConfig
 from corral.control.graphs import Graphed
 from corral.control.networks import MLP, ActorCritic
-from corral.control.optimizer import FlatAdam, compile_fused_step
+from corral.control.optimizer import FlatAdam
 from corral.control.policy import ActorCriticPolicy
 from corral.control.vision import Vision
 from corral.core.errors import InputError
@@ -28,10 +28,9 @@ _WORK_FOR_THREADS = 30_000_000
 class TorchEngine:
     """The reference: any module, on any device. Given tensors, it returns tensors."""
 
-    def __init__(self, policy: ActorCriticPolicy, optimizer: FlatAdam, use_graphs: bool) -> None:
+    def __init__(self, policy: ActorCriticPolicy, use_graphs: bool) -> None:
         self.network = policy.network
-        self.optimizer = optimizer
-        self.device = optimizer.state.device
+        self.device = policy.network.device
         self._inputs = policy.reader.inputs
         self._sample = Graphed(self.sample) if use_graphs else self.sample
 
@@ -63,10 +62,6 @@ class TorchEngine:
         )
         return like(arrays[0], advantages)
 
-    def step(self, lr: float) -> float:
-        """See `FlatAdam.step`."""
-        return self.optimizer.step(lr)
-
 
 class FusedEngine:
     """Kernels over the memory of the same network and optimiser, for MLPs on a CPU."""
@@ -74,7 +69,6 @@ class FusedEngine:
     def __init__(self, network: ActorCritic, optimizer: FlatAdam) -> None:
         assert isinstance(network.actor, MLP) and isinstance(network.critic, MLP)
         assert network.log_std.grad is not None
-        self.optimizer = optimizer
         self.network = actor_critic.Network(
             parameters=optimizer.parameters.numpy(),
             gradients=optimizer.gradients.numpy(),
@@ -99,9 +93,6 @@ class FusedEngine:
     def advantages(self, arrays: Sequence[Any], *settings: Any) -> Any:
         return returns.generalized_advantages(arrays[0].astype(np.float32), *arrays[1:], *settings)
 
-    def step(self, lr: float) -> float:
-        return self.optimizer.fused_step(lr)
-
     def _compile(self) -> None:
         """Call each kernel on no data, so that compiling is not counted as training time."""
         floats, flags = np.zeros((0, 0), np.float32), np.zeros((0, 0), bool)
@@ -109,7 +100,6 @@ class FusedEngine:
         self.act(observations, flags, floats, floats)
         self.values(observations, floats)
         self.advantages((floats, floats, floats, flags, flags), 1.0, 1.0, False)
-        compile_fused_step()
 
 
 Engine = TorchEngine | FusedEngine

@@ -86,18 +86,19 @@ class OnPolicy(Control):
         network = self.policy.network.to(device)
         if config.cuda_graphs and network.device.type != "cuda":
             raise InputError(f"cuda_graphs needs device=cuda, and this run is on {network.device}.")
-        self._optimizer = FlatAdam(network, ADAM_EPSILON, config.max_grad_norm)
+        self._stays_on_device = network.device == env_device
+        is_fused = config.engine != "torch" and not self._stays_on_device
+        self._optimizer = FlatAdam(network, ADAM_EPSILON, config.max_grad_norm, is_fused)
         self._constants = {
             name: t for name, t in network.state_dict(keep_vars=True).items() if not t.requires_grad
         }
-        self._stays_on_device = network.device == env_device
         self._sampler = (TensorSampler if self._stays_on_device else Sampler)(envs, self.policy, self.rng)
         self._episodes = EpisodeStatistics()
         self._reward_scaler = RewardScaler(config.gamma)
         self._last_seen = Moments((envs.observation_codec.size,))
         self._resumed_at = 0
         self._follow_schedules()
-        self._torch = TorchEngine(self.policy, self._optimizer, config.cuda_graphs)
+        self._torch = TorchEngine(self.policy, config.cuda_graphs)
         self._graphed_backward = Graphed(self._backward, self._loss_settings)
         self._choice = EngineChoice(self, network, "the env gives tensors" if self._stays_on_device else None)
         if self._choice.is_fused:

@@ -21,10 +21,13 @@ Module = TypeVar("Module", bound=nn.Module)
 class FlatAdam:
     """Moves a module's parameters and gradients into flat vectors, and leaves the module views of them.
 
-    A step is then a few operations on whole vectors in torch, or one kernel in the fused engine.
+    A step is then a few operations on whole vectors in torch, or one kernel.
     """
 
-    def __init__(self, module: nn.Module, epsilon: float, max_norm: float | None) -> None:
+    def __init__(
+        self, module: nn.Module, epsilon: float, max_norm: float | None, is_fused: bool = False
+    ) -> None:
+        """`is_fused` allows a kernel for the step, if the module is on the CPU."""
         self.epsilon = epsilon
         self.max_norm = math.inf if max_norm is None else max_norm
         self.count = 0
@@ -40,6 +43,9 @@ class FlatAdam:
             parameter.data = self.parameters[span].as_strided(*layout).copy_(parameter.data)
             self._views[parameter] = self.gradients[span].as_strided(*layout)
         self.clear_gradients()
+        self.is_fused = is_fused and self.state.is_cpu
+        if self.is_fused:  # A call on no data, so that compiling is not counted as training time.
+            adam.clipped_step(torch.zeros(4, 1).numpy(), 1, 1.0, BETA1, BETA2, 1.0, 1.0)
 
     def clear_gradients(self) -> None:
         """Also takes back the `grad` of each parameter, which a module's `zero_grad` would have dropped."""
@@ -63,16 +69,18 @@ class FlatAdam:
             shared[id(parameter)] = nn.Parameter(view.data, requires_grad=False)
         return copy.deepcopy(module, shared)
 
-    def fused_step(self, lr: float) -> float:
-        """`step` as one kernel, on a CPU."""
+    def step(self, lr: float) -> float:
+        """Take a step unless the gradient's norm before clipping, which is returned, is not finite."""
+        return self._fused_step(lr) if self.is_fused else self._torch_step(lr)
+
+    def _fused_step(self, lr: float) -> float:
         norm = adam.clipped_step(
             self.state.numpy(), self.count + 1, lr, BETA1, BETA2, self.epsilon, self.max_norm
         )
         self.count += math.isfinite(norm)
         return norm
 
-    def step(self, lr: float) -> float:
-        """Take a step unless the gradient's norm before clipping, which is returned, is not finite."""
+    def _torch_step(self, lr: float) -> float:
         norm = self.gradients.norm().item()
         if not math.isfinite(norm):
             return norm
@@ -94,8 +102,3 @@ class FlatAdam:
         self.count = state["count"]
         self._means.copy_(state["means"])
         self._squares.copy_(state["squares"])
-
-
-def compile_fused_step() -> None:
-    """Call the kernel on no data, so that compiling is not counted as training time."""
-    adam.clipped_step(torch.zeros(4, 1).numpy(), 1, 1.0, BETA1, BETA2, 1.0, 1.0)

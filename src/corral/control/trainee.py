@@ -4,7 +4,7 @@ from typing import Generic
 
 from numpy import ndarray
 
-from corral.control.optimizer import FlatAdam, Module, compile_fused_step
+from corral.control.optimizer import FlatAdam, Module
 from corral.core.protocols import State
 from corral.fused import adam
 
@@ -15,15 +15,13 @@ class Trainee(Generic[Module]):
     def __init__(self, network: Module, max_norm: float | None, is_fused: bool) -> None:
         """`is_fused` allows kernels for Adam and the target, if the network is on the CPU."""
         self.network = network
-        self.optimizer = FlatAdam(network, ADAM_EPSILON, max_norm)
+        self.optimizer = FlatAdam(network, ADAM_EPSILON, max_norm, is_fused)
         self.target_parameters = self.optimizer.parameters.clone()
         self.target = self.optimizer.mirror(network, self.target_parameters)
         self.frozen = self.optimizer.mirror(network, self.optimizer.parameters)
         """The network as it is now, for a gradient to pass through without changing it."""
-        self._is_fused = is_fused and self.target_parameters.is_cpu
-        self.step = self.optimizer.fused_step if self._is_fused else self.optimizer.step
-        if self._is_fused:
-            compile_fused_step()
+        self.step = self.optimizer.step
+        if self.optimizer.is_fused:  # So that compiling is not counted as training time.
             self.move_target(1)
 
     def arrays(self) -> tuple[ndarray, ndarray, ndarray]:
@@ -35,7 +33,7 @@ class Trainee(Generic[Module]):
         )
 
     def move_target(self, tau: float) -> None:
-        if self._is_fused:  # Torch's threads would compete with those of the kernels' BLAS.
+        if self.optimizer.is_fused:  # Torch's threads would compete with those of the kernels' BLAS.
             adam.move_towards(self.target_parameters.numpy(), self.optimizer.parameters.numpy(), float(tau))
         else:
             self.target_parameters.lerp_(self.optimizer.parameters, tau)

@@ -80,7 +80,7 @@ class A3C(OnPolicy):
                 seen.append(fragment.metrics)
                 check_finite(fragment.metrics["loss"], "loss", self, fragment.metrics)
                 if stalenesses[-1] <= limit:
-                    norms.append(self._engine.step(self.lr))
+                    norms.append(self._optimizer.step(self.lr))
                     check_finite(norms[-1], "loss's gradient", self, fragment.metrics)
                     self.updates += 1
         return {

@@ -80,7 +80,7 @@ class PPO(OnPolicy):
         follows = np.array(batch.follows.tolist()) if self.policy.is_recurrent else None
         minibatches = shuffled_minibatches(self.rng, len(batch.returns), size, config.epochs, follows)
         learning = take_updates(
-            self, minibatches, gradient, partial(self._engine.step, self.lr), config.target_kl
+            self, minibatches, gradient, partial(self._optimizer.step, self.lr), config.target_kl
         )
         return {**learning, "explained_variance": explained_variance(batch.values, batch.returns)}
 
