@@ -40,6 +40,7 @@ def export(policy: "ControlPolicy", path: Path, merge_lora: bool) -> None:
     inputs = whole.inputs(*samples[0], policy.blank_memory(_CHECKED))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
+        # With gradients on, some CPUs would trace folded convolutions into the file.
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             program = torch.onnx.export(
                 whole,
