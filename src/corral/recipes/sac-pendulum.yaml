@@ -9,4 +9,5 @@ stop:
   steps: 15_000
 eval:
   every_steps: 2_500
+  episodes: 50  # fewer can miss the starts that a half-trained policy fails from
 lr: 1e-3
