@@ -8,7 +8,7 @@ INSTALL = $(PIP) install --quiet --constraint constraints.txt --editable
 PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rsfE
 
 .PHONY: demo install test test-all lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo benchmark-ope benchmark-cuda \
-	benchmark-regress check-install check-kills curves perf scores
+	benchmark-regress check-install check-kills check-weights curves perf scores
 
 demo: $(VENV)/.core
 	run="$$($(BIN)/corral train ppo-cartpole)" && $(BIN)/corral eval "$$run"
@@ -58,6 +58,10 @@ check-install:
 
 check-kills: $(VENV)/.all
 	$(BIN)/python benchmarks/kills.py
+
+check-weights: $(VENV)/.dev
+	@test -n "$(BASE)" || { echo "Give a git ref to compare with: make check-weights BASE=main"; exit 2; }
+	$(BIN)/python benchmarks/same_weights.py "$(BASE)" $(CASES)
 
 curves: $(VENV)/.all $(PEERS)/.peers
 	$(BIN)/python benchmarks/curves.py --peer-python $(PEERS)/bin/python --out docs/curves.svg

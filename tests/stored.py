@@ -7,11 +7,13 @@ import inspect
 import json
 import shutil
 import sys
-from contextlib import chdir
+from contextlib import chdir, closing
+from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import torch
 from helpers import SMALL, small, small_a3c, small_replay
 
 import corral
@@ -22,6 +24,8 @@ from corral.regress import suite, tiny
 
 FIXTURES = Path(__file__).with_name("fixtures")
 SURFACE = FIXTURES / "surface.txt"
+PROGRAMS = FIXTURES / "programs"
+"""A folder for each release, with its examples and its docs' snippets, which are never edited."""
 OBSERVATIONS = {
     "ppo": np.float32([0.6, 0.8, -1]),
     "a3c": np.float32([0.6, 0.8, -1]),
@@ -40,6 +44,35 @@ MEMBERS = {
     "corral.control.team_policy:TeamPolicy": "act log_prob",
     "corral.language.policy:LanguagePolicy": "act",
 }
+ON_POLICY_LOSS = {
+    "batch": "observations masks actions advantages returns log_probs values",
+    "prediction": "log_probs entropies values",
+    "self": "config policy.network entropy_coef",
+}
+TRANSITIONS = "observations masks actions rewards discounts next_observations next_masks weights"
+LANGUAGE_LOSS = {
+    "batch": "token_mask token_weights log_probs advantages reference_log_probs values returns",
+    "prediction": "log_probs",
+    "self": "config kl_coef",
+}
+LOSSES = {
+    "ppo": ON_POLICY_LOSS | {"self": "config policy.network entropy_coef clip"},
+    "a3c": ON_POLICY_LOSS,
+    "dqn": {"batch": TRANSITIONS, "prediction": "values targets", "self": "config policy.network"},
+    "sac": {
+        "batch": TRANSITIONS,
+        "prediction": "values targets log_probs policy_values",
+        "self": "config policy.network entropy_coef log_entropy_coef target_entropy",
+    },
+    "maddpg": {
+        "batch": "agents rewards weights",
+        "prediction": "values targets policy_values output_squares",
+        "self": "config policy.network",
+    },
+    "grpo": LANGUAGE_LOSS,
+    "lm_ppo": LANGUAGE_LOSS | {"prediction": "log_probs values", "self": "config kl_coef clip"},
+}
+"""What the docs promise to a `loss` of the user's own."""
 
 
 def parameters(name, function):
@@ -50,7 +83,57 @@ def parameters(name, function):
             yield f"{name}({own.name}{default})" + f" #{place}" * (own.kind < own.VAR_POSITIONAL)
 
 
+def kind_of(value):
+    if isinstance(value, torch.Tensor):
+        return f"{value.dtype} of {value.ndim} axes" + (" with a gradient" if value.requires_grad else "")
+    return "a module" if isinstance(value, torch.nn.Module) else type(value).__name__
+
+
+def loss_contract(name, config):
+    """What an overriding loss really finds in its arguments, in a short run."""
+    found = set()
+
+    class Watching(registry.algorithm_class(name)):
+        def loss(self, batch, prediction):
+            arguments = {"self": self, "batch": batch, "prediction": prediction}
+            for argument, fields in LOSSES[name].items():
+                for field in fields.split():
+                    kind = kind_of(attrgetter(field)(arguments[argument]))
+                    found.add(f"loss {name} {argument}.{field}: {kind}")
+            terms = super().loss(batch, prediction)
+            found.update(f"loss {name} term {term}" for term in terms)
+            return terms
+
+    with closing(config.replace(algorithm=Watching).build()) as algorithm:
+        while not found:
+            algorithm.step()
+    return found
+
+
+def tiny_configs():
+    """One for each algorithm. The language model is written to the working folder."""
+    language = tiny.setup(Path.cwd()) | {
+        "stop.steps": 1,
+        "eval.episodes": 0,
+        "lr": 0.01,
+        "log.progress": False,
+    }
+    cartpole = {"id": "CartPole-v1", "kwargs": {}}
+    return {
+        "ppo": small(eval={"episodes": 1}),
+        "a3c": small_a3c(model={"lstm": 4}),
+        "dqn": small_replay("dqn", env=cartpole, replay={"prioritized": True}),
+        "sac": small_replay("sac", env={"id": "Pendulum-v1", "kwargs": {}}),
+        "maddpg": small_replay("maddpg", env="two_step"),
+        "grpo": corral.load_config("grpo", **language),
+        "lm_ppo": corral.load_config("lm_ppo", **language).replace(model={"lora": 2}),
+    }
+
+
 def surface():
+    with TemporaryDirectory() as folder, chdir(folder):
+        contracts = [line for name, config in tiny_configs().items() for line in loss_contract(name, config)]
+    yield from contracts
     for name in corral.__all__:
         yield f"corral.{name}"
         if inspect.isfunction(found := getattr(corral, name)):
@@ -94,22 +177,7 @@ def behaviour(name):
 def store(archive):
     sys.argv = ["corral"]
     with TemporaryDirectory() as folder, chdir(folder):
-        language = tiny.setup(Path.cwd()) | {
-            "stop.steps": 1,
-            "eval.episodes": 0,
-            "lr": 0.01,
-            "log.progress": False,
-        }
-        cartpole = {"id": "CartPole-v1", "kwargs": {}}
-        configs = {
-            "ppo": small(eval={"episodes": 1}),
-            "a3c": small_a3c(model={"lstm": 4}),
-            "dqn": small_replay("dqn", env=cartpole, replay={"prioritized": True}),
-            "sac": small_replay("sac", env={"id": "Pendulum-v1", "kwargs": {}}),
-            "maddpg": small_replay("maddpg", env="two_step"),
-            "grpo": corral.load_config("grpo", **language),
-            "lm_ppo": corral.load_config("lm_ppo", **language).replace(model={"lora": 2}),
-        }
+        configs = tiny_configs()
         for name, config in configs.items():
             corral.train(config, name)
         corral.record("dqn", "logs.parquet", episodes=3)

@@ -3,6 +3,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+from stored import PROGRAMS
 
 import corral
 from corral.regress import suite
@@ -12,11 +13,14 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def snippets(language):
-    return [
-        pytest.param(code, id=f"{page.stem}-{number}")
-        for page in PAGES
-        for number, code in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
-    ]
+    """Those of today's docs, and those that a release's docs had and today's no longer do."""
+    names = {}
+    for file in sorted(PROGRAMS.glob(f"*/snippets/*.{'py' if language == 'python' else language}")):
+        names[file.read_text()] = f"{file.parents[1].name}-{file.stem}"
+    for page in PAGES:
+        for number, code in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)):
+            names[code] = f"{page.stem}-{number}"
+    return [pytest.param(code, id=name) for code, name in names.items()]
 
 
 @pytest.mark.filterwarnings("error::UserWarning:__main__")
@@ -48,5 +52,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_public_name_is_documented():
-    text = "".join(page.read_text() for page in PAGES)
-    assert all(name in text and getattr(corral, name) for name in corral.__all__)
+    """As a whole name in inline code or in a snippet. Prose has words such as `train` by chance."""
+    code = re.findall(r"```python.*?```|`[^`\n]+`", "".join(page.read_text() for page in PAGES), re.DOTALL)
+    documented = set(re.findall(r"\w+", " ".join(code)))
+    assert set(corral.__all__) - documented == set()
+    assert all(getattr(corral, name) for name in corral.__all__)

@@ -9,10 +9,22 @@ import numpy as np
 import pytest
 from helpers import wait_until
 from onnxruntime import InferenceSession
+from stored import PROGRAMS
 
 import corral
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def versions_of(name):
+    """Runs a test on today's example, and on each release's that differs from it."""
+    found = {}
+    for folder in [*sorted(PROGRAMS.glob("*/examples")), EXAMPLES]:
+        files = sorted(file for file in folder.glob(name if "." in name else f"{name}/*") if file.is_file())
+        if files:
+            label = "today" if folder == EXAMPLES else folder.parent.name
+            found[tuple(file.read_bytes() for file in files)] = pytest.param(folder / name, id=label)
+    return pytest.mark.parametrize("example", found.values())
 
 
 def install_entry_point(line, monkeypatch):
@@ -23,42 +35,47 @@ def install_entry_point(line, monkeypatch):
     monkeypatch.syspath_prepend(metadata.parent)
 
 
-def test_an_own_env_trains_is_killed_resumes_and_exports():
-    process = subprocess.Popen([sys.executable, EXAMPLES / "own_env.py"])
+@versions_of("own_env.py")
+def test_an_own_env_trains_is_killed_resumes_and_exports(example):
+    process = subprocess.Popen([sys.executable, example])
     wait_until(lambda: any(Path().glob("runs/*/checkpoints/step-*")))
     process.kill()
     process.wait()
-    runpy.run_path(f"{EXAMPLES}/own_env.py", run_name="__main__")
+    runpy.run_path(str(example), run_name="__main__")
     assert len(json.loads(Path("runs/thermostat/run.json").read_text())["starts"]) == 2
     cold, hot = InferenceSession("thermostat.onnx").run(None, {"obs": np.float32([[12, 0], [25, 14]])})[0]
     assert cold > 2.5 and hot < 0.5
 
 
-def test_a_team_trains_on_an_env_without_a_recipe(cli):
-    assert cli("train", EXAMPLES / "team.yaml", "stop.steps=2200", "eval.episodes=1").status == 0
+@versions_of("team.yaml")
+def test_a_team_trains_on_an_env_without_a_recipe(example, cli):
+    assert cli("train", example, "stop.steps=2200", "eval.episodes=1").status == 0
     assert corral.Run("runs/team").metrics()[-1]["updates"] > 0
     assert list(corral.load_policy("runs/team").agents) == ["agent_0", "agent_1"]
 
 
-def test_fine_tuning_on_a_csv_with_an_own_reward():
-    recipe = corral.load_config(EXAMPLES / "fine_tune/recipe.yaml", prompts_per_step=1, group_size=2)
+@versions_of("fine_tune")
+def test_fine_tuning_on_a_csv_with_an_own_reward(example):
+    recipe = corral.load_config(example / "recipe.yaml", prompts_per_step=1, group_size=2)
     row = recipe.replace(model={"lora": 1}, max_new_tokens=9, temperature=0.1).build().step()
     sample = row["samples"][0]
     assert "capital of" in sample["prompt"][-1]["content"]
     assert sample["reward"] == pytest.approx(1 / len(sample["completion"].split()))
 
 
-def test_two_policies_are_judged_from_a_csv(capsys):
+@versions_of("choose_policy.py")
+def test_two_policies_are_judged_from_a_csv(example, capsys):
     """By hand, they are worth 4.4 and 3, and the logged policy 3.455."""
-    runpy.run_path(EXAMPLES / "choose_policy.py", run_name="__main__")
+    runpy.run_path(example, run_name="__main__")
     first, second = capsys.readouterr().out.splitlines()
     assert first.startswith("coupon_if_new: better") and second.startswith("always_coupon: worse")
 
 
-def test_another_package_adds_a_new_algorithm(cli, monkeypatch):
-    points = tomllib.loads((EXAMPLES / "plugin/pyproject.toml").read_text())["project"]["entry-points"]
+@versions_of("plugin")
+def test_another_package_adds_a_new_algorithm(example, cli, monkeypatch):
+    points = tomllib.loads((example / "pyproject.toml").read_text())["project"]["entry-points"]
     install_entry_point(f"cem = {points['corral.algorithms']['cem']}", monkeypatch)
-    monkeypatch.syspath_prepend(EXAMPLES / "plugin")
+    monkeypatch.syspath_prepend(example)
     assert "Policies that each step tries" in cli("config", "cem").out
     assert cli("train", "cem", "stop.steps=2000", "--out", "run").status == 0
     assert cli("resume", "run", "stop.steps=15000").status == 0

@@ -97,7 +97,7 @@ def test_a_damaged_file_is_read_or_refused(name):
     read, text = PARSERS[name]
     clean, file = (text or stored(name)).encode(), Path(name)
     edits = st.tuples(st.integers(0, len(clean)), st.integers(0, 4), st.sampled_from([b"", *PIECES]))
-    examples = int(os.environ.get("FUZZ_EXAMPLES", 30 if text else 3))
+    examples = int(os.environ.get("FUZZ_EXAMPLES", 100))
 
     @settings(max_examples=examples, suppress_health_check=list(HealthCheck), report_multiple_bugs=True)
     @given(st.lists(edits, min_size=1, max_size=3))
