@@ -29,7 +29,7 @@ def flat_gradient(model: torch.nn.Module) -> torch.Tensor:
 
 def with_corral(folder: Path) -> None:
     import corral
-    from corral.language.rows import Row
+    from corral.language.model.rows import Row
 
     for number, (variant, kl_coef, _) in enumerate(CASES):
         data = {"path": "corral.language.arithmetic:problems"}

@@ -40,8 +40,8 @@ MEMBERS = {
     "corral:Callback": "on_start on_step on_log on_checkpoint on_end",
     "corral:Run": "metrics",
     "corral:RunConfig": "build replace scheduled to_dict from_dict to_yaml from_yaml",
-    "corral.control.policy:ControlPolicy": "act log_prob reset",
-    "corral.control.team_policy:TeamPolicy": "act log_prob",
+    "corral.control.policies.base:ControlPolicy": "act log_prob reset",
+    "corral.control.policies.team:TeamPolicy": "act log_prob",
     "corral.language.policy:LanguagePolicy": "act",
 }
 ON_POLICY_LOSS = {

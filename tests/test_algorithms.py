@@ -13,6 +13,7 @@ from toys import Gated
 import corral
 from corral import CorralError, InputError
 from corral.core import registry
+from corral.runtime.storage.policies import find_policy
 
 NAMES = ["ppo", "a3c", "dqn", "sac", "maddpg"]
 REPLAYING = NAMES[2:]
@@ -52,9 +53,7 @@ def test_a_resumed_run_equals_an_unbroken_one(name):
     unbroken = corral.train(config.replace(stop={"steps": 160}), "unbroken")
     corral.train(config, "broken")
     resumed = corral.resume("broken", stop={"steps": 160})
-    states = [
-        corral.runtime.policies.find_policy(run.path, "latest").read_all() for run in (unbroken, resumed)
-    ]
+    states = [find_policy(run.path, "latest").read_all() for run in (unbroken, resumed)]
     for state in states:
         state.pop("reward_scaler", None)  # Equal to rounding only: its sums are cleared at another moment.
     assert_same_state(*states)

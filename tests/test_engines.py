@@ -16,7 +16,7 @@ from toys import ACTION_SPACES, Contrarian, Gated
 import corral
 from corral import PPO
 from corral.algorithms.ppo import algorithm as ppo_module
-from corral.control.optimizer import FlatAdam
+from corral.control.learn.optimizer import FlatAdam
 
 ENVS = {name: toy("strict", actions=name) for name in ACTION_SPACES} | {
     "masked": toy("Masked"),

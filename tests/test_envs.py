@@ -11,7 +11,7 @@ from helpers import small, toy
 import corral
 from corral import CorralError, InputError
 from corral.control.envs import make_envs
-from corral.control.observations import ObservationCodec
+from corral.control.spaces.observations import ObservationCodec
 
 MODES = ["NEXT_STEP", "SAME_STEP", "DISABLED"]
 

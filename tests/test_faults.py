@@ -15,7 +15,7 @@ from helpers import CORRAL, python, small, snapshot, toy
 
 import corral
 from corral import CorralError, InputError
-from corral.runtime.checkpoints import Checkpoint
+from corral.runtime.storage.checkpoints import Checkpoint
 
 PROCESSES = toy("counters", mode="SAME_STEP", processes=True)
 ALWAYS_SAVING = {"checkpoint": {"every_seconds": 0}}

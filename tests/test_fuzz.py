@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from stored import FIXTURES
 
 import corral
-from corral.language import answers, tables
+from corral.data import records as tables
+from corral.language.rewards import answers
 from corral.regress import suite
 from corral.regress.rllib.importing import import_experiments
 from corral.report import page

@@ -15,7 +15,7 @@ from toys import Party
 
 import corral
 from corral import InputError
-from corral.control.envs.two_step import TwoStep
+from corral.control.envs.teams.two_step import TwoStep
 from corral.functional.distributions import Categorical
 
 OPTIONS = {

@@ -13,7 +13,7 @@ from toys import Recall
 
 import corral
 from corral import InputError
-from corral.control.memory import Memory
+from corral.control.networks.lstm import Memory
 from corral.runtime.updates import shuffled_minibatches
 
 MODES = ["NEXT_STEP", "SAME_STEP", "DISABLED"]

@@ -10,7 +10,7 @@ from helpers import assert_same_state, small, snapshot, toy, weights
 
 import corral
 from corral import PPO, Callback, CorralError, InputError
-from corral.runtime.state import load_state, save_state
+from corral.runtime.storage.state import load_state, save_state
 
 
 class Scripted(PPO):

@@ -13,8 +13,8 @@ from toys import Strict
 
 import corral
 from corral import SAC, InputError
-from corral.control.ensembles import run_together
-from corral.control.networks import MLP
+from corral.control.networks.ensembles import run_together
+from corral.control.networks.mlp import MLP
 from corral.functional.distributions import SquashedGaussian
 
 

@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_map_only
 from toys import ACTION_SPACES, OBSERVATION_SPACES
 
 import corral
-from corral.control.actions import action_codec
 from corral.control.envs.tensors import TensorEnvs
-from corral.control.observations import ObservationCodec
-from corral.control.tensor_codecs import ActionWriter, Flattener
+from corral.control.spaces.actions import action_codec
+from corral.control.spaces.observations import ObservationCodec
+from corral.control.spaces.tensor_codecs import ActionWriter, Flattener
 
 MODES = ["SAME_STEP", "NEXT_STEP", "DISABLED"]
 

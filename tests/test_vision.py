@@ -16,8 +16,8 @@ import corral
 from corral import InputError
 from corral.control.config import ModelConfig
 from corral.control.envs import make_envs
-from corral.control.observations import ObservationCodec
-from corral.control.vision import Vision, _FoldedConv2d, unpack_pixels
+from corral.control.networks.vision import Vision, _FoldedConv2d, unpack_pixels
+from corral.control.spaces.observations import ObservationCodec
 
 
 def picture(*shape):

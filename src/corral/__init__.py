@@ -31,10 +31,10 @@ if TYPE_CHECKING:
     from corral.pipeline import resume as resume
     from corral.pipeline import train as train
     from corral.runtime.algorithm import Algorithm as Algorithm
-    from corral.runtime.callbacks import Callback as Callback
-    from corral.runtime.policies import export as export
-    from corral.runtime.policies import load_policy as load_policy
-    from corral.runtime.run import Run as Run
+    from corral.runtime.monitoring.callbacks import Callback as Callback
+    from corral.runtime.storage.policies import export as export
+    from corral.runtime.storage.policies import load_policy as load_policy
+    from corral.runtime.storage.run import Run as Run
     from corral.scoring import evaluate as evaluate
 
 # Names load on first use, so that configs and `--help` never wait for torch.
@@ -55,15 +55,15 @@ _MODULES = {
     "SACConfig": "algorithms.sac.config",
     "Algorithm": "runtime.algorithm",
     "RunConfig": "core.config",
-    "Callback": "runtime.callbacks",
+    "Callback": "runtime.monitoring.callbacks",
     "CorralError": "core.errors",
     "InputError": "core.errors",
-    "Run": "runtime.run",
+    "Run": "runtime.storage.run",
     "assess": "ope.questions",
     "evaluate": "scoring",
-    "export": "runtime.policies",
+    "export": "runtime.storage.policies",
     "load_config": "core.recipes",
-    "load_policy": "runtime.policies",
+    "load_policy": "runtime.storage.policies",
     "rank": "ope.questions",
     "record": "ope.recording",
     "resume": "pipeline",

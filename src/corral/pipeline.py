@@ -17,13 +17,13 @@ from corral.core.errors import CorralError, InputError, Interrupted
 from corral.core.log import figure, log
 from corral.core.protocols import Metrics, Outcomes, outcomes_of
 from corral.runtime import ranks
-from corral.runtime.callbacks import Callback
-from corral.runtime.checkpoints import Checkpoint
-from corral.runtime.progress import Progress
-from corral.runtime.recorder import Recorder
-from corral.runtime.run import PathLike, Run, RunFolder, unused_path
+from corral.runtime.monitoring.callbacks import Callback
+from corral.runtime.monitoring.progress import Progress
+from corral.runtime.monitoring.recorder import Recorder
+from corral.runtime.monitoring.trackers import trackers
 from corral.runtime.signals import StopSignals
-from corral.runtime.trackers import trackers
+from corral.runtime.storage.checkpoints import Checkpoint
+from corral.runtime.storage.run import PathLike, Run, RunFolder, unused_path
 
 if TYPE_CHECKING:
     from corral.runtime.algorithm import Algorithm

@@ -9,9 +9,9 @@ from typing import Any
 from corral.core.errors import InputError
 from corral.core.protocols import outcomes_of
 from corral.functional.intervals import mean_interval
-from corral.runtime.policies import restored
-from corral.runtime.run import PathLike, RunFolder
 from corral.runtime.seeds import derive_seed
+from corral.runtime.storage.policies import restored
+from corral.runtime.storage.run import PathLike, RunFolder
 
 DEFAULT_EPISODES = 100
 

@@ -12,10 +12,10 @@ from pyarrow import parquet
 from tiny import rows, small, write_lines
 
 from corral import InputError
+from corral.data.records import read_records
 from corral.language.config import DataConfig
-from corral.language.data import PromptSet
-from corral.language.prompts import PromptFormat
-from corral.language.tables import read_records
+from corral.language.data.prompt_set import PromptSet
+from corral.language.data.prompts import PromptFormat
 
 ROWS = [
     {"prompt": 'Café, "two"; lines\nhere', "answer": 7, "code": "025"},

@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 
 from corral import InputError
 from corral.functional.tokens import pass_at_k, sample_tokens
-from corral.language.generation import Request
-from corral.language.prompts import encode
+from corral.language.data.prompts import encode
+from corral.language.model.generation import Request
 
 
 def plain_sample(module, request, limit, temperature):

@@ -10,8 +10,8 @@ from tiny import END, TINY, plain_log_probs, small
 
 from corral import GRPO
 from corral.functional.returns import group_advantages
-from corral.language import models
-from corral.language.rows import Row
+from corral.language.model import causal as models
+from corral.language.model.rows import Row
 
 TEMPERATURE, LIMIT = 0.6, 12
 

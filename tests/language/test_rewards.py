@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tiny import make_model, small
 
 from corral import CorralError, InputError
-from corral.language import answers, arithmetic
-from corral.language.rewards import exact_match, length, math_answer, pattern
+from corral.language import arithmetic
+from corral.language.rewards import answers, exact_match, length, math_answer, pattern
 
 GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k/test.jsonl"
 

@@ -10,7 +10,7 @@ from tiny import TINY, make_model, plain_log_probs, small, weights
 
 import corral
 from corral import InputError
-from corral.language.rows import Row
+from corral.language.model.rows import Row
 
 GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k/test.jsonl"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -7,8 +7,8 @@ from ope_problems import CLIFF_START, PROBLEMS, cliff_policy, cliff_walk
 from scipy import stats
 
 import corral
+from corral.data.logs import Episodes
 from corral.ope.estimators import Sample, Weights, doubly_robust
-from corral.ope.logs import Episodes
 
 WEIGHTED = ["is", "pdis", "wis", "wpdis"]
 # Ratios of 2, 1/2 and 3 in the first episode, and 1/2 in the second.

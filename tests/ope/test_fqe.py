@@ -4,11 +4,11 @@ import torch
 from ope_problems import CLIFF_START, PROBLEMS, cliff_policy, cliff_walk
 
 import corral
+from corral.data.logs import read_logs
 from corral.ope.fqe import fit
 from corral.ope.fqe.inputs import pose
 from corral.ope.fqe.linear import Design, Solution, Sums, _damped
 from corral.ope.fqe.network import Features
-from corral.ope.logs import read_logs
 from corral.ope.targets import Choices, make_target
 
 

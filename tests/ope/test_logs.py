@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import corral
 from corral import InputError
-from corral.ope.logs import read_logs, rllib
+from corral.data.logs import read_logs, rllib
 
 DATA = Path(__file__).parents[3] / "shared/data"
 CLEAN = """episode,t,obs,action,reward,terminated,action_prob

@@ -12,11 +12,11 @@ from toys import OBSERVATION_SPACES
 
 import corral
 from corral import InputError
-from corral.control import values
-from corral.control.observations import ObservationCodec
+from corral.control.spaces import log_values as values
+from corral.control.spaces.observations import ObservationCodec
+from corral.data.logs import read_logs
 from corral.ope.fqe.inputs import pose
 from corral.ope.fqe.network import Features
-from corral.ope.logs import read_logs
 from corral.ope.targets import Mode, make_target
 
 WEIGHTED = ["is", "pdis", "wis", "wpdis"]

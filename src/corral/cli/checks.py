@@ -41,8 +41,8 @@ def regress(
     """
     from corral.regress import results, runner
     from corral.regress import suite as suites
-    from corral.runtime import files
-    from corral.runtime.run import DEFAULT_PARENT
+    from corral.runtime.storage import files
+    from corral.runtime.storage.run import DEFAULT_PARENT
 
     cases = suites.load(suite)
     for name in set(case).difference(names := [own.name for own in cases]):

@@ -24,8 +24,8 @@ def train(
     """
     from corral import pipeline
     from corral.core.recipes import load_config, parse_overrides
-    from corral.runtime.run import RunFolder, unused_path
-    from corral.runtime.trackers import trackers
+    from corral.runtime.monitoring.trackers import trackers
+    from corral.runtime.storage.run import RunFolder, unused_path
 
     changes = parse_overrides(overrides)
     config = load_config(recipe, **changes)
@@ -111,7 +111,7 @@ def export(run: Path, /, *, out: Path, checkpoint: str = "best", merge_lora: boo
         checkpoint: best, latest, or a checkpoint's folder.
         merge_lora: Write a whole model with LoRA merged in, instead of the adapter alone.
     """
-    from corral.runtime import policies
+    from corral.runtime.storage import policies
 
     with stdout_to_stderr():
         paths = policies.export(run, out, checkpoint=checkpoint, merge_lora=merge_lora, trust_code=True)

@@ -4,11 +4,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from corral.control import video
 from corral.control.config import ControlConfig
-from corral.control.engines import thread_count
 from corral.control.envs import Maker, maker_for
 from corral.control.evaluation import evaluate_policy
+from corral.control.export import video
+from corral.control.learn.engine import thread_count
 from corral.core.protocols import Outcomes
 from corral.runtime.algorithm import Algorithm
 from corral.runtime.hardware import limit_threads

@@ -15,11 +15,11 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from corral.control.algorithm import Control
+from corral.control.collect.episodes import EpisodeStatistics
 from corral.control.config import OffPolicyConfig
-from corral.control.engines import EngineChoice, kernel_mismatch, thread_count
 from corral.control.envs import EnvBatch, Envs, Step
 from corral.control.envs.remote import RemoteEnvs
-from corral.control.episodes import EpisodeStatistics
+from corral.control.learn.engine import EngineChoice, kernel_mismatch, thread_count
 from corral.control.replay import Frames, Replay, Transitions
 from corral.control.trainee import Trainee
 from corral.core.errors import InputError

@@ -11,11 +11,17 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from corral.control import batches
 from corral.control.algorithm import Control
-from corral.control.batches import Batch, Prediction
+from corral.control.collect import batches
+from corral.control.collect.batches import Batch, Prediction
+from corral.control.collect.episodes import EpisodeStatistics
+from corral.control.collect.replicas import start_replicas
+from corral.control.collect.rollouts import Rollout, Sampler, Sightings
+from corral.control.collect.tensor_rollouts import TensorSampler
 from corral.control.config import OnPolicyConfig
-from corral.control.engines import (
+from corral.control.envs import Envs
+from corral.control.envs.tensors import TensorEnvs
+from corral.control.learn.engine import (
     Engine,
     EngineChoice,
     FusedEngine,
@@ -23,16 +29,10 @@ from corral.control.engines import (
     control_device,
     kernel_mismatch,
 )
-from corral.control.envs import Envs
-from corral.control.envs.tensors import TensorEnvs
-from corral.control.episodes import EpisodeStatistics
-from corral.control.graphs import Graphed
-from corral.control.normalizers import Moments, RewardScaler
-from corral.control.optimizer import FlatAdam
-from corral.control.policy import ActorCriticPolicy
-from corral.control.replicas import start_replicas
-from corral.control.sampler import Rollout, Sampler, Sightings
-from corral.control.tensor_sampler import TensorSampler
+from corral.control.learn.optimizer import FlatAdam
+from corral.control.networks.graphs import Graphed
+from corral.control.policies.base import ActorCriticPolicy
+from corral.control.policies.normalizers import Moments, RewardScaler
 from corral.core.errors import InputError
 from corral.core.log import warn_once
 from corral.core.protocols import Metrics, State

@@ -4,7 +4,7 @@ from typing import Generic
 
 from numpy import ndarray
 
-from corral.control.optimizer import FlatAdam, Module
+from corral.control.learn.optimizer import FlatAdam, Module
 from corral.core.protocols import State
 from corral.fused import adam
 

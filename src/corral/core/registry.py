@@ -20,10 +20,10 @@ ALGORITHMS = {
 """Name to class. `algorithms/<name>/` holds the class in algorithm.py and `<class>Config` in config.py."""
 
 POLICIES = {
-    "actor_critic": "corral.control.policy:ActorCriticPolicy",
-    "q_network": "corral.control.policy:QPolicy",
-    "squashed_actor": "corral.control.policy:SquashedPolicy",
-    "team": "corral.control.team_policy:TeamPolicy",
+    "actor_critic": "corral.control.policies.base:ActorCriticPolicy",
+    "q_network": "corral.control.policies.base:QPolicy",
+    "squashed_actor": "corral.control.policies.base:SquashedPolicy",
+    "team": "corral.control.policies.team:TeamPolicy",
     "language": "corral.language.policy:LanguagePolicy",
 }
 """The kinds of policy that load without `trust_code`. Checkpoints store these names."""

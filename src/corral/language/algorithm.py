@@ -17,14 +17,14 @@ from corral.core.log import log
 from corral.core.protocols import Metrics, Outcomes, State
 from corral.core.schedule import Schedule, staged
 from corral.functional.losses import approximate_kl
-from corral.language import loading
 from corral.language.config import LanguageConfig, RewardConfig
-from corral.language.data import Group, PromptSet, prompt_format
-from corral.language.judge import Reward
-from corral.language.models import LanguageModel
+from corral.language.data.prompt_set import Group, PromptSet, prompt_format
+from corral.language.model import loading
+from corral.language.model.causal import LanguageModel
+from corral.language.model.rows import Batch, Prediction, Row, padded
 from corral.language.policy import LanguagePolicy, build_model, context_length
-from corral.language.reward_model import RewardModel
-from corral.language.rows import Batch, Prediction, Row, padded
+from corral.language.rewards.judge import Reward
+from corral.language.rewards.reward_model import RewardModel
 from corral.language.sampler import Sampler
 from corral.runtime import ranks
 from corral.runtime.algorithm import Algorithm

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from corral.language.prompts import Content
+from corral.language.data.prompts import Content
 from corral.language.rewards import text_of
 
 

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from corral.core.errors import InputError
 from corral.core.protocols import State
-from corral.language import loading
 from corral.language.config import LanguageModelConfig, LoraConfig
-from corral.language.generation import Generator, LocalGenerator, Request
-from corral.language.models import LanguageModel
-from corral.language.prompts import PromptFormat, Tokens, encode
+from corral.language.data.prompts import PromptFormat, Tokens, encode
+from corral.language.model import loading
+from corral.language.model.causal import LanguageModel
+from corral.language.model.generation import Generator, LocalGenerator, Request
 
 _MOVED_BASE = "The adapters need their base model (in Python, pass model= if it has moved)"
 

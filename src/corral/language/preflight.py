@@ -1,10 +1,10 @@
 """What a dry run can try without a model or a download."""
 
 from corral.core import registry
+from corral.data.records import is_remote
 from corral.language.config import LanguageConfig
-from corral.language.data import PromptSet
-from corral.language.judge import Reward
-from corral.language.tables import is_remote
+from corral.language.data.prompt_set import PromptSet
+from corral.language.rewards.judge import Reward
 
 
 def check_without_model(config: LanguageConfig) -> None:

@@ -11,10 +11,10 @@ from corral.core.protocols import Metrics, Outcomes
 from corral.core.schedule import staged
 from corral.functional.tokens import pass_at_k
 from corral.language.config import LanguageConfig
-from corral.language.data import Completion, Group, Prompt, PromptSet
-from corral.language.generation import Request
-from corral.language.judge import Reward, judge, mean_of
+from corral.language.data.prompt_set import Completion, Group, Prompt, PromptSet
+from corral.language.model.generation import Request
 from corral.language.policy import LanguagePolicy
+from corral.language.rewards.judge import Reward, judge, mean_of
 from corral.runtime import ranks
 from corral.runtime.seeds import derive_seed
 

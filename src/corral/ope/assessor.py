@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from corral.data.logs import Logs
+from corral.data.logs.roles import target_role
 from corral.ope import diagnostics
 from corral.ope.estimators import Sample, Weights, doubly_robust
 from corral.ope.fqe.inputs import pose
 from corral.ope.intervals import Figure, Interval
-from corral.ope.logs import Logs
-from corral.ope.logs.roles import target_role
 from corral.ope.results import Assessment, Estimate
 from corral.ope.targets import ColumnTarget, Target, Unavailable
 

@@ -6,8 +6,8 @@ from corral.control.config import ControlConfig
 from corral.core.errors import CorralError, InputError
 from corral.core.log import log, warn_once
 from corral.core.protocols import Outcomes
+from corral.data.logs import read_logs
 from corral.ope.assessor import ESTIMATORS, MODELLED, Assessor
-from corral.ope.logs import read_logs
 from corral.ope.run_target import RunTarget, one_agents
 from corral.ope.targets import Mode
 

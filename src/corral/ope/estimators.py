@@ -13,8 +13,8 @@ from functools import cached_property
 import numpy as np
 from numpy import ndarray
 
+from corral.data.logs import Episodes
 from corral.ope.intervals import Figure
-from corral.ope.logs import Episodes
 
 _LARGEST_LOG_WEIGHT = 500.0  # Its weight times the largest return is still a float.
 

@@ -7,9 +7,9 @@ from typing import Any, TypedDict, Unpack
 
 from corral.core import references
 from corral.core.errors import InputError, suggest
+from corral.data.logs import read_logs
+from corral.data.logs.roles import Columns
 from corral.ope.assessor import ESTIMATORS, PREFERRED, Assessor
-from corral.ope.logs import read_logs
-from corral.ope.logs.roles import Columns
 from corral.ope.results import Assessment, Ranking
 from corral.ope.targets import STOCHASTIC, ColumnTarget, Mode, is_uniform, make_target
 

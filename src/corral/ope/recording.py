@@ -10,21 +10,21 @@ import torch
 from gymnasium import spaces
 from numpy import ndarray
 
-from corral.control import values
 from corral.control.config import ControlConfig
 from corral.control.envs import maker_for
 from corral.control.evaluation import Turn, evaluate_policy
-from corral.control.policy import ControlPolicy
+from corral.control.policies.base import ControlPolicy
+from corral.control.spaces import log_values
 from corral.core.errors import InputError
 from corral.core.log import log
-from corral.ope.logs import read_logs
-from corral.ope.logs.tables import FORMAT_KEY, LOG_FORMAT
+from corral.data.logs import read_logs
+from corral.data.logs.tables import FORMAT_KEY, LOG_FORMAT
 from corral.ope.run_target import RunTarget, one_agents, refuse_unfit_mode, uniform_over
 from corral.ope.targets import Mode
-from corral.runtime import files
-from corral.runtime.policies import restored
-from corral.runtime.run import PathLike, RunFolder
 from corral.runtime.seeds import derive_seed
+from corral.runtime.storage import files
+from corral.runtime.storage.policies import restored
+from corral.runtime.storage.run import PathLike, RunFolder
 
 
 def record(
@@ -109,10 +109,10 @@ def _columns(policy: ControlPolicy[Any], turn: Turn) -> dict[str, ndarray]:
 
     columns = {
         "episode": turn.first_episode + envs,
-        "obs": shaped(values.from_rows(codec, turn.observations[envs]), codec.space),
+        "obs": shaped(log_values.from_rows(codec, turn.observations[envs]), codec.space),
         "action": shaped(turn.actions[envs], policy.action_space),
         "reward": step.rewards[envs].astype(np.float64),
-        "next_obs": shaped(values.from_rows(codec, step.next_observations[envs]), codec.space),
+        "next_obs": shaped(log_values.from_rows(codec, step.next_observations[envs]), codec.space),
         "terminated": step.terminated[envs],
         "truncated": (step.ended & ~step.terminated)[envs],
     }

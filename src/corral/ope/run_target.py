@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from corral.control import values
-from corral.control.actions import BoxActions
-from corral.control.policy import ControlPolicy
+from corral.control.policies.base import ControlPolicy
+from corral.control.spaces import log_values
+from corral.control.spaces.actions import BoxActions
 from corral.core.errors import InputError
+from corral.data.logs import Logs
 from corral.functional.distributions import Categorical, Distribution
-from corral.ope.logs import Logs
 from corral.ope.targets import (
     CHUNK_ROWS,
     SAMPLED_ACTIONS,
@@ -25,8 +25,8 @@ from corral.ope.targets import (
     chunks,
     logarithm,
 )
-from corral.runtime.policies import load_policy
-from corral.runtime.run import PathLike
+from corral.runtime.storage.policies import load_policy
+from corral.runtime.storage.run import PathLike
 
 _NUMBERS_AT_ONCE = 2**22
 
@@ -40,9 +40,9 @@ class RunTarget(Target):
             if column is None:
                 raise InputError(f"{name} needs the logs' {role}. Name its column with --column {role}=NAME.")
         assert logs.states and logs.actions is not None
-        self._observations = values.in_order(policy.observation_space, *logs.states)
+        self._observations = log_values.in_order(policy.observation_space, *logs.states)
         self._chunk = max(min(_NUMBERS_AT_ONCE // self._observations.shape[1], CHUNK_ROWS), 1)
-        if misfit := values.misfit(policy.observation_space, self._observations):
+        if misfit := log_values.misfit(policy.observation_space, self._observations):
             logs.refuse(misfit[0], "obs", f"{misfit[1]} So it does not fit the observations of {name}.")
         if misfit := _misfit(policy, logs.actions):
             logs.refuse(misfit[0], "action", f"{misfit[1]} {name} acts in {policy.action_space}.")
@@ -118,7 +118,7 @@ class RunTarget(Target):
     def _inputs(self, states: slice) -> tuple[Any, dict[str, Any]]:
         masks = self._logs.masks[states]
         starts = self._logs.episodes.t[states] == 0 if self._policy.is_recurrent else None
-        batch = values.to_batch(self._policy.observation_space, self._observations[states])
+        batch = log_values.to_batch(self._policy.observation_space, self._observations[states])
         return batch, {"mask": masks if masks.shape[1] else None, "starts": starts}
 
     def _distribution(self, states: slice) -> tuple[Distribution, ndarray]:

@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from corral.core import references
 from corral.core.errors import InputError, describe
-from corral.ope.logs import Logs
+from corral.data.logs import Logs
 
 CHUNK_ROWS = 8192
 MAX_EXACT_ACTIONS = 64

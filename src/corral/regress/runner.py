@@ -19,8 +19,8 @@ from corral.core.log import log
 from corral.regress import judging, results
 from corral.regress.results import CaseResult, Result, Trial
 from corral.regress.suite import Case, Variant
-from corral.runtime import files
-from corral.runtime.provenance import code_digest
+from corral.runtime.storage import files
+from corral.runtime.storage.provenance import code_digest
 
 _LINES_OF_A_CRASH = 12
 _SMOKE = {"stop.seconds": 1e-9, "eval.at_start": False, "eval.episodes": 1}

@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from corral.core.protocols import Metrics
 from corral.core.section import flattened
-from corral.runtime.run import RunFolder
+from corral.runtime.storage.run import RunFolder
 
 POINTS = 200
 

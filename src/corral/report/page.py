@@ -10,8 +10,8 @@ from corral.core.errors import InputError, check_format, describe
 from corral.ope.results import RESULT_FORMAT as OPE_FORMAT
 from corral.regress import results
 from corral.report import curves, sections
-from corral.runtime import files
-from corral.runtime.run import RECORD
+from corral.runtime.storage import files
+from corral.runtime.storage.run import RECORD
 
 _MARK = b'<meta name="generator" content="Corral">'
 

@@ -12,8 +12,8 @@ from corral.core.config import RunConfig
 from corral.core.errors import Diverged, InputError
 from corral.core.protocols import Metrics, Outcomes, Policy, State
 from corral.runtime import randomness, ranks
-from corral.runtime.policies import find_policy, load_weights
 from corral.runtime.seeds import derive_seed
+from corral.runtime.storage.policies import find_policy, load_weights
 
 
 class Algorithm(ABC):

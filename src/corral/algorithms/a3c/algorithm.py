@@ -13,10 +13,10 @@ from torch import Tensor
 
 from corral.algorithms.a3c import kernel
 from corral.algorithms.a3c.config import A3CConfig
-from corral.control.batches import Batch, Prediction
-from corral.control.normalizers import Moments
+from corral.control.collect.batches import Batch, Prediction
+from corral.control.collect.rollouts import Sightings
 from corral.control.on_policy import OnPolicy, Snapshot
-from corral.control.sampler import Sightings
+from corral.control.policies.normalizers import Moments
 from corral.core.errors import InputError
 from corral.core.protocols import Metrics
 from corral.runtime.hardware import limit_threads

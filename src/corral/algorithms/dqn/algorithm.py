@@ -12,11 +12,11 @@ from torch.nn.functional import huber_loss
 
 from corral.algorithms.dqn import kernel
 from corral.algorithms.dqn.config import DQNConfig
-from corral.control.engines import control_device, layer_table
 from corral.control.envs import Envs
-from corral.control.networks import MLP
+from corral.control.learn.engine import control_device, layer_table
+from corral.control.networks.mlp import MLP
 from corral.control.off_policy import Gradient, OffPolicy
-from corral.control.policy import QPolicy
+from corral.control.policies.base import QPolicy
 from corral.control.replay import Transitions
 from corral.control.trainee import Trainee
 from corral.core.protocols import Metrics

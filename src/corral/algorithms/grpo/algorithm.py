@@ -11,8 +11,8 @@ from corral.core.protocols import Metrics
 from corral.functional.losses import approximate_kl, clipped_surrogate_loss, is_clipped
 from corral.functional.returns import group_advantages
 from corral.language.algorithm import LanguageAlgorithm
-from corral.language.data import Completion, Group
-from corral.language.rows import Batch, Prediction, Row
+from corral.language.data.prompt_set import Completion, Group
+from corral.language.model.rows import Batch, Prediction, Row
 
 
 class GRPO(LanguageAlgorithm):

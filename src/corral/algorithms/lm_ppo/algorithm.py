@@ -10,9 +10,9 @@ from corral.core.protocols import Metrics, State
 from corral.functional.losses import clipped_surrogate_loss, is_clipped, value_loss
 from corral.functional.returns import explained_variance, generalized_advantages, standardized
 from corral.language.algorithm import LanguageAlgorithm, trainable
-from corral.language.data import Group
+from corral.language.data.prompt_set import Group
+from corral.language.model.rows import Batch, Prediction, Row, column, padded, token_mask
 from corral.language.policy import build_model, load_trained_weights, trained_weights
-from corral.language.rows import Batch, Prediction, Row, column, padded, token_mask
 
 
 class LMPPO(LanguageAlgorithm):

@@ -14,21 +14,21 @@ from corral.algorithms.maddpg.config import MADDPGConfig
 from corral.algorithms.maddpg.critics import TeamCritics, joint
 from corral.algorithms.maddpg.fused import FusedTeam, Moment
 from corral.algorithms.maddpg.roles import assign_roles
-from corral.control.engines import control_device
-from corral.control.ensembles import run_together
+from corral.control.collect.episodes import EpisodeStatistics
 from corral.control.envs import Maker, Step
-from corral.control.envs.agents import Flags, choose
-from corral.control.envs.make_team import make_teams
-from corral.control.envs.team import TeamEnvs
-from corral.control.episodes import EpisodeStatistics
-from corral.control.networks import given
+from corral.control.envs.teams.make import make_teams
+from corral.control.envs.teams.parallel import TeamEnvs
+from corral.control.envs.teams.spec import Flags, choose
+from corral.control.learn.engine import control_device
+from corral.control.networks.ensembles import run_together
+from corral.control.networks.mlp import given
+from corral.control.networks.vision import Vision
 from corral.control.off_policy import Gradient, OffPolicy
-from corral.control.policy import AgentPolicy, checked_actions
-from corral.control.reader import Reader
+from corral.control.policies.base import AgentPolicy, checked_actions
+from corral.control.policies.preprocessor import Reader
+from corral.control.policies.team import TeamPolicy
 from corral.control.replay import Transitions
-from corral.control.team_policy import TeamPolicy
 from corral.control.trainee import Trainee
-from corral.control.vision import Vision
 from corral.core.errors import InputError
 from corral.core.log import log
 from corral.core.protocols import Metrics, Outcomes, State

@@ -7,9 +7,9 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from corral.control.config import ModelConfig
-from corral.control.ensembles import run_together
-from corral.control.networks import build_network
-from corral.control.vision import Vision
+from corral.control.networks.ensembles import run_together
+from corral.control.networks.mlp import build_network
+from corral.control.networks.vision import Vision
 
 
 class TeamCritics(nn.Module):

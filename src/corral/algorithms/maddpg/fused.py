@@ -10,8 +10,8 @@ from torch import nn
 from corral.algorithms.maddpg import kernel
 from corral.algorithms.maddpg.config import MADDPGConfig
 from corral.algorithms.maddpg.critics import TeamCritics
-from corral.control.engines import layer_table
-from corral.control.envs.agents import Flags, TeamLayout
+from corral.control.envs.teams.spec import Flags, TeamLayout
+from corral.control.learn.engine import layer_table
 from corral.control.off_policy import Gradient
 from corral.control.replay import Transitions
 from corral.control.trainee import Trainee

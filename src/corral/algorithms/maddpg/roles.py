@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from corral.algorithms.maddpg.config import MADDPGConfig
-from corral.control.envs.agents import TeamLayout, choose, group_of
-from corral.control.spaces import layout
+from corral.control.envs.teams.spec import TeamLayout, choose, group_of
+from corral.control.spaces.storage import layout
 from corral.core.errors import InputError
 
 

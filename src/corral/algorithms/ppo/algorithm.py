@@ -11,9 +11,9 @@ from torch import Tensor
 
 from corral.algorithms.ppo import kernel
 from corral.algorithms.ppo.config import PPOConfig
-from corral.control.batches import Batch, Prediction
+from corral.control.collect.batches import Batch, Prediction
+from corral.control.collect.rollouts import Rollout, Sightings, side_by_side
 from corral.control.on_policy import OnPolicy, Snapshot
-from corral.control.sampler import Rollout, Sightings, side_by_side
 from corral.core.protocols import Metrics
 from corral.functional.arrays import on_host
 from corral.functional.losses import approximate_kl, clipped_surrogate_loss, is_clipped, value_loss

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from corral.algorithms.sac import kernel
 from corral.algorithms.sac.config import SACConfig
 from corral.control.config import ModelConfig
-from corral.control.engines import control_device, layer_table
-from corral.control.ensembles import run_together
 from corral.control.envs import Envs
-from corral.control.networks import build_network
+from corral.control.learn.engine import control_device, layer_table
+from corral.control.networks.ensembles import run_together
+from corral.control.networks.mlp import build_network
+from corral.control.networks.vision import Vision
 from corral.control.off_policy import Gradient, OffPolicy
-from corral.control.policy import SquashedPolicy, checked_actions
+from corral.control.policies.base import SquashedPolicy, checked_actions
 from corral.control.replay import Transitions
 from corral.control.trainee import Trainee
-from corral.control.vision import Vision
 from corral.core.errors import InputError
 from corral.core.protocols import Metrics
 

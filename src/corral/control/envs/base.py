@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy import ndarray
 
-from corral.control.actions import DiscreteActions, action_codec
-from corral.control.observations import ObservationCodec
+from corral.control.spaces.actions import DiscreteActions, action_codec
+from corral.control.spaces.observations import ObservationCodec
 from corral.core.errors import CorralError, Diverged, InputError
 from corral.core.log import log, warn_once
 

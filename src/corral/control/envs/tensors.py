@@ -9,7 +9,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from corral.control.envs.base import MASK_KEY, MASK_METHOD, SUCCESS_KEYS, Envs, Step
-from corral.control.tensor_codecs import ActionWriter, Flattener
+from corral.control.spaces.tensor_codecs import ActionWriter, Flattener
 from corral.core.errors import InputError
 
 _FINAL_KEYS = ("final_obs", "final_observation")  # Gymnasium's, and ManiSkill's.

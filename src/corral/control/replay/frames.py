@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import ndarray
 
-from corral.control.observations import ObservationCodec
+from corral.control.spaces.observations import ObservationCodec
 
 
 class Frames:

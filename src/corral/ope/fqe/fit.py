@@ -10,7 +10,7 @@ import torch
 from numpy import ndarray
 from torch import nn
 
-from corral.control.optimizer import FlatAdam
+from corral.control.learn.optimizer import FlatAdam
 from corral.ope.fqe.inputs import Problem
 from corral.ope.fqe.linear import Design, Solution, Sums, dots
 from corral.ope.fqe.network import FEATURES, Features

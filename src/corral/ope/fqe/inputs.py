@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from corral.ope.logs import Logs
+from corral.data.logs import Logs
 from corral.ope.targets import Choices, Target, Unavailable, chunks
 
 MAX_INPUTS = 4096

@@ -15,7 +15,7 @@ from corral.regress.rllib import envs
 from corral.regress.rllib.algorithms import TRANSLATORS
 from corral.regress.rllib.settings import Settings
 from corral.regress.suite import SUITE_FORMAT, Case
-from corral.runtime import files
+from corral.runtime.storage import files
 
 MAX_GRID = 100
 _REWARDS = tuple(

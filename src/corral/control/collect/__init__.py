@@ -1,0 +1,1 @@
+"""Collectors, which step envs with a policy and return experience."""

@@ -1,0 +1,192 @@
+"""PettingZoo Parallel envs, stepped one after another. A row holds a whole team."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy import ndarray
+
+from corral.control.envs.base import (
+    MASK_KEY,
+    STRAY_MASK,
+    SUCCESS_KEYS,
+    Episode,
+    LocalEnvs,
+    Step,
+    check_finite,
+)
+from corral.control.envs.teams.spec import Agent, TeamLayout
+from corral.control.spaces.actions import DiscreteActions, action_codec
+from corral.control.spaces.observations import ObservationCodec
+from corral.core.errors import CorralError, InputError, describe
+from corral.core.log import warn_once
+
+
+class TeamEnvs(LocalEnvs):
+    """A step's `rewards` and `terminated` are [envs, agents]. An episode ends when no agent is left."""
+
+    layout: TeamLayout
+
+    def __init__(self, envs: Sequence[Any], obey_masks: bool, with_state: bool) -> None:
+        self.count = len(envs)
+        self._envs, self._obey_masks, self._with_state = envs, obey_masks, with_state
+        self._index = {name: index for index, name in enumerate(envs[0].possible_agents)}
+        self._returns = np.zeros((self.count, len(self._index)))
+        self._lengths = np.zeros(self.count, np.int64)
+
+    def reset(self, seed: int) -> None:
+        results = [env.reset(seed=seed + index) for index, env in enumerate(self._envs)]
+        if not (isinstance(results[0], tuple) and len(results[0]) == 2):
+            raise InputError("The env's reset() must return (observations, infos), as in PettingZoo.")
+        self.layout = self._lay_out(results[0][1])
+        self._returns[:], self._lengths[:] = 0, 0
+        rows = _Rows(self.layout, self.count)
+        for index, result in enumerate(results):
+            self._observe(rows, index, *result)
+        self._show(rows)
+
+    def step(self, actions: Sequence[Mapping[Any, Any]]) -> Step:
+        """`actions` has a dict for each env, of the agents that are present there."""
+        step, following, starts = self.no_step(), _Rows(self.layout, self.count), {}
+        for index, env in enumerate(self._envs):
+            observations, rewards, terminations, truncations, infos = env.step(dict(actions[index]))
+            for name, reward in rewards.items():
+                step.rewards[index, self._place(name)] = np.asarray(reward).item()
+                if reward and name not in actions[index]:
+                    warn_once(
+                        "The env pays an agent for a step that it did not act in. That counts in its return, "
+                        "but is not learned from: pay it while it is present, or keep it in env.agents."
+                    )
+            staying = {name for name in env.agents if not (terminations.get(name) or truncations.get(name))}
+            cut_off = {
+                name
+                for name in actions[index].keys() - staying
+                if truncations.get(name) and not terminations.get(name) and name in observations
+            }
+            for name in actions[index].keys() - staying - cut_off:
+                step.terminated[index, self._index[name]] = True
+            self._observe(following, index, observations, infos, staying, cut_off)
+            self._returns[index] += step.rewards[index]
+            self._lengths[index] += 1
+            if not staying:
+                step.ended[index] = True
+                step.episodes.append(self.episode_so_far(index, _success(infos)))
+                starts[index] = env.reset()
+        check_finite(step.rewards, "rewards", self._lengths)
+        following.check(self._lengths)
+        self._returns[step.ended], self._lengths[step.ended] = 0, 0
+        current = following.without(step.ended) if starts else following
+        for index, result in starts.items():
+            self._observe(current, index, *result)
+        self._show(current)
+        return step._replace(
+            next_observations=following.observations, next_masks=following.masks, valid=~step.valid
+        )
+
+    def no_step(self) -> Step:
+        rewards = np.zeros_like(self._returns)
+        return super().no_step()._replace(rewards=rewards, terminated=rewards.astype(bool))
+
+    def episode_so_far(self, env: int, success: bool | None) -> Episode:
+        shares = dict(zip(map(str, self._index), self._returns[env].tolist(), strict=True))
+        return Episode(env, sum(shares.values()), int(self._lengths[env]), success, shares, bool(success))
+
+    def first_env(self) -> Any:
+        return self._envs[0]
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+    def _lay_out(self, infos: Mapping[Any, Any]) -> TeamLayout:
+        env, agents = self._envs[0], []
+        # An agent that joins later has shown no info yet, so one agent's mask there counts for all.
+        has_info_masks = any(isinstance(info, Mapping) and MASK_KEY in info for info in infos.values())
+        for name in self._index:
+            space, actions = env.observation_space(name), action_codec(env.action_space(name))
+            has_own = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
+            source = "observation" if has_own else "info" if has_info_masks else None
+            may_mask = self._obey_masks and isinstance(actions, DiscreteActions)
+            agents.append(Agent(name, ObservationCodec(space), actions, source if may_mask else None))
+        if not self._with_state:
+            return TeamLayout(agents, None)
+        try:
+            state = env.state()
+        except Exception as error:
+            raise InputError(
+                f"The env has no state() that works ({describe(error)}). Set critic_input=observations."
+            ) from error
+        space = getattr(env, "state_space", None) or spaces.Box(-np.inf, np.inf, np.shape(state))
+        return TeamLayout(agents, ObservationCodec(space))
+
+    def _observe(
+        self,
+        rows: "_Rows",
+        env: int,
+        observations: Mapping[Any, Any],
+        infos: Mapping[Any, Any],
+        present: set[Any] | None = None,
+        cut_off: set[Any] | frozenset[Any] = frozenset(),
+    ) -> None:
+        """Write one env's row. Without `present`, the env has just been reset."""
+        if present is None and not (present := set(self._envs[env].agents)):
+            raise CorralError("The env has no agents after reset(), so its episode cannot start.")
+        for name in present | cut_off:
+            place = self._place(name)
+            agent = self.layout.agents[place]
+            if name not in observations:
+                raise InputError(f"The env lists {name} among its agents, but gave it no observation.")
+            (rows.flags.present if name in present else rows.flags.cut_off)[env, place] = True
+            rows.parts[place][env] = agent.observation_codec.flatten(observations[name])
+            holder = observations[name] if agent.mask_source == "observation" else infos.get(name) or {}
+            if isinstance(agent.action_codec, DiscreteActions) and self._obey_masks and MASK_KEY in holder:
+                if not agent.mask_source:
+                    raise InputError(STRAY_MASK)
+                mask = agent.action_codec.flatten_mask(holder[MASK_KEY])
+                if agent.action_codec.has_legal_action(mask[None])[0]:
+                    rows.flags.legal[place][env] = mask
+                elif name in present:
+                    raise CorralError(f"Env {env} allows {name} no action: its action mask is all zero.")
+        if self.layout.state and (present or cut_off):
+            rows.parts[-1][env] = self.layout.state.flatten(self._envs[env].state())
+
+    def _place(self, name: Any) -> int:
+        if name not in self._index:
+            raise InputError(f"The env has an agent {name!r} that is not among its possible_agents.")
+        return self._index[name]
+
+    def _show(self, rows: "_Rows") -> None:
+        rows.check(self._lengths)
+        self.observations, self.masks = rows.observations, rows.masks
+
+
+class _Rows:
+    """New rows for every env, with views through which to fill them."""
+
+    def __init__(self, layout: TeamLayout, count: int) -> None:
+        self._layout = layout
+        self.observations, self.masks = layout.blank_rows(count)
+        self.parts, self.flags = layout.split(self.observations), layout.flags(self.masks)
+
+    def without(self, envs: ndarray) -> "_Rows":
+        rows = _Rows(self._layout, len(envs))
+        rows.observations[~envs], rows.masks[~envs] = self.observations[~envs], self.masks[~envs]
+        return rows
+
+    def check(self, lengths: ndarray) -> None:
+        names = [*(f"observation for {agent.name}" for agent in self._layout.agents), "state"]
+        for name, codec, part in zip(names, self._layout.codecs, self.parts, strict=False):
+            check_finite(codec.floats(part), name, lengths)
+
+
+def _success(infos: Mapping[Any, Any]) -> bool | None:
+    """Whether every agent that says anything of success has had it."""
+    said = [
+        info[key]
+        for info in infos.values()
+        if isinstance(info, Mapping)
+        for key in SUCCESS_KEYS
+        if key in info
+    ]
+    return all(said) if said else None

@@ -1,0 +1,1 @@
+"""The learner, which turns a loss and batches into new weights on either engine."""

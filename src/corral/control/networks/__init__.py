@@ -1,0 +1,1 @@
+"""The torch modules that policies and critics are built from."""

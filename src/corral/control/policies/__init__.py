@@ -1,0 +1,1 @@
+"""Policies, which act and load without their algorithm."""

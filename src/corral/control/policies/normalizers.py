@@ -1,0 +1,128 @@
+"""Running statistics that keep observations and rewards near unit scale."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from corral.control.spaces.images import Image
+from corral.core.protocols import State
+from corral.functional.arrays import Array, like, namespace, on_host
+
+_EPSILON = 1e-8
+CLIP = np.float32(10)
+# A picture that has hardly moved so far must not be magnified without end. Pixels run from 0 to 1.
+_LEAST_PIXEL_VARIANCE = 1e-4
+
+
+class Moments:
+    """The exact mean and variance of all rows seen, merged a batch at a time (Chan et al. 1979).
+
+    They are kept as the latest rows came: in NumPy, or as tensors on those rows' device.
+    """
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.count = 0
+        self.mean: Any = np.zeros(shape)
+        self.variance: Any = np.ones(shape)
+
+    def update(self, rows: ndarray | Tensor) -> None:
+        if len(rows) and isinstance(rows, Tensor):
+            self._add(len(rows), *torch.var_mean(rows.double(), 0, correction=0)[::-1])
+        elif len(rows) and isinstance(rows, ndarray):
+            self._add(len(rows), rows.mean(axis=0, dtype=np.float64), rows.var(axis=0, dtype=np.float64))
+
+    def merge(self, other: "Moments") -> None:
+        if other.count:
+            self._add(other.count, other.mean, other.variance)
+
+    def _add(self, count: int, mean: Any, variance: Any) -> None:
+        self.count += count
+        self.mean, self.variance = like(mean, self.mean), like(mean, self.variance)
+        share, shift = count / self.count, mean - self.mean
+        self.variance = (1 - share) * self.variance + share * variance + share * (1 - share) * shift**2
+        self.mean = self.mean + share * shift
+
+    def state_dict(self) -> State:
+        mean, variance = (np.array(on_host(values)) for values in (self.mean, self.variance))
+        return {"count": self.count, "mean": mean, "variance": variance}
+
+    def load_state_dict(self, state: State) -> None:
+        self.count, self.mean, self.variance = state["count"], state["mean"], state["variance"]
+
+
+class ObservationNormalizer(Moments):
+    """Standardises to within 10 deviations. Calling it changes no statistic.
+
+    Each pixel loses its own mean, which removes a still background. But uint8 pixels share the scale of
+    their image, so that a thing looks the same wherever it is. Floats may differ in their units, and do not.
+    """
+
+    shift: Any
+    scale: Any
+
+    def __init__(self, size: int, images: Sequence[Image] = ()) -> None:
+        super().__init__((size,))
+        self._images = [image for image in images if image.brightest]
+        self._refresh()
+
+    def __call__(self, observations: Array) -> Array:
+        if isinstance(observations, Tensor):
+            return self.in_place(observations.clone())
+        self._follow(observations)
+        return np.minimum(np.maximum((observations - self.shift) * self.scale, -CLIP), CLIP)
+
+    def in_place(self, numbers: Tensor) -> Tensor:
+        self._follow(numbers)
+        return numbers.sub_(self.shift).mul_(self.scale).clamp_(-float(CLIP), float(CLIP))
+
+    def _follow(self, rows: ndarray | Tensor) -> None:
+        if self.shift.device != rows.device:  # An array's is the text "cpu", which equals no torch device.
+            self.shift, self.scale = like(rows, self.shift), like(rows, self.scale)
+
+    def _add(self, count: int, mean: Any, variance: Any) -> None:
+        super()._add(count, mean, variance)
+        self._refresh()
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        variance = self.variance + _EPSILON
+        for image in self._images:
+            variance[image.span] = variance[image.span].mean() + _LEAST_PIXEL_VARIANCE
+        xp = namespace(variance)
+        self.shift = xp.asarray(self.mean, dtype=xp.float32)
+        self.scale = xp.asarray(1 / xp.sqrt(variance), dtype=xp.float32)
+
+
+class RewardScaler(Moments):
+    """Divides rewards by the root mean square of their discounted sums, so that values are near unit scale.
+
+    The usual standard deviation is 0 for a constant return, and needs a clip that can change the best policy.
+    """
+
+    def __init__(self, gamma: float) -> None:
+        super().__init__(())
+        self._gamma = gamma
+        self.latest = Moments(())
+        self.start_episodes()
+
+    def start_episodes(self) -> None:
+        self._sums: Any = 0.0
+
+    def update_and_scale(self, rewards: Array, ended: Array, valid: Array) -> Array:
+        """Each argument is [time, envs]. What they add to the statistics is kept as `latest`."""
+        xp = namespace(rewards)
+        sums, decays = xp.empty_like(rewards), self._gamma * xp.asarray(~ended, dtype=rewards.dtype)
+        for t in range(len(rewards)):
+            sums[t] = self._sums + rewards[t]
+            self._sums = sums[t] * decays[t]
+        self.latest = Moments(())
+        self.latest.update(sums[valid])
+        self.merge(self.latest)
+        return rewards / xp.sqrt(self.variance + self.mean**2 + _EPSILON**2)

@@ -1,0 +1,1 @@
+"""Converting between Gymnasium's spaces and the rows of numbers that networks use."""

@@ -1,0 +1,1 @@
+"""Reading users' files: logs and tables of prompts."""

@@ -1,0 +1,1 @@
+"""Prompts: their format, their tokens and their order."""

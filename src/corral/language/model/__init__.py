@@ -1,0 +1,1 @@
+"""A transformers model, for generating and for training."""

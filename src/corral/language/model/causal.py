@@ -1,0 +1,166 @@
+"""A causal model as a function from prompts and completions to log-probabilities."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from corral.core.errors import InputError
+from corral.functional.tokens import token_log_probs
+from corral.language.data.prompts import Tokens
+from corral.language.model import attention
+from corral.language.model.batching import in_batches
+from corral.language.model.rows import Row
+
+MAX_LOGITS = 2**25
+"""Logits held at once: 128 MB."""
+
+
+class Reading(NamedTuple):
+    """A value for each token of each completion in turn."""
+
+    log_probs: Tensor
+    states: Tensor
+    """The last hidden state before the token."""
+
+
+class LanguageModel:
+    def __init__(self, module: Any, *, bf16: bool = False, gradient_checkpointing: bool = False) -> None:
+        """`module` is a transformers causal model, with or without peft around it."""
+        self.module = module
+        self.inner = module.get_base_model() if hasattr(module, "peft_config") else module
+        self.device: torch.device = self.inner.device
+        self.head = self.inner.get_output_embeddings()
+        self.is_bf16 = bf16
+        self.shares_prompts = self._try_sharing()
+        if gradient_checkpointing:
+            self._checkpoint_layers()
+
+    def precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16) if self.is_bf16 else nullcontext()
+
+    def read(self, rows: Sequence[Row], temperature: float) -> Reading:
+        with self.precision():
+            return (
+                self._read_shared(rows, temperature)
+                if self.shares_prompts
+                else self._read_plain(rows, temperature)
+            )
+
+    def states(self, rows: Sequence[Row]) -> Tensor:
+        """`read(rows).states`, without the cost of the vocabulary where that can be spared."""
+        with self.precision():
+            return self._shared_states(rows) if self.shares_prompts else self._read_plain(rows, 1.0).states
+
+    def run(self, tokens: Tensor, positions: Tensor, plan: attention.Plan) -> Tensor:
+        """The last hidden states of [batch, tokens], with attention as `plan` lays it out."""
+        unused_mask = torch.zeros(1, 1, 1, 1, device=self.device)  # With four dimensions, none is built.
+        return self.inner.base_model(
+            input_ids=tokens, position_ids=positions, attention_mask=unused_mask, use_cache=False, plan=plan
+        ).last_hidden_state
+
+    def micro_batches(self, rows: Sequence[Row], budget: int) -> Iterator[list[Row]]:
+        """Cut rows up so that a pass sees at most `budget` tokens, or one row."""
+        return in_batches(rows, lambda batch: self._cost(batch) <= budget)
+
+    def _cost(self, rows: Sequence[Row]) -> int:
+        if not self.shares_prompts:
+            return len(rows) * max(len(row.prompt) + len(row.tokens) for row in rows)
+        prompts = [prompt for prompt, _ in groupby(rows, lambda row: row.prompt)]
+        return sum(map(len, prompts)) + sum(len(row.tokens) for row in rows)
+
+    def _shared_states(self, rows: Sequence[Row]) -> Tensor:
+        tokens: Tokens = []
+        positions: list[int] = []
+        predicting: list[int] = []
+        groups = []
+        for prompt, members in groupby(rows, lambda row: row.prompt):
+            tokens += prompt
+            positions += range(len(prompt))
+            prompt_end, inputs = len(tokens) - 1, [row.tokens[:-1] for row in members]
+            for completion in inputs:
+                predicting += [prompt_end, *range(len(tokens), len(tokens) + len(completion))]
+                tokens += completion
+                positions += range(len(prompt), len(prompt) + len(completion))
+            groups.append((len(prompt), list(map(len, inputs))))
+        states = self.run(
+            self._tensor([tokens]), self._tensor([positions]), attention.Tree(groups, self.device)
+        )
+        return states.squeeze(0).index_select(0, self._tensor(predicting))
+
+    def _read_shared(self, rows: Sequence[Row], temperature: float) -> Reading:
+        def log_probs(states: Tensor, tokens: Tensor) -> Tensor:
+            return token_log_probs(self.head(states), tokens, temperature)
+
+        states, tokens = (
+            self._shared_states(rows),
+            self._tensor([token for row in rows for token in row.tokens]),
+        )
+        size = max(MAX_LOGITS // self.head.weight.shape[0], 1)
+        # Past one chunk, each chunk's logits are dropped, and computed again in the backward pass.
+        each = partial(_checkpointed, log_probs) if len(tokens) > size else log_probs
+        return Reading(torch.cat(list(map(each, states.split(size), tokens.split(size)))), states)
+
+    def _read_plain(self, rows: Sequence[Row], temperature: float) -> Reading:
+        """Any architecture: whole rows, padded on the right, where no real token can see the padding."""
+        inputs = [self._tensor(row.prompt + row.tokens[:-1]) for row in rows]
+        attended = pad_sequence([torch.ones_like(row) for row in inputs], batch_first=True)
+        starts = self._tensor([[len(row.prompt) - 1] for row in rows])
+        predicting = attended.bool() & (torch.arange(attended.shape[1], device=self.device) >= starts)
+        output = self.inner(
+            input_ids=pad_sequence(inputs, batch_first=True),
+            attention_mask=attended,
+            use_cache=False,
+            output_hidden_states=True,
+        )
+        tokens = self._tensor([token for row in rows for token in row.tokens])
+        return Reading(
+            token_log_probs(output.logits[predicting], tokens, temperature),
+            output.hidden_states[-1][predicting],
+        )
+
+    @torch.no_grad()
+    def _try_sharing(self) -> bool:
+        """Share prompts only if, on a small batch, that gives what the model gives by itself."""
+        config = self.inner.config.get_text_config()
+        is_local = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+        kinds = set(getattr(config, "layer_types", None) or ["local" if is_local else "full_attention"])
+        if kinds != {"full_attention"} or not self.inner.is_backend_compatible():
+            return False
+        rows = [Row([1, 2, 3], [3, 0, 2]), Row([1, 2, 3], [1, 0]), Row([3], [2, 1])]
+        expected, original = self._read_plain(rows, 1.0), self.inner.config._attn_implementation
+        tolerance = 1e-3 if self.inner.dtype == torch.float32 else 5e-2
+        try:
+            self.inner.set_attn_implementation(attention.NAME)
+            pairs = zip(self._read_shared(rows, 1.0), expected, strict=True)
+            agrees = all((got - right).norm() <= tolerance * right.norm() for got, right in pairs)
+            self.run(self._tensor([[1]]), self._tensor([[0]]), attention.Decoder([1], [1], 1, self.device))
+        except Exception:  # Whatever an unknown architecture makes of the plan, the plain path still works.
+            agrees = False
+        if not agrees:
+            self.inner.set_attn_implementation(original)
+        return agrees
+
+    def _checkpoint_layers(self) -> None:
+        """transformers' own switch works only in training mode, which would bring dropout back."""
+        layers = [module for module in self.inner.modules() if isinstance(module, GradientCheckpointingLayer)]
+        if not layers:
+            raise InputError(f"{type(self.inner).__name__} does not support model.gradient_checkpointing.")
+        for layer in layers:
+            layer.forward = partial(_checkpointed, layer.forward)
+
+    def _tensor(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.device)
+
+
+def _checkpointed(function: Any, *arguments: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return function(*arguments, **options)
+    return checkpoint(partial(function, **options), *arguments, use_reentrant=False)

@@ -1,0 +1,85 @@
+"""Completions as training sees them: one at a time, and padded into a micro-batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from corral.language.data.prompts import Tokens
+
+
+@dataclass
+class Row:
+    """Each tensor has a value for each token of the completion, and stays on the CPU."""
+
+    prompt: Tokens
+    tokens: Tokens
+    weight: float = 0.0
+    """Each token's share in its minibatch's loss."""
+    log_probs: Tensor | None = None
+    """Under the policy that sampled. None while the weights are still that policy's."""
+    reference_log_probs: Tensor | None = None
+    advantages: Tensor | None = None
+    values: Tensor | None = None
+    returns: Tensor | None = None
+
+
+class Prediction(NamedTuple):
+    """What the model, as it is now, makes of each token: [rows, tokens]."""
+
+    log_probs: Tensor
+    values: Tensor
+
+
+class Batch(NamedTuple):
+    """A micro-batch: [rows, tokens], padded on the right with zeros."""
+
+    token_mask: Tensor
+    token_weights: Tensor
+    log_probs: Tensor
+    advantages: Tensor
+    reference_log_probs: Any
+    """This and the rest are None where the algorithm has none."""
+    values: Any
+    returns: Any
+
+    def average(self, term: Tensor) -> Tensor:
+        """This micro-batch's share of the minibatch's average."""
+        return (term * self.token_weights).sum()
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], prediction: Prediction) -> "Batch":
+        mask = token_mask(rows).to(prediction.log_probs.device)
+        is_current = torch.tensor([[row.log_probs is None] for row in rows], device=mask.device)
+        others: list[Any] = [
+            None if getattr(rows[0], name) is None else column(rows, name).to(mask.device)
+            for name in cls._fields[3:]
+        ]
+        return cls(
+            mask,
+            mask * torch.tensor([[row.weight] for row in rows], device=mask.device),
+            torch.where(is_current, prediction.log_probs.detach(), column(rows, "log_probs").to(mask.device)),
+            *others,
+        )
+
+
+def column(rows: Sequence[Row], name: str) -> Tensor:
+    """One of the rows' tensors as [rows, tokens], with zeros for padding and for a row that lacks it."""
+    tensors = [
+        torch.zeros(len(row.tokens)) if getattr(row, name) is None else getattr(row, name) for row in rows
+    ]
+    return pad_sequence(tensors, batch_first=True)
+
+
+def token_mask(rows: Sequence[Row]) -> Tensor:
+    lengths = torch.tensor([len(row.tokens) for row in rows])
+    return torch.arange(int(lengths.max())) < lengths[:, None]
+
+
+def padded(flat: Tensor, rows: Sequence[Row]) -> Tensor:
+    """A value for each token of each row in turn, as [rows, tokens]."""
+    mask = token_mask(rows).to(flat.device)
+    return flat.new_zeros(mask.shape).masked_scatter(mask, flat)

@@ -1,0 +1,188 @@
+"""Calling a run's rewards as TRL does, and adding them up."""
+
+import asyncio
+import copy
+import inspect
+import math
+import re
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+from statistics import fmean
+from types import SimpleNamespace
+from typing import Any
+
+from corral.core import references
+from corral.core.errors import CorralError, InputError, describe, suggest
+from corral.data.records import find_column
+from corral.language import rewards as built_in
+from corral.language.config import RewardConfig
+from corral.language.data.prompt_set import Completion, Group
+
+_GIVEN = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "is_truncated",
+    "trainer_state",
+    "log_extra",
+    "log_metric",
+)
+
+
+class Reward:
+    def __init__(
+        self, label: str, entry: RewardConfig, columns: Sequence[str], model: Callable[..., Any] | None = None
+    ) -> None:
+        """`model` is the loaded reward model, if the entry names one."""
+        self.label, self.weight = label, entry.weight
+        self._kwargs = {} if model else entry.kwargs
+        is_built_in = model is None and not references.is_code(entry.name)
+        name: Any = entry.name
+        self._function = model or (
+            getattr(built_in, name) if is_built_in else references.resolve(name, "rewards")
+        )
+        parameters = inspect.signature(self._function).parameters
+        named = {name: p for name, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        takes_any = not is_built_in and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        self._wanted = None if takes_any else set(named)
+        for name in (*self._kwargs, *entry.columns):
+            if not takes_any and name not in named:
+                raise InputError(f"The reward {label} has no argument '{name}'.{suggest(name, named)}")
+
+        self._columns = {name: name for name in columns if name not in _GIVEN}
+        """Argument to column."""
+        for name in {**named, **entry.columns}.keys() - {*_GIVEN, *self._kwargs}:
+            wanted = entry.columns.get(name, name)
+            if found := find_column(wanted, columns):
+                self._columns[name] = found
+            elif name in entry.columns or named[name].default is inspect.Parameter.empty:
+                raise InputError(
+                    f"The reward {label} needs '{wanted}', but the columns are: {', '.join(columns)}. "
+                    f"Give its entry `columns: {{{name}: COLUMN}}`, or `kwargs: {{{name}: VALUE}}`."
+                )
+        if is_built_in:
+            self._check_built_in(entry)
+
+    def _check_built_in(self, entry: RewardConfig) -> None:
+        """Their options are single values: no column may set one, not even by sharing its name."""
+        self._columns = {name: column for name, column in self._columns.items() if name == "answer"}
+        for name in entry.columns.keys() - {"answer"}:
+            raise InputError(
+                f"The reward {self.label} cannot read '{name}' from a column. Give it in kwargs."
+            )
+        try:
+            re.compile(str(self._kwargs.get("regex", "")))
+        except re.error as error:
+            raise InputError(f"The regex of the reward {self.label} is not valid: {error}.") from error
+
+    def __call__(self, batch: Sequence[Completion], state: SimpleNamespace) -> list[float | None]:
+        try:
+            values = self._call(batch, state)
+        except Exception as error:
+            culprit = next((item for item in batch if self._fails_alone(item, state)), None)
+            where = _describe(culprit) if culprit else f"the batch that starts at {batch[0].prompt.place}"
+            raise CorralError(f"The reward {self.label} failed on {where}. {describe(error)}") from error
+        values = values.tolist() if hasattr(values, "tolist") else values
+        if not isinstance(values, list | tuple) or len(values) != len(batch):
+            got = (
+                f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
+            )
+            raise CorralError(
+                f"The reward {self.label} returned {got} for the {len(batch)} completions that start at "
+                f"{batch[0].prompt.place}. It must return a list with a number or None for each."
+            )
+        return [self._number(value, item) for value, item in zip(values, batch, strict=True)]
+
+    def _call(self, batch: Sequence[Completion], state: SimpleNamespace) -> Any:
+        def log_extra(name: str, values: Sequence[Any]) -> None:
+            for item, value in zip(batch, values, strict=False):
+                item.extras[name] = value if isinstance(value, int | float | None) else str(value)
+
+        def log_metric(name: str, value: float) -> None:
+            for item in batch:
+                item.metrics[name] = float(value)
+
+        rows = {
+            **{
+                name: [item.prompt.columns.get(column) for item in batch]
+                for name, column in self._columns.items()
+            },
+            "prompts": [item.prompt.content for item in batch],
+            "completions": [
+                item.text
+                if isinstance(item.prompt.content, str)
+                else [{"role": "assistant", "content": item.text}]
+                for item in batch
+            ],
+            "completion_ids": [item.tokens for item in batch],
+            "is_truncated": [item.is_truncated for item in batch],
+        }
+        given = {
+            **rows,
+            "trainer_state": state,
+            "log_extra": log_extra,
+            "log_metric": log_metric,
+            **self._kwargs,
+        }
+        wanted = {
+            name: value for name, value in given.items() if self._wanted is None or name in self._wanted
+        }
+        # Copies, so that a function that edits its arguments cannot change the data or the tokens trained on.
+        result = self._function(
+            **{**wanted, **{n: copy.deepcopy(wanted[n]) for n in wanted.keys() & rows.keys()}}
+        )
+        if inspect.iscoroutine(result):
+            return asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
+        return result
+
+    def _fails_alone(self, item: Completion, state: SimpleNamespace) -> bool:
+        try:
+            self._call([item], state)
+        except Exception:
+            return True
+        return False
+
+    def _number(self, value: Any, item: Completion) -> float | None:
+        if value is None:
+            return None
+        if not hasattr(value, "__float__") or getattr(value, "ndim", 0) > 0 or math.isinf(value):
+            raise CorralError(
+                f"The reward {self.label} gave {value!r} for {_describe(item)}. "
+                "It must be a finite number or None."
+            )
+        return None if math.isnan(value) else float(value)  # TRL takes NaN for None too.
+
+
+def judge(rewards: Sequence[Reward], groups: Sequence[Group], state: SimpleNamespace) -> None:
+    """Fill in each completion's scores and reward."""
+    batch = [item for group in groups for item in group]
+    for reward in rewards if batch else ():
+        for item, score in zip(batch, reward(batch, state), strict=True):
+            item.scores[reward.label] = score
+    for group in groups:
+        # A missing score takes its group's mean, so that it is neither a gain nor a loss.
+        means = {reward.label: mean_of([item.scores[reward.label] for item in group]) for reward in rewards}
+        for item in group:
+            if any(score is not None for score in item.scores.values()):
+                filled = {
+                    label: means[label] if score is None else score for label, score in item.scores.items()
+                }
+                item.reward = math.fsum(reward.weight * (filled[reward.label] or 0.0) for reward in rewards)
+
+
+def mean_of(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a reward's clients and locks belong to the loop that first used them."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def _describe(item: Completion) -> str:
+    return f"{item.prompt.place} (completion: {item.text[:80]!r})"

@@ -1,0 +1,87 @@
+"""All that a run writes while it trains: metrics, checkpoints and callbacks. Only the leader uses it."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from corral.core.config import RunConfig
+from corral.core.protocols import Metrics
+from corral.runtime.monitoring.callbacks import Callback
+from corral.runtime.storage.checkpoints import Checkpoint, Manifest
+from corral.runtime.storage.run import Run, RunFolder
+
+if TYPE_CHECKING:
+    from corral.runtime.algorithm import Algorithm
+
+
+class Recorder:
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: RunConfig,
+        algorithm: "Algorithm",
+        callbacks: Sequence[Callback],
+        start: Checkpoint | None,
+    ) -> None:
+        self.folder, self._config, self._algorithm, self._callbacks = folder, config, algorithm, callbacks
+        self.saved = start.manifest if start else None
+        self._latest = start
+        self.best: Manifest | None = None
+        self._seconds = start.manifest.seconds if start else 0.0
+        self._score: float | None = None
+        """Of the policy as it is now."""
+
+    def open(self, endings: ExitStack) -> None:
+        best = self.folder.checkpoints.best(self._config.task_digest())
+        self.best = best.manifest if best else None
+        for callback in self._callbacks:
+            callback.on_start(Run(self.folder.path), self._algorithm)
+            endings.callback(callback.on_end)
+        self._saved_at = time.perf_counter()
+        self._origin = self._saved_at - self._seconds
+
+    def seconds(self) -> float:
+        """Training time, across resumes."""
+        return time.perf_counter() - self._origin
+
+    def review(self, row: Metrics) -> bool:
+        """Show a step to the callbacks. True if one of them wants the run to end."""
+        wishes = [callback.on_step(row) for callback in self._callbacks]
+        return any(wishes)
+
+    def record(self, row: Metrics, score: float | None, is_last: bool) -> None:
+        """Write a row, and a checkpoint if one is due."""
+        self._seconds, self._score = row["seconds"], score
+        self.folder.metrics.append(row)
+        for callback in self._callbacks:
+            callback.on_log(row)
+        best_score = self.best.score if self.best else None
+        is_best = score is not None and (best_score is None or score >= best_score)
+        if (
+            is_last
+            or is_best
+            or time.perf_counter() - self._saved_at >= self._config.checkpoint.every_seconds
+        ):
+            self.save()
+            self.best = self.saved if is_best else self.best
+
+    def save(self) -> None:
+        algorithm = self._algorithm
+        if self.saved and self.saved.steps == algorithm.steps:
+            return
+        manifest = Manifest(
+            steps=algorithm.steps,
+            updates=algorithm.updates,
+            seconds=self._seconds,
+            policy=algorithm.policy.kind,
+            score=self._score,
+            task=self._config.task_digest(),
+        )
+        self.folder.metrics.sync()  # A checkpoint must never be ahead of the metrics.
+        checkpoint = self._latest = self.folder.checkpoints.save(
+            algorithm.state_dict(), manifest, self._config.checkpoint.keep, self._latest
+        )
+        self.saved, self._saved_at = manifest, time.perf_counter()
+        for callback in self._callbacks:
+            callback.on_checkpoint(checkpoint.path)

@@ -1,0 +1,68 @@
+"""Copies of the metrics for TensorBoard and Weights & Biases."""
+
+from numbers import Real
+from typing import Any
+
+from corral.core.config import LogConfig
+from corral.core.errors import InputError, require_extra
+from corral.core.protocols import Metrics
+from corral.runtime.monitoring.callbacks import Callback
+from corral.runtime.storage.run import Run, RunFolder
+
+
+class TensorBoard(Callback):
+    def on_start(self, run: Run, algorithm: Any) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Purging hides what a killed run logged after its last checkpoint.
+        self._writer = SummaryWriter(
+            str(run.path / "tensorboard"), purge_step=algorithm.steps + 1, flush_secs=10
+        )
+
+    def on_log(self, row: Metrics) -> None:
+        for name, value in _numbers(row).items():
+            self._writer.add_scalar(name, value, row["steps"])
+
+    def on_end(self) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases(Callback):
+    def on_start(self, run: Run, algorithm: Any) -> None:
+        import wandb
+
+        try:
+            self._run = wandb.init(
+                project=algorithm.config.log.wandb_project,
+                name=algorithm.config.label(),
+                id=RunFolder(run).record()["id"],
+                resume="allow",
+                dir=run.path,
+                config=algorithm.config.to_dict(),
+            )
+        except wandb.Error as error:
+            raise InputError(
+                f"Weights & Biases did not start: {error}\n"
+                "Run `wandb login`, or set WANDB_MODE=offline, or set log.wandb=false."
+            ) from error
+        # Its own step may only rise, and a resumed run can go back to a checkpoint.
+        self._run.define_metric("*", step_metric="steps")
+
+    def on_log(self, row: Metrics) -> None:
+        self._run.log(_numbers(row))
+
+    def on_end(self) -> None:
+        self._run.finish()
+
+
+def trackers(config: LogConfig) -> list[Callback]:
+    wanted: list[Callback] = []
+    for name, tracker in (("tensorboard", TensorBoard), ("wandb", WeightsAndBiases)):
+        if getattr(config, name):
+            require_extra(name, f"log.{name}")
+            wanted.append(tracker())
+    return wanted
+
+
+def _numbers(row: Metrics) -> dict[str, float]:
+    return {name: float(value) for name, value in row.items() if isinstance(value, Real)}

@@ -1,0 +1,207 @@
+"""A run's checkpoints: written whole or not at all, and verified before they are used."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from corral.core.errors import CorralError, InputError, LaterFormat, check_format
+from corral.core.log import log
+from corral.core.protocols import State
+from corral.runtime.storage import files
+
+CHECKPOINT_FORMAT = 1
+MANIFEST = "manifest.json"
+PARTS = ("policy", "training")
+
+_FOLDER_NAME = re.compile(r"step-\d+")
+
+
+class DamagedCheckpoint(CorralError):
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"The checkpoint {path} is damaged: {cause}.")
+
+
+class Manifest(BaseModel):
+    format: int = CHECKPOINT_FORMAT
+    steps: int
+    updates: int
+    seconds: float
+    policy: str
+    """The policy's `kind`."""
+    score: float | None
+    """The evaluation's `eval.metric` at exactly this step, if there was one."""
+    task: str
+    checksums: dict[str, int] = {}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        try:
+            values = json.loads((path / MANIFEST).read_bytes())
+            check_format(values["format"], CHECKPOINT_FORMAT, path)
+            return cls(path, Manifest(**values))
+        except LaterFormat:
+            raise
+        except (OSError, ValueError, LookupError, TypeError, RecursionError, ValidationError) as error:
+            raise DamagedCheckpoint(path, f"{MANIFEST} cannot be read") from error
+
+    def verify(self, parts: Sequence[str] = PARTS) -> None:
+        for name in (f"{part}.{suffix}" for part in parts for suffix in ("json", "safetensors")):
+            if fault := self._fault_of(name):
+                raise DamagedCheckpoint(self.path, fault)
+
+    def _fault_of(self, name: str) -> str | None:
+        try:
+            is_intact = files.checksum(self.path / name) == self.manifest.checksums.get(name)
+        except FileNotFoundError:
+            return f"{name} is missing"
+        return None if is_intact else f"{name} fails its checksum"
+
+    def _is_shard_whole(self, name: str) -> bool:
+        """Other checkpoints share a shard's file, so there is none to fall back on."""
+        if fault := self._fault_of(name):
+            log.warning(f"{DamagedCheckpoint(self.path, fault)} Going on without what that file held.")
+            self.manifest.checksums.pop(name, None)  # The next checkpoint must not link to it.
+        return not fault
+
+    def read(self, part: str) -> State:
+        from corral.runtime.storage.state import load_state  # Listing checkpoints needs no torch.
+
+        return load_state(self.path / part, self._is_shard_whole)
+
+    def read_all(self) -> State:
+        return {"policy": self.read("policy"), **self.read("training")}
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def save(
+        self, state: State, manifest: Manifest, keep: int, previous: Checkpoint | None = None
+    ) -> Checkpoint:
+        """Add a checkpoint, and only then drop all but the best and the `keep` latest.
+
+        Shards that have not changed since `previous` become hard links to its files.
+        """
+        path = self.folder / f"step-{manifest.steps:010d}"
+        draft = files.temporary(path)
+        with files.writing(path):
+            try:
+                draft.mkdir(parents=True)
+                manifest.checksums = _write_parts(state, draft, previous)
+                (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+                for written in (*draft.iterdir(), draft):
+                    files.sync(written)
+                draft.rename(path)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+            files.sync(self.folder)
+            self._prune(keep)
+        return Checkpoint(path, manifest)
+
+    def best(self, task: str) -> Checkpoint | None:
+        return next(iter(_by_score(self._listed(), task)), None)
+
+    def pick(self, which: str, parts: Sequence[str]) -> Checkpoint:
+        """The `best` or `latest` checkpoint whose `parts` are whole. Without scores, latest is best."""
+        listed = self._listed(report=True)
+        scored = _by_score(listed, listed[0].manifest.task) if listed and which == "best" else []
+        for checkpoint in scored + [checkpoint for checkpoint in listed if checkpoint not in scored]:
+            try:
+                checkpoint.verify(parts)
+                return checkpoint
+            except DamagedCheckpoint as damage:
+                log.warning(f"{damage} Skipping it.")
+        if self._paths():
+            raise self._all_damaged()
+        raise InputError(
+            f"{self.folder.parent} has no checkpoint yet. `corral resume` trains it from the start."
+        )
+
+    def survey(self) -> tuple[Checkpoint | None, list[Path]]:
+        """The latest whole checkpoint, and the damaged ones."""
+        whole, damaged = [], []
+        for path in self._paths():
+            try:
+                checkpoint = Checkpoint.open(path)
+                checkpoint.verify()
+                whole.append(checkpoint)
+            except DamagedCheckpoint as damage:
+                log.warning(f"{damage} Skipping it.")
+                damaged.append(path)
+        if damaged and not whole:
+            raise self._all_damaged()
+        return next(iter(whole), None), damaged
+
+    def tidy(self, damaged: list[Path]) -> None:
+        """Remove what a crash left half written, and move damaged checkpoints out of the way."""
+        with files.writing(self.folder):
+            for draft in self.folder.glob(f"{files.TEMPORARY_PREFIX}*"):
+                shutil.rmtree(draft)
+            for path in damaged:
+                files.set_aside(path, "damaged")
+
+    def _all_damaged(self) -> CorralError:
+        return CorralError(
+            f"Every checkpoint in {self.folder} is damaged. Restore one from a copy, or train anew."
+        )
+
+    def _paths(self) -> list[Path]:
+        """Latest first."""
+        paths = [path for path in self.folder.glob("step-*") if _FOLDER_NAME.fullmatch(path.name)]
+        return sorted(paths, key=lambda path: -int(path.name.removeprefix("step-")))
+
+    def _listed(self, report: bool = False) -> list[Checkpoint]:
+        def readable() -> Iterator[Checkpoint]:
+            for path in self._paths():
+                try:
+                    yield Checkpoint.open(path)
+                except DamagedCheckpoint as damage:
+                    if report:
+                        log.warning(f"{damage} Skipping it.")
+
+        return list(readable())
+
+    def _prune(self, keep: int) -> None:
+        listed = self._listed()
+        for checkpoint in listed[keep:]:
+            if checkpoint not in _by_score(listed, checkpoint.manifest.task)[:1]:
+                # Renamed first, so that a crash in the middle does not look like damage.
+                shutil.rmtree(checkpoint.path.rename(files.temporary(checkpoint.path)))
+
+
+def _write_parts(state: State, folder: Path, previous: Checkpoint | None) -> dict[str, int]:
+    """Gives each file's checksum."""
+    from corral.runtime.storage.state import save_shard, save_state, shard_path
+
+    linked: dict[str, int] = {}
+    training = {key: value for key, value in state.items() if key != "policy"}
+    for stem, part in ((folder / "policy", state["policy"]), (folder / "training", training)):
+        for shard in save_state(part, stem):
+            file = shard_path(stem, shard.name)
+            if previous and file.name in previous.manifest.checksums:
+                with suppress(OSError):  # Not every file system has hard links.
+                    file.hardlink_to(previous.path / file.name)
+                    linked[file.name] = previous.manifest.checksums[file.name]
+            if file.name not in linked:
+                save_shard(shard, stem)
+    written = sorted(file for file in folder.iterdir() if file.name not in linked)
+    return {**{file.name: files.checksum(file) for file in written}, **linked}
+
+
+def _by_score(checkpoints: list[Checkpoint], task: str) -> list[Checkpoint]:
+    """Those evaluated on `task`, best first. Of equals, the one trained longer comes first."""
+    scored = [c for c in checkpoints if c.manifest.score is not None and c.manifest.task == task]
+    return sorted(scored, key=lambda c: (c.manifest.score, c.manifest.steps), reverse=True)

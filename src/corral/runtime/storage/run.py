@@ -1,0 +1,160 @@
+"""A run's folder."""
+
+import json
+import os
+import re
+import shlex
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from corral.core.config import RunConfig
+from corral.core.errors import InputError, LaterFormat, check_format, suggest
+from corral.core.log import warn_once
+from corral.core.protocols import Metrics
+from corral.core.recipes import config_from, read_layer
+from corral.runtime.storage import files
+from corral.runtime.storage.checkpoints import Checkpoint, Checkpoints
+from corral.runtime.storage.metrics import MetricsFile
+from corral.runtime.storage.provenance import describe_start
+
+RUN_FORMAT = 1
+CONFIG, RECORD, LOCK = "config.yaml", "run.json", ".lock"
+DEFAULT_PARENT = Path("runs")
+
+PathLike = str | os.PathLike[str]
+
+
+class Run:
+    """A stored run, to read. It can stand wherever a run's path can."""
+
+    def __init__(self, path: PathLike) -> None:
+        self._folder = RunFolder.open(path)
+        self.path = self._folder.path
+
+    @property
+    def config(self) -> RunConfig:
+        return self._folder.read_config({})
+
+    def metrics(self) -> list[Metrics]:
+        """The rows of `metrics.jsonl`."""
+        return list(self._folder.metrics.rows())
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    __str__ = __fspath__
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+
+class RunFolder:
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).expanduser()
+        self._absolute = self.path.absolute()  # The user's env may change the working directory.
+        self.checkpoints = Checkpoints(self._absolute / "checkpoints")
+        self.metrics = MetricsFile(self._absolute / "metrics.jsonl")
+
+    @classmethod
+    def open(cls, path: PathLike) -> "RunFolder":
+        folder = cls(path)
+        if not (folder.path / CONFIG).is_file() or not (folder.path / RECORD).is_file():
+            nearby = chain(folder.path.glob(f"*/{RECORD}"), folder.path.parent.glob(f"*/{RECORD}"))
+            hint = suggest(str(folder.path), sorted(str(record.parent) for record in nearby))
+            raise InputError(f"{folder.path} is not a run: it lacks {CONFIG} or {RECORD}.{hint}")
+        folder.record()
+        return folder
+
+    @property
+    def shell_path(self) -> str:
+        return shlex.quote(str(self.path))
+
+    def refuse_if_run(self) -> None:
+        if (self.path / CONFIG).exists() and (self.path / RECORD).exists():
+            raise InputError(
+                f"{self.path} already holds a run. Continue it with `corral resume {self.shell_path}`, "
+                "or choose another --out."
+            )
+
+    def refuse_if_occupied(self) -> None:
+        self.refuse_if_run()
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Give --out a new folder.")
+        names = {
+            entry.name for entry in self.path.iterdir() if not entry.name.startswith(files.TEMPORARY_PREFIX)
+        }
+        # A start that died before it wrote its config leaves no more than these.
+        if names not in (set(), {LOCK}, {LOCK, RECORD}):
+            raise InputError(f"{self.path} is not empty. Give --out a new folder.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the only writer. The system frees the lock when a process dies, so it is never stale."""
+        lock = FileLock(self._absolute / LOCK, blocking=False)
+        try:
+            self._absolute.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"Another process is training in {self.path}. Stop it, or wait for it."
+            ) from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def record(self) -> dict[str, Any]:
+        """`run.json`. It only describes the run, so damage to it stops nothing."""
+        try:
+            record = json.loads((self._absolute / RECORD).read_bytes())
+            check_format(record["format"], RUN_FORMAT, self.path)
+            return {**_new_record(), **record, "starts": list(record["starts"])}
+        except LaterFormat:
+            raise
+        except (ValueError, TypeError, KeyError, RecursionError):
+            warn_once(f"{self.path / RECORD} is damaged, so the run's earlier starts are not on record.")
+            return _new_record()
+
+    def read_config(self, overrides: Mapping[str, Any]) -> RunConfig:
+        return config_from(self.stored_config(), overrides)
+
+    def stored_config(self) -> dict[str, Any]:
+        return read_layer(self._absolute / CONFIG)
+
+    def rewind(self, config: RunConfig, start: Checkpoint | None, damaged: list[Path]) -> None:
+        """Make the folder ready to go on from `start`."""
+        self.checkpoints.tidy(damaged)
+        if start:
+            self.metrics.rewind(start.manifest.steps)
+        else:
+            self.metrics.set_aside()
+        self.write_start(config, start.manifest.steps if start else 0)
+
+    def write_start(self, config: RunConfig, steps: int) -> None:
+        """Record a start or a resume. The config comes last: with it, the folder is a run."""
+        is_new = not (self._absolute / CONFIG).exists()
+        record = _new_record() if is_new else self.record()
+        record["starts"].append(describe_start(steps, config.to_dict()))
+        files.write_atomically(self._absolute / RECORD, json.dumps(record, indent=2) + "\n")
+        files.write_atomically(self._absolute / CONFIG, config.to_yaml())
+
+
+def _new_record() -> dict[str, Any]:
+    return {"format": RUN_FORMAT, "id": uuid.uuid4().hex[:12], "starts": []}
+
+
+def unused_path(name: str) -> Path:
+    """`runs/NAME`, or the first of `runs/NAME-2`, `runs/NAME-3` and so on that is free."""
+    stem = re.sub(r"[^\w.-]+", "-", name).strip(".-")[:100] or "run"
+    paths = (DEFAULT_PARENT / (stem if number == 1 else f"{stem}-{number}") for number in count(1))
+    return next(path for path in paths if not path.exists())
