@@ -9,7 +9,8 @@ from corral.ope.fqe import fit
 from corral.ope.fqe.inputs import pose
 from corral.ope.fqe.linear import Design, Solution, Sums, _damped
 from corral.ope.fqe.network import Features
-from corral.ope.targets import Choices, make_target
+from corral.ope.questions import make_target
+from corral.ope.targets import Choices
 
 
 def posed(table, policy, horizon):

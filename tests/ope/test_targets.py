@@ -17,7 +17,8 @@ from corral.control.spaces.observations import ObservationCodec
 from corral.data.logs import read_logs
 from corral.ope.fqe.inputs import pose
 from corral.ope.fqe.network import Features
-from corral.ope.targets import Mode, make_target
+from corral.ope.questions import make_target
+from corral.ope.targets import Mode
 
 WEIGHTED = ["is", "pdis", "wis", "wpdis"]
 CARTPOLE = {"id": "CartPole-v1"}

@@ -1,4 +1,4 @@
-"""One question, put to one set of logs: every estimator that can answer it, and a verdict."""
+"""Runs every estimator that the logs allow on a target policy, and gives a verdict."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, field, replace
@@ -18,7 +18,7 @@ from corral.ope.targets import ColumnTarget, Target, Unavailable
 ESTIMATORS = ("is", "pdis", "wis", "wpdis", "dm", "dr", "wdr")
 PREFERRED = ("wdr", "wpdis", "dr", "wis", "pdis", "is", "dm")
 MODELLED = ("dm", "dr", "wdr")
-_MOST_CUT_OFF, _MOST_UNSEEN, _MOST_UNSUPPORTED = 0.1, 0.01, 0.05
+_MAX_UNUSABLE, _MAX_UNSEEN, _MAX_UNSUPPORTED = 0.1, 0.01, 0.05  # Larger shares draw a warning.
 _ROUNDING = 1e-6
 
 
@@ -30,6 +30,7 @@ class _Findings:
     curves: list[dict[str, Any]] = field(default_factory=list)
 
     def rule_out(self, names: Sequence[str], reason: object) -> None:
+        """Record why these estimators cannot run. An earlier reason stays."""
         self.reasons = dict.fromkeys(names, str(reason)) | self.reasons
 
 
@@ -41,26 +42,27 @@ class Assessor:
             episodes = replace(episodes, is_ended=np.ones(len(episodes), bool))
         self.gamma, self.horizon = gamma, horizon or int(episodes.lengths.max())
         self.sample = Sample(episodes, logs.rewards, gamma, self.horizon)
-        self._cut_off = len(episodes) - len(self.sample)
-        late = int(np.count_nonzero(~episodes.has_start))
+        self._unusable = len(episodes) - len(self.sample)
+        without_start = int(np.count_nonzero(~episodes.has_start))
+        truncated_text = (
+            f"were cut off before step {self.horizon:,} without ending, and feed only FQE. That favours "
+            "short episodes: lower --horizon, or give --assume-ended if they were over."
+        )
         for count, text in (
-            (late, "lack their first steps, going by t, and feed only FQE."),
-            (
-                self._cut_off - late,
-                f"were cut off before step {self.horizon:,} without ending, and feed only FQE. That favours "
-                "short episodes: lower --horizon, or give --assume-ended if they were over.",
-            ),
+            (without_start, "lack their first steps, going by t, and feed only FQE."),
+            (self._unusable - without_start, truncated_text),
         ):
             if count:
-                said = warnings if count > _MOST_CUT_OFF * len(episodes) else notes
-                said.append(f"{count:,} of {len(episodes):,} episodes {text}")
+                messages = warnings if count > _MAX_UNUSABLE * len(episodes) else notes
+                messages.append(f"{count:,} of {len(episodes):,} episodes {text}")
         self.logs = replace(logs, episodes=episodes, notes=notes, warnings=warnings)
 
     def assess(self, target: Target, wanted: Sequence[str], seed: int) -> Assessment:
-        sample, found = self.sample, _Findings(warnings=list(self.logs.warnings))
+        sample = self.sample
+        found = _Findings(warnings=list(self.logs.warnings))
         weights = self._weigh(target, found) if set(wanted) - {"dm"} else None
         if set(wanted) & set(MODELLED):
-            self._model(target, weights, wanted, found, np.random.default_rng(seed))
+            self._run_fqe(target, weights, wanted, found, seed)
         behavior = sample.mean(sample.returns) if len(sample) else None
         estimates = {
             name: self._estimate(found.figures[name], behavior, None if name == "dm" else weights)
@@ -68,13 +70,12 @@ class Assessor:
             if name in wanted and name in found.figures
         }
         if len(sample):
-            found.warnings += [
-                *diagnostics.reward_warnings(sample, weights),
-                *diagnostics.cluster_warnings(sample),
-            ]
+            found.warnings += diagnostics.reward_warnings(sample, weights)
+            found.warnings += diagnostics.cluster_warnings(sample)
         found.warnings += diagnostics.disagreements(estimates)
         logged = behavior.interval(sample.cluster_count) if behavior else None
         basis = next((name for name in PREFERRED if name in estimates), None)
+        missing = [name for name in ESTIMATORS if name in wanted and name not in estimates]
         verdict, explanation = _verdict(basis, estimates, found.warnings)
         return Assessment(
             target=target.name,
@@ -83,14 +84,12 @@ class Assessor:
             horizon=self.horizon,
             steps=len(self.logs.rewards),
             episodes=len(sample),
-            cut_off_episodes=self._cut_off,
+            cut_off_episodes=self._unusable,
             behavior_value=logged.value if logged else None,
             behavior_low=logged.low if logged else None,
             behavior_high=logged.high if logged else None,
             estimates=estimates,
-            unavailable={
-                name: found.reasons[name] for name in ESTIMATORS if name in wanted and name not in estimates
-            },
+            unavailable={name: found.reasons[name] for name in missing},
             ess=weights.effective_size if weights else None,
             mean_weight=float(weights.of_episodes.mean()) if weights else None,
             fqe=found.curves,
@@ -113,15 +112,15 @@ class Assessor:
         return None
 
     def _weights(self, target: Target) -> Weights:
-        logs, sample = self.logs, self.sample
-        if logs.log_probs is None:
+        logged = self.logs.log_probs
+        if logged is None:
             raise Unavailable(
                 "the logs have no action_prob or action_logp. Name it with --column action_prob=NAME."
             )
-        self._refuse_above_one(target, logs.log_probs)
-        if not len(sample):
+        self._refuse_above_one(target, logged)
+        if not len(self.sample):
             raise Unavailable("no episode ends or reaches the horizon.")
-        return Weights(sample, (target.log_probs() - logs.log_probs)[sample.rows])
+        return Weights(self.sample, (target.log_probs() - logged)[self.sample.rows])
 
     def _weigh(self, target: Target, found: _Findings) -> Weights | None:
         sample = self.sample
@@ -146,25 +145,19 @@ class Assessor:
         columns = {"action_prob" if "action_prob" in logs.roles else "action_logp": log_probs}
         if isinstance(target, ColumnTarget):
             columns[target_role(target.column)] = target.log_probs()
-        for role, own in columns.items():
-            if own.max() > _ROUNDING:
-                at, hint = (
-                    int(np.argmax(own > _ROUNDING)),
-                    " A density needs its continuous action in the logs.",
-                )
-                value = f"a probability of {np.exp(min(own[at], 700)):.6g}"
-                logs.refuse(at, role, f"{value} is above 1.{hint * (logs.actions is None)}")
+        hint = " A density needs its continuous action in the logs." if logs.actions is None else ""
+        for role, values in columns.items():
+            if values.max() > _ROUNDING:
+                at = int(np.argmax(values > _ROUNDING))
+                probability = np.exp(min(values[at], 700))
+                logs.refuse(at, role, f"a probability of {probability:.6g} is above 1.{hint}")
 
-    def _model(
-        self,
-        target: Target,
-        weights: Weights | None,
-        wanted: Sequence[str],
-        found: _Findings,
-        rng: np.random.Generator,
+    def _run_fqe(
+        self, target: Target, weights: Weights | None, wanted: Sequence[str], found: _Findings, seed: int
     ) -> None:
         if weights is None and "dm" not in wanted:
             return
+        rng = np.random.default_rng(seed)
         try:
             problem = pose(self.logs, target, self.gamma, self.horizon, rng)
         except Unavailable as reason:
@@ -177,20 +170,19 @@ class Assessor:
         if "dm" in wanted:
             found.figures["dm"] = model.direct()
         if weights and model.is_cross_fitted:
-            found.figures["dr"], found.figures["wdr"] = doubly_robust(
-                self.sample, weights, *model.values(self.sample.rows)
-            )
+            q, v = model.values(self.sample.rows)
+            found.figures["dr"], found.figures["wdr"] = doubly_robust(self.sample, weights, q, v)
         found.rule_out(["dr", "wdr"], "cross-fitting needs two episodes or clusters.")
         if not all(fit.curve.converged for fit in model.fits):
             found.warnings.append(
                 "FQE has not converged: its value was still moving when it stopped. Do not trust dm."
             )
-        if (unseen := problem.unseen_share()) > _MOST_UNSEEN:
+        if (unseen := problem.unseen_share()) > _MAX_UNSEEN:
             found.warnings.append(
                 f"The logs show nothing like {unseen:.0%} of the target's actions, so FQE guesses there."
             )
-        # With weights, their mean shows the same.
-        elif not weights and (unseen := model.unsupported_share()) > _MOST_UNSUPPORTED:
+        # With importance weights, the warning about their mean already covers this.
+        elif not weights and (unseen := model.unsupported_share()) > _MAX_UNSUPPORTED:
             found.warnings.append(
                 f"The logs never try {unseen:.0%} of the target's actions in states like those where it "
                 "takes them, so FQE guesses there."
@@ -199,21 +191,24 @@ class Assessor:
     def _estimate(self, figure: Figure, behavior: Figure | None, weights: Weights | None) -> Estimate:
         sample = self.sample
         if weights:
-            # Where one weight outweighs the rest, the influences vanish. So allow for one more such episode.
-            figure = figure._replace(
-                other_variance=float(sample.returns.var()) / max(weights.effective_size, 1) ** 2
+            # When one weight dominates, the influences vanish. So add the variance of one more such episode.
+            variance = float(sample.returns.var()) / max(weights.effective_size, 1) ** 2
+            figure = figure._replace(other_variance=variance)
+        difference = None
+        if behavior:
+            exact = astuple(figure.plus(behavior, -1).interval(sample.cluster_count))
+            rounding = _ROUNDING * abs(figure.value)  # A difference this small counts as 0.
+            difference = Interval(
+                *(0.0 if number and abs(number) <= rounding else number for number in exact)
             )
-        difference = figure.plus(behavior, -1).interval(sample.cluster_count) if behavior else None
-        if difference:
-            rounding = _ROUNDING * abs(figure.value)
-            difference = Interval(*(own and own * (abs(own) > rounding) + 0.0 for own in astuple(difference)))
         return Estimate(**asdict(figure.interval(sample.cluster_count)), difference=difference)
 
 
 def _verdict(basis: str | None, estimates: dict[str, Estimate], warnings: list[str]) -> tuple[str, str]:
     if basis is None:
         return "cannot tell", "No estimator can run on these logs."
-    if not (difference := estimates[basis].difference) or difference.low is None or difference.high is None:
+    difference = estimates[basis].difference
+    if not difference or difference.low is None or difference.high is None:
         return "cannot tell", "An interval needs at least two usable episodes, of different clusters."
     span = f"{difference.low:+.4g} to {difference.high:+.4g}"
     figures = f"{basis} puts the difference from the logged policy at {difference.value:+.4g} (95%: {span})"
@@ -223,13 +218,12 @@ def _verdict(basis: str | None, estimates: dict[str, Estimate], warnings: list[s
         return "cannot tell", f"{figures}, but the warnings say not to trust that.{hint}"
     if not (direction := _direction(estimates[basis])):
         return "cannot tell", f"{figures}, which could be either way."
-    return direction, f"{figures}." + " That rests on FQE's model alone, which no weights can check." * (
-        basis == "dm"
-    )
+    caveat = " That rests on FQE's model alone, which no weights can check." if basis == "dm" else ""
+    return direction, f"{figures}.{caveat}"
 
 
 def _direction(estimate: Estimate) -> str | None:
-    difference: Interval | None = estimate.difference
+    difference = estimate.difference
     if not difference or difference.low is None or difference.high is None:
         return None
     return "better" if difference.low > 0 else "worse" if difference.high < 0 else None

@@ -8,8 +8,8 @@ import numpy as np
 from corral.ope.estimators import Sample, Weights, effective_size
 from corral.ope.intervals import Interval
 
-_FEW = 30
-_ENOUGH, _LOW_SHARE = 300, 0.1
+_FEW = 30  # Episodes, or rewarded rows, below which an interval is not trusted.
+_ENOUGH, _LOW_SHARE = 300, 0.1  # An effective sample size must reach this count, or this share of episodes.
 _WIDENING = 1.6  # From 95% to about 99.8%, so that chance seldom draws a warning.
 _WEIGHT_TOLERANCE = 0.02
 _FEW_CLUSTERS = 10
@@ -18,11 +18,8 @@ _FEW_CLUSTERS = 10
 def weight_warnings(sample: Sample, weights: Weights) -> Iterator[str]:
     size, count = weights.effective_size, len(sample)
     if size < max(min(_LOW_SHARE * count, _ENOUGH), _FEW):
-        cause = (
-            "The target differs too much from the logged policy."
-            if size < count / 2
-            else "Log more episodes."
-        )
+        is_far = size < count / 2
+        cause = "The target differs too much from the logged policy." if is_far else "Log more episodes."
         yield (
             f"The effective sample size is only {size:.3g} of {count:,} episodes, so the weighted "
             f"estimates and their intervals are unreliable. {cause}"
@@ -37,16 +34,16 @@ def weight_warnings(sample: Sample, weights: Weights) -> Iterator[str]:
 
 
 def reward_warnings(sample: Sample, weights: Weights | None) -> Iterator[str]:
-    """Rare rewards, such as clicks, leave an interval to a handful of rows."""
-    paid, rows = np.count_nonzero(sample.rewards), len(sample.rewards)
-    effective = effective_size(sample.returns * weights.of_episodes) if weights else paid
-    if paid <= rows / 2 and paid < _FEW:
-        yield f"Only {paid:,} of {rows:,} rows carry any reward, which is too few for the intervals to hold."
-    elif paid <= rows / 2 and weights and effective < min(_FEW / 2, weights.effective_size):
-        yield (
-            f"Only {paid:,} of {rows:,} rows carry any reward, and once weighted they count as "
-            f"{effective:.3g}: too few for the intervals to hold."
-        )
+    """With rare rewards, such as clicks, an interval depends on a handful of rows."""
+    rewarded, rows = np.count_nonzero(sample.rewards), len(sample.rewards)
+    if rewarded > rows / 2:
+        return
+    rarity = f"Only {rewarded:,} of {rows:,} rows carry any reward"
+    effective = effective_size(sample.returns * weights.of_episodes) if weights else rewarded
+    if rewarded < _FEW:
+        yield f"{rarity}, which is too few for the intervals to hold."
+    elif weights and effective < min(_FEW / 2, weights.effective_size):
+        yield f"{rarity}, and once weighted they count as {effective:.3g}: too few for the intervals to hold."
 
 
 def cluster_warnings(sample: Sample) -> Iterator[str]:

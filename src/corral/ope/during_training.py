@@ -9,19 +9,18 @@ from corral.core.protocols import Outcomes
 from corral.data.logs import read_logs
 from corral.ope.assessor import ESTIMATORS, MODELLED, Assessor
 from corral.ope.run_target import RunTarget, one_agents
-from corral.ope.targets import Mode
+from corral.ope.targets import GREEDY, STOCHASTIC
 
 
 class LogEvaluator:
     """Reads the logs, and refuses what could never be estimated, before any training."""
 
     def __init__(self, config: ControlConfig, policy: Any) -> None:
-        settings, self._policy = config.eval.logs, one_agents(policy)
+        settings = config.eval.logs
         assert settings.path
-        self._estimator, self._mode = (
-            settings.estimator,
-            Mode.parse("greedy" if config.eval.deterministic else "stochastic"),
-        )
+        self._policy = one_agents(policy)
+        self._estimator = settings.estimator
+        self._mode = GREEDY if config.eval.deterministic else STOCHASTIC
         self._wanted = [name for name in ESTIMATORS if name not in MODELLED or self._estimator in MODELLED]
         logs = read_logs(settings.path, settings.columns)
         self._assessor = Assessor(logs, settings.gamma, settings.horizon, settings.assume_ended)
@@ -37,14 +36,11 @@ class LogEvaluator:
             warn_once(
                 "The logs' estimates draw warnings, which eval_warnings counts. `corral ope` words them."
             )
-        figures = {
-            "return": result.estimates[self._estimator].value,
-            "ess": result.ess,
-            "warnings": len(result.warnings),
-        }
-        for name, own in result.estimates.items():
-            figures |= {name: own.value, f"{name}_low": own.low, f"{name}_high": own.high}
-        return {name: [value] for name, value in figures.items() if value is not None}
+        value = result.estimates[self._estimator].value
+        metrics = {"return": value, "ess": result.ess, "warnings": len(result.warnings)}
+        for name, estimate in result.estimates.items():
+            metrics |= {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+        return {name: [value] for name, value in metrics.items() if value is not None}
 
     def _target(self) -> RunTarget:
         return RunTarget("the policy", self._policy, self._mode, self._assessor.logs)

@@ -16,7 +16,7 @@ from numpy import ndarray
 from corral.data.logs import Episodes
 from corral.ope.intervals import Figure
 
-_LARGEST_LOG_WEIGHT = 500.0  # Its weight times the largest return is still a float.
+_LARGEST_LOG_WEIGHT = 500.0  # Such a weight times the largest return does not overflow.
 
 
 class Sample:
@@ -40,7 +40,7 @@ class Sample:
         return self.episodes.sum(self.discounts * self.rewards)
 
     def mean(self, values: ndarray) -> Figure:
-        """Of a value for each episode."""
+        """The mean of one value per episode."""
         return self.figure(values.mean(), (values - values.mean()) / len(values))
 
     def figure(self, value: float, influences: ndarray) -> Figure:
@@ -50,9 +50,10 @@ class Sample:
 class Weights:
     def __init__(self, sample: Sample, log_ratios: ndarray) -> None:
         """`log_ratios` is the target's log-probability of each row's action, less the logged policy's."""
-        self._sample, episodes, is_zero = sample, sample.episodes, np.isneginf(log_ratios)
+        self._sample, episodes = sample, sample.episodes
+        is_zero = np.isneginf(log_ratios)
         bounded = np.where(is_zero, 0, log_ratios.clip(-1e6, 1e6))
-        self._logs = np.where(episodes.cumulate(is_zero * 1) > 0, -np.inf, episodes.cumulate(bounded))
+        self._logs = np.where(episodes.cumulate(is_zero) > 0, -np.inf, episodes.cumulate(bounded))
         self._final_logs = self._logs[episodes.lasts]
         self.of_episodes = _exp(self._final_logs)
         peak = self._final_logs.max()
@@ -76,7 +77,8 @@ class Weights:
 
     def per_step_normalized(self, rewards: ndarray) -> Figure:
         """An episode that has ended keeps its last weight, with rewards of 0, so lengths can differ."""
-        episodes, (shares, log_totals) = self._sample.episodes, self._shares
+        episodes = self._sample.episodes
+        shares, log_totals = self._shares
         discounted = self._sample.discounts * rewards
         means = np.bincount(episodes.t, shares * discounted)
         influences = episodes.sum(shares * (discounted - means[episodes.t]))
@@ -100,14 +102,15 @@ class Weights:
 
 def doubly_robust(sample: Sample, weights: Weights, q: ndarray, v: ndarray) -> tuple[Figure, Figure]:
     """dr and wdr, from a model's value of each row's action, and of its state under the target."""
-    later = np.append(v[1:], 0)
-    later[sample.episodes.lasts] = 0
-    start, errors = sample.mean(v[sample.episodes.firsts]), sample.rewards + sample.gamma * later - q
+    next_v = np.append(v[1:], 0)
+    next_v[sample.episodes.lasts] = 0
+    errors = sample.rewards + sample.gamma * next_v - q
+    start = sample.mean(v[sample.episodes.firsts])
     return start.plus(weights.per_step(errors)), start.plus(weights.per_step_normalized(errors))
 
 
 def effective_size(weights: ndarray) -> float:
-    """(sum w)^2 / sum w^2: as many equal weights would give as steady a mean."""
+    """(sum w)^2 / sum w^2: the number of equal weights whose mean would have the same variance."""
     if not (peak := np.abs(weights).max(initial=0)):
         return 0.0
     return float(np.sum(np.abs(weights) / peak) ** 2 / np.sum((weights / peak) ** 2))

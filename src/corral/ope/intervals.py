@@ -21,9 +21,9 @@ class Interval:
 class Figure(NamedTuple):
     value: float
     influences: ndarray
-    """How much of the estimate's error each cluster stands for. They sum to about 0."""
+    """Each cluster's contribution to the estimate's error. They sum to about 0."""
     other_variance: float = 0.0
-    """What drawing other clusters would not show."""
+    """Error that resampling the clusters would not reveal, such as a model's."""
 
     def plus(self, other: "Figure", sign: int = 1) -> "Figure":
         return Figure(
@@ -46,6 +46,6 @@ class Figure(NamedTuple):
         stretch = error * float(np.sum(scaled * scaled * scaled)) / (squares or 1) ** 1.5
         stretch *= (2 * NORMAL_MARGIN**2 + 1) / 6
         margin = student_margin(count - 1) * math.hypot(error, math.sqrt(self.other_variance))
-        return Interval(
-            self.value, self.value - margin + min(stretch, 0), self.value + margin + max(stretch, 0)
-        )
+        low = self.value - margin + min(stretch, 0)
+        high = self.value + margin + max(stretch, 0)
+        return Interval(self.value, low, high)

@@ -7,11 +7,11 @@ from typing import Any, TypedDict, Unpack
 
 from corral.core import references
 from corral.core.errors import InputError, suggest
-from corral.data.logs import read_logs
+from corral.data.logs import Logs, read_logs
 from corral.data.logs.roles import Columns
 from corral.ope.assessor import ESTIMATORS, PREFERRED, Assessor
 from corral.ope.results import Assessment, Ranking
-from corral.ope.targets import STOCHASTIC, ColumnTarget, Mode, is_uniform, make_target
+from corral.ope.targets import GREEDY, STOCHASTIC, ColumnTarget, FunctionTarget, Mode, Target, UniformTarget
 
 
 class Options(TypedDict, total=False):
@@ -52,22 +52,22 @@ def rank(
     seed: int = 0,
 ) -> Ranking:
     """Estimate several policies' values from the same logs, and put the best first."""
-    if not all(isinstance(own, list | tuple) for own in (policies, target_columns, estimators)):
+    if not all(isinstance(given, list | tuple) for given in (policies, target_columns, estimators)):
         raise InputError("policies, target_columns and estimators are lists.")
     if not (policies or target_columns):
         raise InputError(
             "Say what to evaluate: --policy RUN, uniform or file.py:function, or --target-column NAME."
         )
     _check_numbers(gamma, horizon, seed)
-    for name in set(estimators or [""]) - set(ESTIMATORS):
-        raise InputError(f"Unknown estimator '{name}'.{suggest(str(name), ESTIMATORS)}")
+    if unknown := [str(name) for name in estimators or [""] if name not in ESTIMATORS]:
+        raise InputError(f"Unknown estimator '{unknown[0]}'.{suggest(unknown[0], ESTIMATORS)}")
     mode = None if target_mode is None else Mode.parse(target_mode)
     if mode not in (None, STOCHASTIC) and all(map(is_uniform, policies)):
         raise InputError(
             f"--target-mode {target_mode} is for a run or a function. A column or uniform stands as it is."
         )
-    paths = [own for own in policies if isinstance(own, str | os.PathLike)]
-    runs = [own for own in paths if not (is_uniform(own) or references.is_code(own))]
+    paths = [policy for policy in policies if isinstance(policy, str | os.PathLike)]
+    runs = [path for path in paths if not (is_uniform(path) or references.is_code(path))]
     if checkpoint != "best" and not runs:
         raise InputError("--checkpoint is for a run, and no policy here is one.")
     if len(runs) > 1 and os.sep in os.fspath(checkpoint):
@@ -75,16 +75,31 @@ def rank(
             "--checkpoint names one run's checkpoint. Give each checkpoint's folder as a --policy."
         )
 
-    found = read_logs(
-        logs, columns or {}, target_columns, with_states=bool(policies), policy_batch=policy_batch
-    )
-    assessor = Assessor(found, float(gamma), horizon and int(horizon), assume_ended)
+    with_states = bool(policies)
+    steps = read_logs(logs, columns or {}, target_columns, with_states=with_states, policy_batch=policy_batch)
+    assessor = Assessor(steps, float(gamma), horizon and int(horizon), assume_ended)
     targets = [make_target(policy, mode, checkpoint, assessor.logs) for policy in policies]
     targets += [ColumnTarget(column, assessor.logs) for column in target_columns]
     names = [target.name for target in targets]
     for number, target in enumerate(targets, start=1):
-        target.name += f" ({number})" * (names.count(target.name) > 1)
+        if names.count(target.name) > 1:
+            target.name += f" ({number})"
     return _ranked([assessor.assess(target, estimators, seed) for target in targets])
+
+
+def is_uniform(policy: Any) -> bool:
+    return isinstance(policy, str) and policy.partition(":")[0] == "uniform"
+
+
+def make_target(policy: Any, mode: Mode | None, checkpoint: str | os.PathLike[str], logs: Logs) -> Target:
+    """Without a `mode`, a run is greedy, as when it is deployed, and a function is stochastic."""
+    if is_uniform(policy):
+        return UniformTarget(policy, logs)
+    if references.is_code(policy):
+        return FunctionTarget(policy, mode or STOCHASTIC, logs)
+    from corral.ope.run_target import RunTarget  # Only this kind needs torch.
+
+    return RunTarget.of(policy, mode or GREEDY, checkpoint, logs)
 
 
 def _check_numbers(gamma: Any, horizon: Any, seed: Any) -> None:
@@ -97,11 +112,12 @@ def _check_numbers(gamma: Any, horizon: Any, seed: Any) -> None:
 
 
 def _ranked(assessments: list[Assessment]) -> Ranking:
-    """By the preferred estimator that all have. Where warnings undermine the weights, FQE ranks better."""
-    order = ("dm", *PREFERRED) if any(own.warnings for own in assessments) else PREFERRED
-    shared = next((name for name in order if all(name in own.estimates for own in assessments)), None)
+    """Sort by the preferred estimator that all have, or by FQE if warnings put the weights in doubt."""
+    order = ("dm", *PREFERRED) if any(result.warnings for result in assessments) else PREFERRED
+    shared = next((name for name in order if all(name in result.estimates for result in assessments)), None)
 
-    def value(own: Assessment) -> float:
-        return own.estimates[name].value if (name := shared or own.basis) else -float("inf")
+    def value(result: Assessment) -> float:
+        name = shared or result.basis
+        return result.estimates[name].value if name else -float("inf")
 
     return Ranking(sorted(assessments, key=value, reverse=True), shared)

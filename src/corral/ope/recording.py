@@ -38,7 +38,8 @@ def record(
     **overrides: Any,
 ) -> Path:
     """Write `episodes` of a run's policy, a row a step, to the new Parquet file `out`."""
-    path, sampling = Path(out).expanduser(), Mode.parse(mode)
+    path = Path(out).expanduser()
+    sampling = Mode.parse(mode)
     if path.suffix.lower() != ".parquet" or path.exists():
         fault = "already exists" if path.exists() else "is not Parquet"
         raise InputError(f"{path} {fault}. Give --out a new FILE.parquet.")
@@ -124,6 +125,6 @@ def _columns(policy: ControlPolicy[Any], turn: Turn) -> dict[str, ndarray]:
 def _frame(turns: list[dict[str, ndarray]]) -> pl.DataFrame:
     frame = pl.DataFrame({name: np.concatenate([turn[name] for turn in turns]) for name in turns[0]})
     frame = frame.sort("episode", maintain_order=True).with_columns(pl.selectors.array().arr.to_list())
-    is_last = pl.col("episode").is_last_distinct()  # Also where eval.max_episode_steps cut it off.
+    is_last = pl.col("episode").is_last_distinct()  # Also where eval.max_episode_steps truncated it.
     frame = frame.with_columns(truncated=is_last & ~pl.col("terminated"))
     return frame.select("episode", pl.int_range(pl.len()).over("episode").alias("t"), pl.exclude("episode"))

@@ -49,7 +49,7 @@ class Ranking:
     targets: list[Assessment]
     """The best first."""
     ranked_by: str | None
-    """None if no estimator serves every target, so that each stands at its own basis."""
+    """None if no estimator ran for every target. Each is then ranked by its own `basis`."""
 
     def to_dict(self) -> dict[str, Any]:
         return {"kind": "ope_ranking", "format": RESULT_FORMAT, **asdict(self)}
@@ -57,7 +57,7 @@ class Ranking:
 
 def estimates_table(estimates: dict[str, Any]) -> list[list[str]]:
     """For the command and the report, from the stored form of `Assessment.estimates`."""
-    rows = [[name, *cells(own), *cells(own["difference"])] for name, own in estimates.items()]
+    rows = [[name, *cells(entry), *cells(entry["difference"])] for name, entry in estimates.items()]
     return [["Estimator", "Value", "95% interval", "Difference", "95% interval"], *rows]
 
 

@@ -33,7 +33,8 @@ _NUMBERS_AT_ONCE = 2**22
 
 class RunTarget(Target):
     def __init__(self, name: str, policy: ControlPolicy[Any], mode: Mode, logs: Logs) -> None:
-        self.name, self.mode, self._policy, self._logs = name, mode, policy, logs
+        super().__init__(name, logs, mode)
+        self._policy = policy
         self.sizes, self.has_densities = policy.actions.sizes, not policy.actions.sizes
         refuse_unfit_mode(policy, mode)
         for role, column in (("obs", logs.states), ("action", logs.actions)):
@@ -46,10 +47,8 @@ class RunTarget(Target):
             logs.refuse(misfit[0], "obs", f"{misfit[1]} So it does not fit the observations of {name}.")
         if misfit := _misfit(policy, logs.actions):
             logs.refuse(misfit[0], "action", f"{misfit[1]} {name} acts in {policy.action_space}.")
-        if logs.masks.shape[1] not in (0, sum(self.sizes)):
-            logs.refuse(
-                0, "action_mask", f"its {logs.masks.shape[1]} entries do not fit {policy.action_space}."
-            )
+        if (width := logs.masks.shape[1]) not in (0, sum(self.sizes)):
+            logs.refuse(0, "action_mask", f"its {width} entries do not fit {policy.action_space}.")
         if policy.mask_source not in (None, "observation") and not logs.masks.shape[1]:
             raise InputError(f"{name} obeys action masks. Name their column with --column action_mask=NAME.")
         codec = policy.actions
@@ -59,14 +58,11 @@ class RunTarget(Target):
 
     @classmethod
     def of(cls, policy: Any, mode: Mode, checkpoint: PathLike, logs: Logs) -> Self:
-        is_path = isinstance(policy, str | os.PathLike)
-        name = os.fspath(policy) if is_path else "policy"
-        return cls(
-            name,
-            one_agents(load_policy(policy, checkpoint, trust_code=True) if is_path else policy),
-            mode,
-            logs,
-        )
+        """From a run's folder, or from a loaded policy."""
+        name = "policy"
+        if isinstance(policy, str | os.PathLike):
+            name, policy = os.fspath(policy), load_policy(policy, checkpoint, trust_code=True)
+        return cls(name, one_agents(policy), mode, logs)
 
     def log_probs(self) -> ndarray:
         if self.has_densities and self.mode.epsilon is not None:
@@ -79,22 +75,24 @@ class RunTarget(Target):
     def choices(self, states: slice, rng: np.random.Generator) -> Choices:
         if self._policy.is_recurrent:
             raise Unavailable("a recurrent policy's value depends on its memory, which FQE does not see.")
-        codec, (distribution, legal) = self._policy.actions, self._distribution(states)
+        codec = self._policy.actions
+        distribution, legal = self._distribution(states)
         if len(self.sizes) == 1:
             assert isinstance(distribution, Categorical)
-            table, best = distribution.log_probs[:, 0].exp().cpu().numpy(), _rows(distribution.mode())[:, 0]
+            table = distribution.log_probs[:, 0].exp().cpu().numpy()
+            best = _rows(distribution.mode())[:, 0]
             return Choices.from_table(self.mode.apply(table, best.astype(int), legal), rng)
-        # Too many actions to list: the likeliest, if it has a share of its own, and samples for the rest.
+        # The actions are too many to list, so sample them. With an epsilon, the greedy one has 1 - epsilon.
         epsilon, count = self.mode.epsilon, states.stop - states.start
         sampled = distribution if epsilon is None or not self.sizes else uniform_over(legal, self.sizes)
-        draws = [codec.noise(rng, count) for _ in range(SAMPLED_ACTIONS * (epsilon != 0))]
+        draws = [] if epsilon == 0 else [codec.noise(rng, count) for _ in range(SAMPLED_ACTIONS)]
         device = distribution.mode().device if sampled is distribution else "cpu"
         rows = [_rows(sampled.sample(torch.as_tensor(noise, device=device))) for noise in draws]
         weights = [(epsilon or 1) / SAMPLED_ACTIONS] * len(rows)
         if epsilon is not None:
             rows, weights = [_rows(distribution.mode()), *rows], [1 - epsilon, *weights]
         actions = [
-            own.astype(np.int32) if self.sizes else codec.to_env(own).reshape(count, -1) for own in rows
+            row.astype(np.int32) if self.sizes else codec.to_env(row).reshape(count, -1) for row in rows
         ]
         return Choices(np.stack(actions, 1), np.tile(np.array(weights, np.float32), (count, 1)))
 
@@ -103,13 +101,13 @@ class RunTarget(Target):
         if (epsilon := self.mode.epsilon) is None:
             observations, settings = self._inputs(rows)
             return self._policy.log_prob(observations, self._inside(self._logs.actions[rows]), **settings)
-        (distribution, legal), actions = self._distribution(rows), self.actions[rows]
+        distribution, legal = self._distribution(rows)
+        actions = self.actions[rows]
         is_best = (_rows(distribution.mode()) == actions).all(1)
         is_legal = np.take_along_axis(legal, actions + np.cumsum((0, *self.sizes[:-1])), 1).all(1)
-        options = math.prod(
-            part.sum(1, dtype=float) for part in np.split(legal, np.cumsum(self.sizes[:-1], dtype=int), 1)
-        )
-        return logarithm((1 - epsilon) * is_best + epsilon * is_legal / options)
+        parts = np.split(legal, np.cumsum(self.sizes[:-1], dtype=int), 1)
+        legal_count = math.prod(part.sum(1, dtype=float) for part in parts)
+        return logarithm((1 - epsilon) * is_best + epsilon * is_legal / legal_count)
 
     def _inside(self, actions: ndarray) -> ndarray:
         codec = self._policy.actions
@@ -127,13 +125,12 @@ class RunTarget(Target):
         return distribution, masks if masks.shape[1] else np.ones((len(masks), sum(self.sizes)), bool)
 
     def _whole_episodes(self) -> Iterator[slice]:
-        """Stretches of rows, which for a recurrent policy each begin with an episode."""
+        """Chunks of rows. For a recurrent policy, each begins at the start of an episode."""
         count, firsts = len(self.actions), self._logs.episodes.firsts
         if not self._policy.is_recurrent:
             return chunks(count, self._chunk)
-        starts = np.unique(
-            firsts[np.searchsorted(firsts, np.arange(0, count, self._chunk), "right") - 1]
-        ).tolist()
+        episodes = np.searchsorted(firsts, np.arange(0, count, self._chunk), "right") - 1
+        starts = np.unique(firsts[episodes]).tolist()
         return map(slice, starts, [*starts[1:], count])
 
 
@@ -163,7 +160,7 @@ def _misfit(policy: ControlPolicy[Any], actions: ndarray) -> tuple[int, str] | N
     """The first logged action that the policy's env would not take, and why."""
     codec = policy.actions
     if actions.dtype == object or actions.shape[1] != codec.width:
-        return 0, f"{actions[0].tolist()} is not {codec.width} number{'s' * (codec.width > 1)}."
+        return 0, f"{actions[0].tolist()} is not {codec.width} {'numbers' if codec.width > 1 else 'number'}."
     if isinstance(codec, BoxActions):
         rounding = 1e-5 * np.maximum(np.abs(actions), 1)
         is_outside = (actions < codec.low - rounding) | (actions > codec.high + rounding)

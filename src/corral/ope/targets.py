@@ -1,8 +1,8 @@
-"""The policies whose value is asked for, behind one interface."""
+"""Target policies, whose value is estimated, behind one interface."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,18 +25,16 @@ class Unavailable(Exception):
 class Mode(NamedTuple):
     name: str
     epsilon: float | None
-    """The chance of a uniform action in place of the likeliest. None to sample as the policy does."""
+    """The probability of a uniform action instead of the greedy one. None samples as the policy does."""
 
     @classmethod
     def parse(cls, text: str) -> "Mode":
         name, _, number = (part.strip() for part in str(text).lower().partition(":"))
         if name in ("greedy", "stochastic") and not number:
-            return cls(name, 0.0 if name == "greedy" else None)
-        try:
+            return GREEDY if name == "greedy" else STOCHASTIC
+        with suppress(ValueError):
             if name == "epsilon" and 0 <= float(number) <= 1:
                 return cls(f"epsilon:{float(number):g}", float(number))
-        except ValueError:
-            pass
         raise InputError(f"The mode is greedy, stochastic or epsilon:E with E from 0 to 1, not '{text}'.")
 
     def apply(self, table: ndarray, best: ndarray, legal: ndarray) -> ndarray:
@@ -48,11 +46,12 @@ class Mode(NamedTuple):
         return mixed
 
 
+GREEDY = Mode("greedy", 0.0)
 STOCHASTIC = Mode("stochastic", None)
 
 
 class Choices(NamedTuple):
-    """What a target does in some states, as a few actions for each, whose weights sum to 1."""
+    """A target's action distribution in each state: a few candidate actions, with weights that sum to 1."""
 
     actions: ndarray
     """[states, candidates, width], coded as `Target.actions`."""
@@ -64,31 +63,30 @@ class Choices(NamedTuple):
         count = int(np.count_nonzero(table, axis=1).max())
         if count <= MAX_EXACT_ACTIONS:
             actions = np.argsort(-table, axis=1, kind="stable")[:, :count]
-            return cls(
-                actions[..., None].astype(np.int32), np.take_along_axis(table, actions, 1).astype(np.float32)
-            )
-        points = (np.arange(SAMPLED_ACTIONS) + rng.random((len(table), 1))) / SAMPLED_ACTIONS
-        sums = np.cumsum(table, 1)
-        actions = np.stack([(sums < point[:, None] * sums[:, -1:]).sum(1) for point in points.T], 1)
-        return cls(
-            actions[..., None].astype(np.int32), np.full(actions.shape, 1 / SAMPLED_ACTIONS, np.float32)
-        )
+            weights = np.take_along_axis(table, actions, 1)
+        else:
+            points = (np.arange(SAMPLED_ACTIONS) + rng.random((len(table), 1))) / SAMPLED_ACTIONS
+            sums = np.cumsum(table, 1)
+            actions = np.stack([(sums < point[:, None] * sums[:, -1:]).sum(1) for point in points.T], 1)
+            weights = np.full(actions.shape, 1 / SAMPLED_ACTIONS)
+        return cls(actions[..., None].astype(np.int32), weights.astype(np.float32))
 
 
 class Target(ABC):
-    """A policy, fitted to one set of logs. A method raises `Unavailable` for what it cannot give."""
+    """A policy, bound to one set of logs. A method raises `Unavailable` for what it cannot give."""
 
-    name: str
-    mode: Mode = STOCHASTIC
     note: str | None = None
     has_densities = False
     actions: ndarray
-    """The logged ones, [rows, width]: indices into `sizes`, or without sizes, numbers."""
+    """The logged actions, [rows, width]: indices below `sizes`, or continuous values if that is empty."""
     sizes: tuple[int, ...] = ()
+
+    def __init__(self, name: str, logs: Logs, mode: Mode = STOCHASTIC) -> None:
+        self.name, self._logs, self.mode = name, logs, mode
 
     @abstractmethod
     def log_probs(self) -> ndarray:
-        """Of each row's action."""
+        """The target's log-probability of each logged action."""
 
     @abstractmethod
     def choices(self, states: slice, rng: np.random.Generator) -> Choices: ...
@@ -105,7 +103,8 @@ def logarithm(probabilities: ndarray) -> ndarray:
 
 class ColumnTarget(Target):
     def __init__(self, column: str, logs: Logs) -> None:
-        self.name, self.column, self._logs = column, column, logs
+        super().__init__(column, logs)
+        self.column = column
 
     def log_probs(self) -> ndarray:
         return logarithm(self._logs.target_columns[self.column])
@@ -115,18 +114,16 @@ class ColumnTarget(Target):
 
 
 class TableTarget(Target):
-    """A probability for each of one set of actions, which the logs name or number."""
+    """A policy over discrete actions, which the logs name or number, as a table of probabilities."""
 
     def __init__(self, name: str, logs: Logs) -> None:
-        self.name, self._logs = name, logs
+        super().__init__(name, logs)
         if logs.actions is None:
             raise InputError(f"{name} needs the logged actions. Name their column with --column action=NAME.")
         if not logs.has_choices or logs.actions.shape[1] > 1:
-            logs.refuse(
-                int(np.argmax(logs.actions[:, 0] % 1 != 0)) if not logs.has_choices else 0,
-                "action",
-                f"{name} needs one name or whole number as the action. Or give a run or a column.",
-            )
+            at = 0 if logs.has_choices else int(np.argmax(logs.actions[:, 0] % 1 != 0))
+            problem = f"{name} needs one name or whole number as the action. Or give a run or a column."
+            logs.refuse(at, "action", problem)
         seen, codes = np.unique(logs.actions[:, 0], return_inverse=True)
         self._names: list[Any] = seen.tolist() if seen.dtype == object else list(map(int, seen))
         self.actions, self.sizes = codes[:, None], (len(seen),)
@@ -137,9 +134,8 @@ class TableTarget(Target):
 
     def log_probs(self) -> ndarray:
         parts = chunks(len(self.actions), max(min(2**22 // self.sizes[0], 8 * CHUNK_ROWS), 1))
-        return logarithm(
-            np.concatenate([np.take_along_axis(self._table(p), self.actions[p], 1)[:, 0] for p in parts])
-        )
+        taken = [np.take_along_axis(self._table(part), self.actions[part], 1)[:, 0] for part in parts]
+        return logarithm(np.concatenate(taken))
 
     def choices(self, states: slice, rng: np.random.Generator) -> Choices:
         return Choices.from_table(self._table(states), rng)
@@ -148,28 +144,28 @@ class TableTarget(Target):
         """Line the logged actions up with `count` columns: by their numbers, or else in sorted order."""
         names = self._names
         if isinstance(names[0], int) and names[0] >= 0 and names[-1] < count:
-            self.actions, self._names = np.array(names)[self.actions], list(range(count))
+            self.actions = np.array(names)[self.actions]
+            self._names = list(range(count))
         elif len(names) == count:
             self.note = f"{self.name}'s columns are taken as the actions in order: {_listed(names)}."
         else:
-            self._logs.refuse(
-                int(self.actions.argmax()),
-                "action",
-                f"{self.name} has {count} actions, which do not line up with the logs' {_listed(names)}.",
+            problem = (
+                f"{self.name} has {count} actions, which do not line up with the logs' {_listed(names)}."
             )
+            self._logs.refuse(int(self.actions.argmax()), "action", problem)
         self.sizes = (count,)
 
     def _legal(self, states: slice) -> ndarray:
         masks = self._logs.masks[states]
-        if masks.shape[1] not in (0, self.sizes[0]):
-            self._logs.refuse(
-                0, "action_mask", f"it has {masks.shape[1]} entries for {self.sizes[0]} actions."
-            )
-        if masks.shape[1] and not masks.any(1).all():
-            self._logs.refuse(
-                states.start + int(masks.any(1).argmin()), "action_mask", "it allows no action."
-            )
-        return masks if masks.shape[1] else np.ones((len(masks), self.sizes[0]), bool)
+        width, count = masks.shape[1], self.sizes[0]
+        if not width:
+            return np.ones((len(masks), count), bool)
+        if width != count:
+            self._logs.refuse(0, "action_mask", f"it has {width} entries for {count} actions.")
+        if not masks.any(1).all():
+            at = states.start + int(masks.any(1).argmin())
+            self._logs.refuse(at, "action_mask", "it allows no action.")
+        return masks
 
 
 class UniformTarget(TableTarget):
@@ -194,9 +190,9 @@ class UniformTarget(TableTarget):
 
 class FunctionTarget(TableTarget):
     def __init__(self, function: str | Callable[..., Any], mode: Mode, logs: Logs) -> None:
-        is_text = isinstance(function, str)
-        super().__init__(str(function) if is_text else references.name_of(function), logs)
-        self._function, self.mode = references.resolve(function, "--policy"), mode
+        super().__init__(function if isinstance(function, str) else references.name_of(function), logs)
+        self._function = references.resolve(function, "--policy")
+        self.mode = mode
         given = self._call(slice(0, min(len(self.actions), 3)))
         if isinstance(given, dict):
             if not given.keys() & set(self._names):
@@ -208,20 +204,22 @@ class FunctionTarget(TableTarget):
             self._number_actions(given.shape[1])
 
     def _table(self, states: slice) -> ndarray:
-        table, count = self._call(states), states.stop - states.start
+        table = self._call(states)
         if isinstance(table, dict):
-            for name in table.keys() - set(self._names):
+            if added := table.keys() - set(self._names):
                 raise InputError(
-                    f"{self.name} must name the same actions in every call, and not add {name!r}."
+                    f"{self.name} must name the same actions in every call, and not add {added.pop()!r}."
                 )
-            table = np.stack([table.get(name, np.zeros(count)) for name in self._names], 1)
+            zeros = np.zeros(states.stop - states.start)
+            table = np.stack([table.get(name, zeros) for name in self._names], 1)
         if table.shape[1] != self.sizes[0]:
             raise InputError(
                 f"{self.name} gave {self.sizes[0]} actions' probabilities, and then {table.shape[1]}."
             )
         legal = self._legal(states)
-        if not (is_fine := (table >= 0).all(1) & (np.abs(table.sum(1) - 1) < 1e-3)).all():
-            at = int(is_fine.argmin())
+        is_valid = (table >= 0).all(1) & (np.abs(table.sum(1) - 1) < 1e-3)
+        if not is_valid.all():
+            at = int(is_valid.argmin())
             problem = f"{self.name} gives {_listed(table[at].round(4).tolist())}. Probabilities sum to 1."
             self._logs.refuse(states.start + at, "obs", problem)
         return self.mode.apply(table, np.where(legal, table, -1).argmax(1), legal)
@@ -240,9 +238,10 @@ class FunctionTarget(TableTarget):
         try:
             given = self._function(observations)
             if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
-                given = {name: [row.get(name, 0) for row in given] for row in given for name in row}
+                names = dict.fromkeys(name for row in given for name in row)
+                given = {name: [row.get(name, 0) for row in given] for name in names}
             if isinstance(given, Mapping):
-                given = {self._by_text.get(str(k), k): np.asarray(own, float) for k, own in given.items()}
+                given = {self._by_text.get(str(k), k): np.asarray(v, float) for k, v in given.items()}
                 if all(column.shape == (count,) for column in given.values()):
                     return given
             elif (given := np.asarray(given, float)).ndim == 2 and len(given) == count:
@@ -252,20 +251,5 @@ class FunctionTarget(TableTarget):
         raise InputError(f"{contract} It gave another shape.")
 
 
-def is_uniform(policy: Any) -> bool:
-    return isinstance(policy, str) and policy.partition(":")[0] == "uniform"
-
-
-def make_target(policy: Any, mode: Mode | None, checkpoint: str | os.PathLike[str], logs: Logs) -> Target:
-    """Without a `mode`, a run is greedy, as it is deployed, and a function's probabilities stand."""
-    if is_uniform(policy):
-        return UniformTarget(policy, logs)
-    if references.is_code(policy):
-        return FunctionTarget(policy, mode or STOCHASTIC, logs)
-    from corral.ope.run_target import RunTarget  # Only this kind needs torch.
-
-    return RunTarget.of(policy, mode or Mode.parse("greedy"), checkpoint, logs)
-
-
 def _listed(values: list[Any]) -> str:
-    return ", ".join(map(str, values[:8])) + ", ..." * (len(values) > 8)
+    return ", ".join(map(str, values[:8])) + (", ..." if len(values) > 8 else "")

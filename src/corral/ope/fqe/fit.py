@@ -24,8 +24,8 @@ _ROUND_ROWS, _HELD_OUT_ROWS, _START_ROWS = 8192, 2048, 512
 _UPDATES, _BATCH, _LR = 150, 256, 3e-3
 _HEADS = 5
 _RIDGES = 10.0 ** np.arange(-4, 9)
-# Ridge hides bias from an interval, so dm takes less of it. One step cannot diverge, and needs the least.
-_MOST_DIRECT_RIDGE, _MOST_ONE_STEP_RIDGE = 100.0, 1.0
+# Ridge adds a bias that an interval does not show, so dm caps it. One step cannot diverge, so needs least.
+_MAX_DIRECT_RIDGE, _MAX_ONE_STEP_RIDGE = 100.0, 1.0
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,14 @@ class Curve:
 
 
 class Fit:
-    """A network and its last layer, which have seen only `rows`."""
+    """A feature network and its last layer, trained on `rows` alone."""
 
     def __init__(self, problem: Problem, rows: ndarray, all_rows: ndarray, rng: np.random.Generator) -> None:
         self._problem, self._rows, self._all_rows, self._rng = problem, rows, all_rows, rng
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(int(rng.integers(2**62)))
-            self.network, self._head = Features(problem), nn.Linear(FEATURES, _HEADS)
+            self.network = Features(problem)
+            self._head = nn.Linear(FEATURES, _HEADS)
         self._optimizer = FlatAdam(nn.ModuleList([self.network, self._head]), 1e-8, 10.0)
         starts = np.intersect1d(problem.starts, rows)
         self._starts = rng.permutation(starts if len(starts) else problem.starts)[:_START_ROWS]
@@ -54,34 +55,30 @@ class Fit:
         self.curve = self._train()
 
     def _train(self) -> Curve:
-        """Each round solves the last layer, freezes all as the target network, and trains towards that."""
-        problem, rows, losses, values = self._problem, self._rng.permutation(self._rows), [], []
+        """Each round solves the last layer, and then trains the features on TD targets from that solution."""
+        problem, losses, values = self._problem, [], []
+        rows = self._rng.permutation(self._rows)
+        cluster_count = max(len(np.unique(problem.clusters[rows])), 1)
         split = min(len(rows) // 5, _HELD_OUT_ROWS)
         held_out, training = rows[: split or None], rows[split:]
         for round_ in range(MAX_ROUNDS):
-            own = self._rng.permutation(training)[:_ROUND_ROWS]
-            design, start = (
-                Design.of(self.network, problem, own),
-                self.network.expected(problem, self._starts),
-            )
+            chosen = self._rng.permutation(training)[:_ROUND_ROWS]
+            design = Design.of(self.network, problem, chosen)
+            start = self.network.expected(problem, self._starts)
             loss, weights = self._choose_ridge(Sums([design]), Design.of(self.network, problem, held_out))
             losses.append(loss)
             values.append(float(start.mean(0) @ weights[-1]))
-            # An episode's return has a deviation of about this, so smaller moves cannot matter.
-            noise = math.sqrt(
-                loss * len(rows) / max(len(np.unique(problem.clusters[rows])), 1) / len(self._starts)
-            )
-            recent = values[-_STEADY_ROUNDS:]
-            is_steady = (
-                np.ptp(recent) <= max(_TOLERANCE * abs(values[-1]), noise) and len(values) >= _STEADY_ROUNDS
-            )
-            if is_steady or round_ == MAX_ROUNDS - 1:
+            # The start's value has a standard error of about this, so smaller moves cannot matter.
+            noise = math.sqrt(loss * len(rows) / cluster_count / len(self._starts))
+            tolerance = max(_TOLERANCE * abs(values[-1]), noise)
+            converged = len(values) >= _STEADY_ROUNDS and np.ptp(values[-_STEADY_ROUNDS:]) <= tolerance
+            if converged or round_ == MAX_ROUNDS - 1:
                 break
-            self._learn(own, design, weights, _LR * (1 - round_ / MAX_ROUNDS) ** 2)
-        return Curve(losses, values, bool(is_steady))
+            self._learn(chosen, design, weights, _LR * (1 - round_ / MAX_ROUNDS) ** 2)
+        return Curve(losses, values, bool(converged))
 
     def _choose_ridge(self, sums: Sums, held_out: Design) -> tuple[float, ndarray]:
-        """Walk from the last ridge to the one with the least held-out loss. Gives that, and its weights."""
+        """Move the ridge penalty while the held-out loss falls. Returns that loss, and the weights."""
 
         @cache
         def attempt(at: int) -> tuple[float, ndarray]:
@@ -94,18 +91,16 @@ class Fit:
         return attempt(self._ridge)
 
     def _learn(self, rows: ndarray, design: Design, weights: ndarray, lr: float) -> None:
-        """A head for each of a few horizons, so that the features serve them all."""
+        """Train the features, with one head for each of a few horizons so that they serve every horizon."""
         left = np.geomspace(1, self._problem.steps, _HEADS).round().astype(int)
         targets = design.rewards[:, None] + design.later @ weights[left - 1].T
         targets = targets.clip(self._lowest[left], self._highest[left])
         is_known = design.is_continued[:, None] | (left == 1)
         counts = np.maximum(is_known.sum(0), 1)
         targets = is_known * (targets - (is_known * targets).sum(0) / counts)
-        deviations = np.sqrt((targets**2).sum(0) / counts)
-        scaled, known = (
-            torch.from_numpy(targets / np.where(deviations > 0, deviations, 1)).float(),
-            torch.from_numpy(is_known),
-        )
+        std = np.sqrt((targets**2).sum(0) / counts)
+        scaled = torch.from_numpy(targets / np.where(std > 0, std, 1)).float()
+        known = torch.from_numpy(is_known)
         for _ in range(min(_UPDATES, 10 + 8 * len(rows) // _BATCH)):
             batch = self._rng.integers(len(rows), size=min(_BATCH, len(rows)))
             errors = self._head(self.network.of_rows(self._problem, rows[batch])) - scaled[batch]
@@ -114,7 +109,7 @@ class Fit:
             self._optimizer.step(lr)
 
     def _designs(self, rows: ndarray) -> Iterator[Design]:
-        return (Design.of(self.network, self._problem, rows[part]) for part in chunks(len(rows)))
+        return (Design.of(self.network, self._problem, chunk) for chunk in _chunked(rows))
 
     @cached_property
     def _weights(self) -> ndarray:
@@ -123,10 +118,13 @@ class Fit:
     def values(self, rows: ndarray) -> ndarray:
         """Q of each row's action and V of its state, [2, rows], with the steps that it has left."""
         problem, parts = self._problem, [np.zeros((2, 0))]
-        for own in (rows[part] for part in chunks(len(rows))):
+        for chunk in _chunked(rows):
             with torch.no_grad():
-                features = self.network.of_rows(problem, own).numpy(), self.network.expected(problem, own)
-            parts.append(np.array([dots(each, self._weights[problem.steps_left[own]]) for each in features]))
+                taken = self.network.of_rows(problem, chunk).numpy()
+            weights = self._weights[problem.steps_left[chunk]]
+            parts.append(
+                np.array([dots(taken, weights), dots(self.network.expected(problem, chunk), weights)])
+            )
         return np.concatenate(parts, axis=1)
 
     @cached_property
@@ -134,14 +132,14 @@ class Fit:
         return Sums(self._designs(self._all_rows))
 
     def unsupported_share(self) -> float:
-        """Of the target's actions: those of which, in their states, all rows say less than one row would.
+        """The share of the target's actions with a leverage above 1, which no fitted row can have.
 
-        That is a leverage above 1, which no row of a least-squares fit has.
+        All the logs together say less about such an action, in its state, than one row of it would.
         """
         problem = self._problem
         inverse = np.linalg.inv(self._sums_of_all.gram + np.eye(FEATURES))
         states = self._rng.permutation(self._all_rows)[:_START_ROWS]
-        actions, weights = (own[states] for own in problem.choices)
+        actions, weights = problem.choices.actions[states], problem.choices.weights[states]
         with torch.no_grad():
             features = self.network(*map(torch.from_numpy, (problem.states[states], actions))).numpy()
         leverages = ((features @ inverse) * features).sum(2)
@@ -150,16 +148,14 @@ class Fit:
     def direct(self) -> Figure:
         """The start's value, with the last layer solved on all rows."""
         problem, starts, rows = self._problem, self._problem.starts, self._all_rows
-        parts = (self.network.expected(problem, starts[part]).sum(0) for part in chunks(len(starts)))
-        start = np.sum(list(parts), axis=0) / len(starts)
-        ridge = min(_RIDGES[self._ridge], _MOST_DIRECT_RIDGE if problem.steps > 1 else _MOST_ONE_STEP_RIDGE)
-        solution, freer = (Solution(self._sums_of_all, own, problem) for own in (ridge, ridge / 3))
-        bias = float(start @ (solution.weights[-1] - freer.weights[-1]))
+        sums = [self.network.expected(problem, chunk).sum(0) for chunk in _chunked(starts)]
+        start = np.sum(sums, axis=0) / len(starts)
+        ridge = min(_RIDGES[self._ridge], _MAX_DIRECT_RIDGE if problem.steps > 1 else _MAX_ONE_STEP_RIDGE)
+        solution = Solution(self._sums_of_all, ridge, problem)
+        weights = solution.weights[-1]
+        bias = float(start @ (weights - Solution(self._sums_of_all, ridge / 3, problem).weights[-1]))
         values = np.concatenate(
-            [
-                self.network.expected(problem, starts[part]) @ solution.weights[-1]
-                for part in chunks(len(starts))
-            ]
+            [self.network.expected(problem, chunk) @ weights for chunk in _chunked(starts)]
         )
         count = int(problem.clusters.max()) + 1
         of_starts = np.bincount(problem.clusters[starts], (values - values.mean()) / len(values), count)
@@ -172,12 +168,13 @@ class Model:
 
     def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
         self._rows = (problem.steps_left > 0).nonzero()[0]
-        self._possible = [float(own[-1]) for own in problem.bounds(self._rows)]
+        self._lowest, self._highest = (float(bound[-1]) for bound in problem.bounds(self._rows))
         self._halves = (rng.permutation(int(problem.clusters.max()) + 1) % 2)[problem.clusters]
         self.is_cross_fitted = bool(self._halves.any())
-        own = [self._rows[self._halves[self._rows] == half * self.is_cross_fitted] for half in (0, 1)]
+        halves = (0, 1) if self.is_cross_fitted else (0, 0)  # With one cluster, both fits train on it.
+        folds = [self._rows[self._halves[self._rows] == half] for half in halves]
         with limit_threads(1), torch.enable_grad():
-            self.fits = [Fit(problem, rows, self._rows, rng) for rows in own]
+            self.fits = [Fit(problem, rows, self._rows, rng) for rows in folds]
 
     def values(self, rows: ndarray) -> tuple[ndarray, ndarray]:
         """Q and V of `rows`, each from the fit that never saw its cluster."""
@@ -193,12 +190,14 @@ class Model:
             return self.fits[0].unsupported_share()
 
     def direct(self) -> Figure:
-        """The mean of both networks. How far they differ, and still move, is the error of their features."""
+        """The mean of both fits. Their gap, and their drift in the last rounds, add to the variance."""
         with limit_threads(1):
             first, second = (fit.direct() for fit in self.fits)
         drift = np.mean([np.var(fit.curve.values[-_STEADY_ROUNDS:], ddof=1) for fit in self.fits])
-        variance = (
-            (first.value - second.value) ** 2 + first.other_variance + second.other_variance
-        ) / 2 + float(drift)
-        value = min(max((first.value + second.value) / 2, self._possible[0]), self._possible[1])
-        return Figure(value, (first.influences + second.influences) / 2, variance)
+        variance = ((first.value - second.value) ** 2 + first.other_variance + second.other_variance) / 2
+        value = min(max((first.value + second.value) / 2, self._lowest), self._highest)
+        return Figure(value, (first.influences + second.influences) / 2, variance + float(drift))
+
+
+def _chunked(rows: ndarray) -> Iterator[ndarray]:
+    return (rows[part] for part in chunks(len(rows)))

@@ -1,4 +1,4 @@
-"""The last layer, solved by least squares for each number of steps left, with how each row moves it."""
+"""The last layer, solved by least squares for each number of steps left, and each row's influence on it."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,13 +11,14 @@ from scipy.linalg import eig
 from corral.ope.fqe.inputs import Problem
 from corral.ope.fqe.network import FEATURES, Features
 
-_MOST_GROWTH = 3.0
+_MAX_GROWTH = 3.0
 
 
 class Design(NamedTuple):
-    """Some rows of the logs, in features."""
+    """The design matrices of some rows of the logs."""
 
     taken: ndarray
+    """The features of the logged state and action."""
     later: ndarray
     """gamma times the target's expected features of the next state."""
     rewards: ndarray
@@ -40,37 +41,38 @@ class Design(NamedTuple):
 
 
 class Sums:
-    """All that least squares needs of any number of rows."""
+    """The sums that least squares needs, gathered over any number of rows."""
 
     def __init__(self, designs: Iterable[Design]) -> None:
         self.gram, self.continued_gram, self.cross = np.zeros((3, FEATURES, FEATURES))
-        self.paid = np.zeros(FEATURES)
-        for taken, later, rewards, is_continued, _ in designs:
-            kept, others = taken[is_continued], taken[~is_continued]
-            self.continued_gram += (gram := kept.T @ kept)
+        self.rewards = np.zeros(FEATURES)
+        for rows in designs:
+            continued, others = rows.taken[rows.is_continued], rows.taken[~rows.is_continued]
+            gram = continued.T @ continued
+            self.continued_gram += gram
             self.gram += gram + others.T @ others
-            self.cross += kept.T @ later[is_continued]
-            self.paid += taken.T @ rewards
+            self.cross += continued.T @ rows.later[rows.is_continued]
+            self.rewards += rows.taken.T @ rows.rewards
 
 
 class Solution:
     """w_0 = 0, so nothing is bootstrapped past the horizon, and w_h = reward + backup @ w_{h-1}."""
 
     def __init__(self, sums: Sums, ridge: float, problem: Problem) -> None:
-        # The constant is free, so values shrink towards their mean.
+        # The constant feature has no penalty, so values shrink towards their mean.
         penalty = np.diag([*[ridge] * (FEATURES - 1), 1e-9])
         self._inverse = np.linalg.inv(sums.gram + penalty)
         self._continued_inverse = np.linalg.inv(sums.continued_gram + penalty)
-        self._reward, self._fitted = self._inverse @ sums.paid, self._continued_inverse @ sums.cross
-        self._backup, steps, gamma = self._fitted, problem.steps, problem.gamma
+        self._reward = self._inverse @ sums.rewards
+        self._backup = self._fitted = self._continued_inverse @ sums.cross
+        steps, gamma = problem.steps, problem.gamma
         with np.errstate(over="ignore", invalid="ignore"):
             self.weights = self._unroll(steps)
             """A row for each number of steps left."""
-            first, last = (
-                own @ sums.gram @ own for own in (self._reward, np.diff(self.weights[-2:].T)[:, 0])
-            )
-        if steps > 1 and not abs(last) <= first * (_MOST_GROWTH * gamma ** (steps - 1)) ** 2:
-            self._backup = _damped(self._fitted, gamma, gamma * _MOST_GROWTH ** (1 / steps))
+            increment = self.weights[-1] - self.weights[-2]
+            first, last = self._reward @ sums.gram @ self._reward, increment @ sums.gram @ increment
+        if steps > 1 and not abs(last) <= first * (_MAX_GROWTH * gamma ** (steps - 1)) ** 2:
+            self._backup = _damped(self._fitted, gamma, gamma * _MAX_GROWTH ** (1 / steps))
             self.weights = self._unroll(steps)
 
     def _unroll(self, steps: int) -> ndarray:
@@ -80,7 +82,7 @@ class Solution:
         return weights
 
     def influences(self, start: ndarray, designs: Iterable[Design]) -> ndarray:
-        """The slope of `start @ weights[-1]` in each row's weight in the least squares."""
+        """The gradient of `start @ weights[-1]` with respect to each row's weight in the least squares."""
         visits = np.empty((len(self.weights) - 1, FEATURES))  # The target's discounted features at each step.
         visits[0] = start
         for step in range(1, len(visits)):
@@ -88,11 +90,11 @@ class Solution:
         by_reward = self._inverse @ visits.sum(0)
         by_backup = self._continued_inverse @ (visits.T @ self.weights[-2::-1])
         by_taken = by_backup @ self._fitted.T
-        parts = [
-            (taken @ by_reward) * (rewards - taken @ self._reward)
-            + is_continued * (dots(taken @ by_backup, later) - dots(taken @ by_taken, taken))
-            for taken, later, rewards, is_continued, _ in designs
-        ]
+        parts = []
+        for rows in designs:
+            of_reward = (rows.taken @ by_reward) * (rows.rewards - rows.taken @ self._reward)
+            of_backup = dots(rows.taken @ by_backup, rows.later) - dots(rows.taken @ by_taken, rows.taken)
+            parts.append(of_reward + rows.is_continued * of_backup)
         return np.concatenate(parts)
 
 
@@ -102,8 +104,8 @@ def _damped(backup: ndarray, gamma: float, most: float) -> ndarray:
     Those beyond `most` are reflected to within gamma, and the other modes stay as they are.
     """
     values, left, right = eig(backup, left=True)
-    is_wild = np.abs(values) > most
-    values, left, right = values[is_wild], left[:, is_wild].conj().T, right[:, is_wild]
+    grows = np.abs(values) > most
+    values, left, right = values[grows], left[:, grows].conj().T, right[:, grows]
     changes = values * ((gamma / np.abs(values)) ** 2 - 1)
     return backup + ((right * changes) @ np.linalg.pinv(left @ right) @ left).real
 

@@ -14,14 +14,14 @@ _PAIRS_AT_ONCE = 4096
 
 
 class Features(nn.Module):
-    """Both hidden layers and a constant."""
+    """An MLP whose features are the outputs of both hidden layers, and a constant."""
 
     def __init__(self, problem: Problem) -> None:
         super().__init__()
         inputs, width = problem.states.shape[1], problem.actions.shape[1]
         self._first_options = torch.tensor((0, *problem.sizes[:-1])).cumsum(0) if problem.sizes else None
-        energy = max(float(np.square(problem.states[:4096]).sum(1).mean()), 1.0)
-        self.by_state = nn.Parameter(torch.randn(inputs, WIDTH) / energy**0.5)
+        mean_square = max(float(np.square(problem.states[:4096]).sum(1).mean()), 1.0)
+        self.by_state = nn.Parameter(torch.randn(inputs, WIDTH) / mean_square**0.5)
         self.by_action = nn.Parameter(torch.randn(sum(problem.sizes) or width, WIDTH) / (2 * width) ** 0.5)
         self.bias = nn.Parameter(torch.randn(WIDTH) / 2)
         self.second = nn.Linear(WIDTH, WIDTH)
@@ -37,20 +37,23 @@ class Features(nn.Module):
         return torch.cat([first, self.second(first).tanh(), torch.ones_like(first[..., :1])], 2)
 
     def of_rows(self, problem: Problem, rows: ndarray) -> Tensor:
-        """Of the logged actions."""
-        return self(torch.from_numpy(problem.states[rows]), torch.from_numpy(problem.actions[rows, None]))[
-            :, 0
-        ]
+        """The features of each row's state and logged action."""
+        states, actions = (
+            torch.from_numpy(problem.states[rows]),
+            torch.from_numpy(problem.actions[rows, None]),
+        )
+        return self(states, actions)[:, 0]
 
     @torch.no_grad()
     def expected(self, problem: Problem, states: ndarray) -> ndarray:
         """The mean over the target's actions in each state, and zeros for a state of -1."""
-        (actions, weights), means = problem.choices, np.zeros((len(states), FEATURES))
+        actions, weights = problem.choices
+        means = np.zeros((len(states), FEATURES))
         real = (states >= 0).nonzero()[0]
         for part in chunks(len(real), _PAIRS_AT_ONCE // weights.shape[1]):
-            own = states[real[part]]
-            features = self(torch.from_numpy(problem.states[own]), torch.from_numpy(actions[own]))
-            shares = torch.from_numpy(weights[own, None])
+            chunk = states[real[part]]
+            features = self(torch.from_numpy(problem.states[chunk]), torch.from_numpy(actions[chunk]))
+            shares = torch.from_numpy(weights[chunk, None])
             mean = (shares @ features)[:, 0].double().numpy()
             means[real[part]] = mean / mean[:, -1:]  # Rounding would otherwise grow over many steps.
         return means
