@@ -5,7 +5,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -56,7 +56,9 @@ def read_records(source: Any, subset: str | None, split: str, prompt_column: str
 def find_column(name: str, present: Iterable[str]) -> str | None:
     """The column of that name, or the only one that differs from it in just case and spaces."""
     alike = [column for column in present if column.strip().lower() == name.strip().lower()]
-    return name if name in alike else alike[0] if len(alike) == 1 else None
+    if name in alike:
+        return name
+    return alike[0] if len(alike) == 1 else None
 
 
 def _from_function(source: Any) -> list[Record]:
@@ -65,7 +67,7 @@ def _from_function(source: Any) -> list[Record]:
         rows = list(function())
     except Exception as error:
         raise InputError(f"data.path: {name}() failed with {describe(error)}") from error
-    return [_record(f"{name}(), row {number}", row) for number, row in enumerate(rows, start=1)]
+    return _numbered(f"{name}()", rows)
 
 
 def _from_hub(name: str, subset: str | None, split: str) -> list[Record]:
@@ -74,10 +76,9 @@ def _from_hub(name: str, subset: str | None, split: str) -> list[Record]:
     try:
         rows = load_dataset(name, subset, split=split)
     except Exception as error:
-        raise InputError(
-            f"Cannot load the split '{split}' of the dataset {name}. {describe(error)}"
-        ) from error
-    return [Record(f"{name} ({split}), row {number}", row) for number, row in enumerate(rows, start=1)]
+        problem = f"Cannot load the split '{split}' of the dataset {name}."
+        raise InputError(f"{problem} {describe(error)}") from error
+    return _numbered(f"{name} ({split})", rows)
 
 
 def _from_file(file: Path, prompt_column: str) -> list[Record]:
@@ -99,12 +100,14 @@ def _from_file(file: Path, prompt_column: str) -> list[Record]:
 
 
 def _read_json(file: Path, prompt_column: str) -> Iterator[Record]:
-    """A list of rows, or rows one after another, whichever ending the file has."""
-    text, decoder, space = file.read_text(encoding="utf-8-sig"), json.JSONDecoder(), re.compile(r"\s*")
+    """A list of rows, or rows one after another, whichever suffix the file has."""
+    text = file.read_text(encoding="utf-8-sig")
+    decoder, space = json.JSONDecoder(), re.compile(r"\s*")
     end = counted = 0
     line = 1
     while (start := space.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, start), start
+        line += text.count("\n", counted, start)
+        counted = start
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
@@ -112,28 +115,27 @@ def _read_json(file: Path, prompt_column: str) -> Iterator[Record]:
         except (RecursionError, ValueError) as error:
             raise InputError(f"{file}, line {line}: a value is too deep or too long to read.") from error
         if isinstance(value, list):
-            yield from (_record(f"{file.name}, row {n}", row) for n, row in enumerate(value, start=1))
+            yield from _numbered(file.name, value)
         else:
             yield _record(f"{file.name}, line {line}", value)
 
 
-def _read_parquet(file: Path, prompt_column: str) -> Iterator[Record]:
+def _read_parquet(file: Path, prompt_column: str) -> list[Record]:
     from pyarrow import ArrowException, parquet
 
     try:
         rows = parquet.ParquetFile(file).read().to_pylist()
     except ArrowException as error:
         raise InputError(f"{file} is not a Parquet file: {error}") from error
-    return (Record(f"{file.name}, row {number}", row) for number, row in enumerate(rows, start=1))
+    return _numbered(file.name, rows)
 
 
 def _read_csv(file: Path, prompt_column: str) -> Iterator[Record]:
     text = file.read_text(encoding="utf-8-sig")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     skipped, delimiter = _find_header(file, text, prompt_column)
-    reader = csv.reader(
-        io.StringIO(text.split("\n", skipped)[-1]), delimiter=delimiter, strict=True, skipinitialspace=True
-    )
+    body = io.StringIO(text.split("\n", skipped)[-1])
+    reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=True)
     try:
         rows = [(skipped + reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
     except csv.Error as error:
@@ -151,13 +153,12 @@ def _read_csv(file: Path, prompt_column: str) -> Iterator[Record]:
                 f"{file}, line {line}: {len(cells)} cells under {len(header)} headings. "
                 f"Put double quotes around text that holds {delimiter!r}."
             )
-    columns = {
-        name: _typed([cells[at] if at < len(cells) else "" for _, cells in rows])
-        for at, name in enumerate(header)
-        if name
-    }
-    for name, values in columns.items():
-        texts = [value for value in values if isinstance(value, str)]
+    columns = {}
+    for at, name in enumerate(header):
+        if not name:
+            continue
+        columns[name] = _typed([cells[at] if at < len(cells) else "" for _, cells in rows])
+        texts = [value for value in columns[name] if isinstance(value, str)]
         if delimiter == ";" and all(map(_LOCAL_NUMBER.fullmatch, texts)) and "," in "".join(texts):
             example = next(text for text in texts if "," in text)
             raise InputError(
@@ -169,7 +170,7 @@ def _read_csv(file: Path, prompt_column: str) -> Iterator[Record]:
 
 
 def _find_header(file: Path, text: str, prompt_column: str) -> tuple[int, str]:
-    """The lines above the row that names the prompt column, and the delimiter that row uses."""
+    """How many lines lie above the row that names the prompt column, and that row's delimiter."""
     lines = sheets.top_lines(text.split("\n", sheets.MAX_LINES_ABOVE_HEADER + 1))
     names_prompt = partial(find_column, prompt_column)
     if not (header := sheets.find_header(lines, names_prompt)):
@@ -177,7 +178,7 @@ def _find_header(file: Path, text: str, prompt_column: str) -> tuple[int, str]:
     titles = lines[: header.above]
     filled = (sum(bool(cell.strip()) for cell in title.text.split(header.delimiter)) for title in titles)
     if max(filled, default=0) >= max(len(header.cells), 2):
-        return 0, lines[0].delimiter  # A line as full was the real header, and this row only holds the word.
+        return 0, lines[0].delimiter  # An earlier line is as full, so it is the header, and this is data.
     if rival := sheets.find_header(titles, names_prompt):
         raise InputError(
             f"{file}: line {rival.above + 1} or line {header.above + 1} could be the header. Remove the "
@@ -216,7 +217,11 @@ def _record(place: str, row: Any) -> Record:
     return Record(place, dict(row))
 
 
-_READERS = {
+def _numbered(source: str, rows: Iterable[Any]) -> list[Record]:
+    return [_record(f"{source}, row {number}", row) for number, row in enumerate(rows, start=1)]
+
+
+_READERS: dict[str, Callable[[Path, str], Iterable[Record]]] = {
     ".jsonl": _read_json,
     ".json": _read_json,
     ".csv": _read_csv,

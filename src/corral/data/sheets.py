@@ -22,7 +22,7 @@ class Line(NamedTuple):
 
 
 def top_lines(texts: Iterable[str]) -> list[Line]:
-    """Those that might be the header, each split at the delimiter that it uses most."""
+    """The lines that might be the header, each split at the delimiter that it uses most."""
     lines = []
     for above, text in enumerate(list(islice(texts, MAX_LINES_ABOVE_HEADER + 1)) or [""]):
         delimiter = max(",;\t", key=text.count)
@@ -32,6 +32,6 @@ def top_lines(texts: Iterable[str]) -> list[Line]:
 
 
 def find_header(lines: Sequence[Line], names_key_column: Callable[[list[str]], object]) -> Line | None:
-    """A title may name the key column too, but fills fewer cells."""
+    """The fullest line that names the key column. A title may name it too, but fills fewer cells."""
     found = (line for line in lines if names_key_column(line.cells))
     return max(found, key=lambda line: line.filled, default=None)

@@ -18,8 +18,10 @@ _THOUSANDS_POINT = r"^[+-]?[1-9]\d{0,2}(\.\d{3})+$"
 _ACCOUNTING_NEGATIVE = r"^\(([\d.,]+)\)$"
 _ENTRY = r"([-+.\d]|true|false|nan|inf|null)"
 _LIKE_A_LIST = rf"""(?i)^(\[[\s\[]*({_ENTRY}|[]"'])|\([\s(]*{_ENTRY}[^,]*,|{rllib.PACKED_PREFIX})"""
+_AMBIGUOUS_NUMBER = "may be a decimal or thousands. Write numbers as in 1250.5."
 _LONGEST_EXACT = 1e15  # A longer number is an id, which a float would round into its neighbours.
 _LIKE_A_NUMBER = r"^[+\-\x{2212}$€£]?[\d\s.,;']+[%€]?$"
+_LIKE_A_NUMERIC_ACTION = f"{_DECIMAL_COMMA}|^\u2212[\\d.,]+$"
 _NOT_A_NUMBER = r"(?i)^([+-]?(nan|inf|infinity)|#(n/a|value!|div/0!|ref!|num!))$"
 
 
@@ -30,23 +32,21 @@ class Block(NamedTuple):
     """The column, or the key within it, that each entry of a row comes from."""
 
     def ordered_like(self, other: "Block") -> "Block":
-        """Objects may list the same keys in any order."""
+        """With the entries in `other`'s order, since JSON objects may list the same keys in any order."""
         if self.names == other.names or sorted(self.names) != sorted(other.names):
             return self
-        own, wanted = (np.argsort(names, kind="stable") for names in (self.names, other.names))
-        return Block(self.values[:, own[np.argsort(wanted)]], other.names)
+        order, wanted = (np.argsort(names, kind="stable") for names in (self.names, other.names))
+        return Block(self.values[:, order[np.argsort(wanted)]], other.names)
 
 
 def refuse_first(table: Table, column: str, is_bad: ndarray | pl.Series, problem: str) -> None:
-    """`problem` follows the cell's content."""
+    """Refuse the first bad cell, if there is one. The message gives its content, and then `problem`."""
     if is_bad.any():
-        index = int(
-            np.argmax(is_bad.fill_null(False).to_numpy() if isinstance(is_bad, pl.Series) else is_bad)
-        )
+        bad = is_bad.fill_null(False).to_numpy() if isinstance(is_bad, pl.Series) else is_bad
+        index = int(np.argmax(bad))
         cell = table.frame[column][index]
-        table.refuse(
-            index, column, f"{str(cell.to_list() if isinstance(cell, pl.Series) else cell)[:60]} {problem}"
-        )
+        content = str(cell.to_list() if isinstance(cell, pl.Series) else cell)
+        table.refuse(index, column, f"{content[:60]} {problem}")
 
 
 def labels(table: Table, column: str) -> pl.Series:
@@ -77,8 +77,9 @@ def flags(table: Table, column: str) -> ndarray:
 def block(table: Table, columns: list[str], *, may_mix: bool = False) -> Block:
     """Columns of numbers, lists or text, side by side. `may_mix` lets text have numbers among its names."""
     parts = [part for column in columns for part in _parts(table, column, _filled(table, column), may_mix)]
-    values = parts[0][1] if len(parts) == 1 else np.concatenate([own for _, own in parts], axis=1)
-    return Block(values, [name for name, own in parts for _ in range(own.shape[1])])
+    arrays = [array for _, array in parts]
+    names = [name for name, array in parts for _ in range(array.shape[1])]
+    return Block(arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=1), names)
 
 
 def _parts(table: Table, column: str, cells: pl.Series, may_mix: bool) -> list[tuple[str, ndarray]]:
@@ -86,10 +87,9 @@ def _parts(table: Table, column: str, cells: pl.Series, may_mix: bool) -> list[t
         cells = _objects(table, column, cells)
     if isinstance(cells.dtype, pl.Struct):
         fields = cells.struct.unnest()
-        refuse_first(
-            table, column, fields.select(pl.any_horizontal(pl.all().is_null())).to_series(), "lacks a key."
-        )
-        return [(own.name, values) for own in fields for _, values in _parts(table, column, own, may_mix)]
+        lacks_key = fields.select(pl.any_horizontal(pl.all().is_null())).to_series()
+        refuse_first(table, column, lacks_key, "lacks a key.")
+        return [(key.name, values) for key in fields for _, values in _parts(table, column, key, may_mix)]
     if _holds_lists(cells):
         return [(column, _lists(table, column, cells))]
     if may_mix and _holds_ids(cells):
@@ -101,10 +101,8 @@ def _parts(table: Table, column: str, cells: pl.Series, may_mix: bool) -> list[t
     except pl.exceptions.PolarsError:
         table.refuse(0, column, f"numbers or text are needed, and the column's type is {cells.dtype}.")
     refuse_first(table, column, texts.str.contains(_NOT_A_NUMBER), "is not a finite number.")
-    # An action such as 10% or $5 is a name, where an observation like that is a number in disguise.
-    like_a_number = (
-        f"{_DECIMAL_COMMA}|^\u2212[\\d.,]+$" if may_mix else f"{_LIKE_A_NUMBER}|{_ACCOUNTING_NEGATIVE}"
-    )
+    # An action such as 10% or $5 is a name, whereas an observation like that is a badly written number.
+    like_a_number = _LIKE_A_NUMERIC_ACTION if may_mix else f"{_LIKE_A_NUMBER}|{_ACCOUNTING_NEGATIVE}"
     is_number = texts.cast(pl.Float64, strict=False).is_not_null() | texts.str.contains(like_a_number)
     is_truth = texts.str.to_lowercase().is_in(["true", "false"])
     if is_truth.all() or (is_number.all() if may_mix else 2 * is_number.sum() > len(texts)):
@@ -122,9 +120,8 @@ def _holds_ids(cells: pl.Series) -> bool:
 def _filled(table: Table, column: str) -> pl.Series:
     cells = table.frame[column]
     if cells.null_count():
-        table.refuse(
-            cells.is_null().arg_true()[0], column, "the cell is empty. Fill it, or remove its episode."
-        )
+        index = cells.is_null().arg_true()[0]
+        table.refuse(index, column, "the cell is empty. Fill it, or remove its episode.")
     if cells.dtype == pl.Binary and cells.bin.starts_with(rllib.PACKED_PREFIX.encode()).all():
         return cells.cast(pl.String)
     return cells
@@ -135,28 +132,24 @@ def _floats(table: Table, column: str, cells: pl.Series) -> ndarray:
     if not (cells.dtype.is_numeric() or cells.dtype in (pl.String, pl.Boolean)):
         table.refuse(0, column, f"a number is needed, and the column's type is {cells.dtype}.")
     if cells.dtype == pl.String and _has_decimal_commas(table):
-        is_grouped = cells.str.contains(_THOUSANDS_POINT)
-        refuse_first(table, column, is_grouped, "may be a decimal or thousands. Write numbers as in 1250.5.")
+        refuse_first(table, column, cells.str.contains(_THOUSANDS_POINT), _AMBIGUOUS_NUMBER)
     values = cells.cast(pl.Float64, strict=False)
     if values.null_count():
         texts = cells.str.to_lowercase().str.strip_chars().str.replace("\u2212", "-", literal=True)
         texts = texts.str.replace(_ACCOUNTING_NEGATIVE, "-$1")
-        if (has_comma := texts.str.contains(_DECIMAL_COMMA)).any():
-            if (
-                texts.filter(has_comma).str.contains(_THOUSANDS_COMMA).all()
-                or texts.str.contains(r"\.").any()
-            ):
-                refuse_first(
-                    table, column, has_comma, "may be a decimal or thousands. Write numbers as in 1250.5."
-                )
+        has_comma = texts.str.contains(_DECIMAL_COMMA)
+        if has_comma.any():
+            may_be_thousands = texts.filter(has_comma).str.contains(_THOUSANDS_COMMA).all()
+            if may_be_thousands or texts.str.contains(r"\.").any():
+                refuse_first(table, column, has_comma, _AMBIGUOUS_NUMBER)
             texts = texts.str.replace(",", ".", literal=True)
         values = texts.cast(pl.Float64, strict=False).fill_null(texts.replace_strict(_TRUTHS, default=None))
     return values.to_numpy()
 
 
 def _has_decimal_commas(table: Table) -> bool:
-    columns = (own for own in table.frame.head(1000) if own.dtype == pl.String)
-    return any(own.str.contains(_DECIMAL_COMMA).any() for own in columns)
+    columns = (column for column in table.frame.head(1000) if column.dtype == pl.String)
+    return any(column.str.contains(_DECIMAL_COMMA).any() for column in columns)
 
 
 def _finite(table: Table, column: str, values: ndarray) -> ndarray:
@@ -183,10 +176,10 @@ def _lists(table: Table, column: str, cells: pl.Series) -> ndarray:
         lengths = cells.list.len().fill_null(0).to_numpy().reshape(-1, width)
         usual = int(np.median(lengths)) if lengths.size > 2 else int(lengths.flat[0])
         refuse_first(table, column, (lengths == 0).any(1), "is an empty list.")
-        refuse_first(
-            table, column, (lengths != usual).any(1), f"is ragged: other rows' lists hold {usual} entries."
-        )
-        cells, width = cells.explode(), width * usual
+        is_ragged = (lengths != usual).any(1)
+        refuse_first(table, column, is_ragged, f"is ragged: other rows' lists hold {usual} entries.")
+        cells = cells.explode()
+        width *= usual
     if isinstance(cells.dtype, pl.Struct):
         table.refuse(0, column, "a list must hold numbers.")
     is_small = cells.dtype in (pl.Float32, pl.UInt8) and not cells.null_count()
@@ -210,9 +203,8 @@ def _objects(table: Table, column: str, cells: pl.Series) -> pl.Series:
     rows = []
     for index, text in enumerate(cells):
         try:
-            rows.append(
-                {key: v if isinstance(v, str) else json.dumps(v) for key, v in json.loads(text).items()}
-            )
+            items = json.loads(text).items()
+            rows.append({key: value if isinstance(value, str) else json.dumps(value) for key, value in items})
         except (ValueError, AttributeError, RecursionError):
             table.refuse(index, column, f'{text[:60]} is not a JSON object, such as {{"speed": 2}}.')
     if not (keys := dict.fromkeys((key for row in rows for key in row), pl.String)):

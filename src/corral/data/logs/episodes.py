@@ -24,12 +24,12 @@ class Marks(NamedTuple):
 
 @dataclass(frozen=True)
 class Episodes:
-    """Each is a stretch of the sorted rows."""
+    """Each episode is a run of consecutive rows, once they are sorted."""
 
     lengths: ndarray
     is_ended: ndarray
     has_start: ndarray
-    """False where the logs take an episode up in its middle."""
+    """False where the logs lack an episode's first steps."""
     clusters: ndarray
     """Whole numbers from 0. Episodes of different clusters are independent."""
 
@@ -46,7 +46,7 @@ class Episodes:
 
     @cached_property
     def t(self) -> ndarray:
-        """Of each row."""
+        """Each row's step within its episode."""
         return np.arange(self.lengths.sum()) - self.by_row(self.firsts)
 
     def by_row(self, values: ndarray) -> ndarray:
@@ -67,7 +67,7 @@ Refuse = Callable[[int, str, str], NoReturn]
 
 def arrange(marks: Marks, refuse: Refuse, notes: list[str]) -> tuple[ndarray, Episodes]:
     """The order of the rows, and their episodes. What had to be assumed is added to `notes`."""
-    flags = [own for own in (marks.terminated, marks.truncated) if own is not None]
+    flags = [flag for flag in (marks.terminated, marks.truncated) if flag is not None]
     stops = np.logical_or.reduce(flags) if flags else np.zeros(len(marks.file), bool)
     if marks.episode is not None:
         order, is_first = _by_name(marks, marks.episode, stops, refuse, notes)
@@ -79,9 +79,7 @@ def arrange(marks: Marks, refuse: Refuse, notes: list[str]) -> tuple[ndarray, Ep
     lengths = np.diff(firsts, append=len(order))
     lasts = order[firsts + lengths - 1]
     is_ended = ~stops[lasts] if marks.terminated is None else marks.terminated[lasts]
-    has_start = (
-        np.ones(len(firsts), bool) if marks.t is None else _starts(marks.t[order], is_first, order, refuse)
-    )
+    has_start = _has_start(marks.t, is_first, order, refuse)
     clusters = np.arange(len(firsts))
     if marks.cluster is not None:
         clusters = marks.cluster[order[firsts]]
@@ -93,7 +91,7 @@ def arrange(marks: Marks, refuse: Refuse, notes: list[str]) -> tuple[ndarray, Ep
 def _by_name(
     marks: Marks, names: ndarray, stops: ndarray, refuse: Refuse, notes: list[str]
 ) -> tuple[ndarray, ndarray]:
-    """An episode may go on in another file. If most that seem to cannot, each file has names of its own."""
+    """A name in several files is one episode, unless most such names clash: then each file has its own."""
     own_names = names + marks.file * (names.max() + 1)
     files_by_name = np.bincount(np.unique(own_names) % (names.max() + 1)) if marks.file.any() else names[:0]
     shared = np.count_nonzero(files_by_name > 1)
@@ -127,8 +125,11 @@ def _by_flags(marks: Marks, stops: ndarray, refuse: Refuse) -> tuple[ndarray, nd
     return np.arange(len(stops)), np.append(True, stops[:-1] | restarts)
 
 
-def _starts(t: ndarray, is_first: ndarray, order: ndarray, refuse: Refuse) -> ndarray:
-    """Where `t` counts steps, from 0 or 1, it shows missing rows. A clock's only use is to order them."""
+def _has_start(times: ndarray | None, is_first: ndarray, order: ndarray, refuse: Refuse) -> ndarray:
+    """Where `t` counts steps, from 0 or 1, it shows missing rows. A timestamp only orders them."""
+    if times is None:
+        return np.ones(np.count_nonzero(is_first), bool)
+    t = times[order]
     rises, firsts = np.diff(t, prepend=t[0]), t[is_first]
     is_count = not is_first.all() and (rises[~is_first] == 1).mean() >= 0.5
     if not is_count or t.min() not in (0, 1) or (len(firsts) > 2 and len(np.unique(t)) == len(t)):

@@ -11,12 +11,11 @@ from numpy import ndarray
 from corral.core.errors import InputError
 from corral.data.logs import cells
 from corral.data.logs.cells import Block
-from corral.data.logs.episodes import Episodes, Marks, arrange
+from corral.data.logs.episodes import Episodes, Marks, Refuse, arrange
 from corral.data.logs.roles import Columns, Roles, plain, target_role
 from corral.data.logs.tables import Table, read_tables
 
 MAX_REWARD = 1e30
-_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -37,9 +36,9 @@ class Logs:
     """The state that each row led to, or -1 where that is not known."""
     target_columns: dict[str, ndarray]
     roles: dict[str, list[str]]
-    refuse: Callable[[int, str, str], NoReturn]
+    refuse: Refuse
     """Takes one of the states or rows, a role and a problem."""
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -62,25 +61,27 @@ def read_logs(
     rows = _Rows(filled)
     notes: list[str] = []
     order, episodes = arrange(rows.marks(notes), rows.refuse, notes)
-    rewards = rows.read("reward", cells.numbers)
-    assert rewards is not None
+    rewards = rows.read("reward")
     rows.refuse_where(np.abs(rewards) > MAX_REWARD, "reward", f"is past the limit of {MAX_REWARD:g}.")
-    log_probs, actions = rows.log_probs(), rows.block("action", may_mix=True)
+    log_probs = rows.log_probs()
+    actions = rows.block("action", may_mix=True)
     states, masks, following, origins = _states(rows, order, episodes, with_states)
+
+    def refuse(at: int, role: str, problem: str) -> NoReturn:
+        rows.refuse(origins[at], role if at < len(order) else f"next_{role}", problem)
+
     logs = Logs(
-        episodes,
-        rewards[order],
-        None if log_probs is None else log_probs[order],
-        actions.values[order] if actions else None,
-        states,
-        masks,
-        following,
-        {name: rows.probabilities(target_role(name))[order] for name in target_columns},
-        rows.roles,
-        lambda at, role, problem: rows.refuse(
-            origins[at], role if at < len(order) else f"next_{role}", problem
-        ),
-        notes,
+        episodes=episodes,
+        rewards=rewards[order],
+        log_probs=None if log_probs is None else log_probs[order],
+        actions=actions.values[order] if actions else None,
+        states=states,
+        masks=masks,
+        following=following,
+        target_columns={name: rows.probabilities(target_role(name))[order] for name in target_columns},
+        roles=rows.roles,
+        refuse=refuse,
+        notes=notes,
     )
     _describe(logs, filled)
     return logs
@@ -93,7 +94,8 @@ class _Rows:
         self._tables, self.roles = tables, tables[0].roles
         self._edges = np.cumsum([0, *(len(table.frame) for table in tables)])
         for table in tables:
-            for role in table.roles.keys() ^ self.roles.keys():
+            if odd := table.roles.keys() ^ self.roles.keys():
+                role = odd.pop()
                 has, lacks = (table, tables[0]) if role in table.roles else (tables[0], table)
                 raise InputError(f"{lacks.source} has no column '{has.roles[role][0]}', as {has.source} has.")
 
@@ -103,42 +105,40 @@ class _Rows:
         table.refuse(row - self._edges[at], "', '".join(table.roles.get(role, [role])[:3]), problem)
 
     def refuse_where(self, is_bad: ndarray, role: str, problem: str) -> None:
-        for table, own in zip(self._tables, np.split(is_bad, self._edges[1:-1]), strict=True):
-            cells.refuse_first(table, table.roles[role][0], own, problem)
+        for table, part in zip(self._tables, np.split(is_bad, self._edges[1:-1]), strict=True):
+            cells.refuse_first(table, table.roles[role][0], part, problem)
 
-    def read(self, role: str, parse: Callable[[Table, str], ndarray]) -> ndarray | None:
-        if role not in self.roles:
-            return None
+    def read(self, role: str, parse: Callable[[Table, str], ndarray] = cells.numbers) -> ndarray:
         return np.concatenate([parse(table, table.roles[role][0]) for table in self._tables])
 
     def block(self, role: str, *, may_mix: bool = False) -> Block | None:
         if role not in self.roles:
             return None
         blocks = [cells.block(table, table.roles[role], may_mix=may_mix) for table in self._tables]
-        blocks, first = [own.ordered_like(blocks[0]) for own in blocks], set(blocks[0].names)
-        for start, own in zip(self._edges, blocks, strict=False):
-            if first & set(own.names) and (odd := sorted(first ^ set(own.names))):
-                self.refuse(start, role, f"'{odd[0]}' is in only one of this and {self._tables[0].source}.")
-            if _kinds(own) != _kinds(blocks[0]):
-                self.refuse(start, role, f"its length or type is not that in {self._tables[0].source}.")
-        return blocks[0]._replace(values=np.concatenate([own.values for own in blocks]))
+        first, source = blocks[0], self._tables[0].source
+        blocks = [block.ordered_like(first) for block in blocks]
+        for start, block in zip(self._edges, blocks, strict=False):
+            odd = sorted(set(first.names) ^ set(block.names))
+            if odd and set(first.names) & set(block.names):
+                self.refuse(start, role, f"'{odd[0]}' is in only one of this and {source}.")
+            if _kinds(block) != _kinds(first):
+                self.refuse(start, role, f"its length or type is not that in {source}.")
+        return Block(np.concatenate([block.values for block in blocks]), first.names)
 
     def masks(self, role: str) -> ndarray | None:
         if not (block := self.block(role)):
             return None
-        self.refuse_where(
-            ((block.values != 0) & (block.values != 1)).any(1), role, "must be a list of true and false."
-        )
+        is_bad = ((block.values != 0) & (block.values != 1)).any(1)
+        self.refuse_where(is_bad, role, "must be a list of true and false.")
         return block.values.astype(bool)
 
     def probabilities(self, role: str) -> ndarray:
-        values = self.read(role, cells.numbers)
-        assert values is not None
+        values = self.read(role)
         self.refuse_where(values < 0, role, "is below 0, and so no probability.")
         return values
 
     def log_probs(self) -> ndarray | None:
-        logarithms = self.read("action_logp", cells.numbers)
+        logarithms = self.read("action_logp") if "action_logp" in self.roles else None
         if "action_prob" not in self.roles:
             return logarithms
         values = self.probabilities("action_prob")
@@ -154,19 +154,21 @@ class _Rows:
         if episode is not None and agent is not None and agent.any():
             notes.append("Each agent's steps are an episode of their own. To join them, give --column agent=")
             # Agents of one episode are not independent.
-            episode, cluster = episode * (agent.max() + 1) + agent, episode if cluster is None else cluster
+            cluster = episode if cluster is None else cluster
+            episode = episode * (agent.max() + 1) + agent
         files = np.repeat(np.arange(len(self._tables)), np.diff(self._edges))
-        flags = (self.read(role, cells.flags) for role in ("terminated", "truncated"))
-        return Marks(files, episode, self.read("t", _times), next(flags), next(flags), cluster)
+        t = self.read("t", _times) if "t" in self.roles else None
+        terminated = self.read("terminated", cells.flags) if "terminated" in self.roles else None
+        truncated = self.read("truncated", cells.flags) if "truncated" in self.roles else None
+        return Marks(files, episode, t, terminated, truncated, cluster)
 
     def _codes(self, role: str) -> ndarray | None:
         """Each name's rank, so that neither the order of rows nor the kind of file matters."""
         if role not in self.roles:
             return None
         parts = [cells.labels(table, table.roles[role][0]) for table in self._tables]
-        names = pl.concat(
-            parts if len({part.dtype for part in parts}) == 1 else [p.cast(pl.String) for p in parts]
-        )
+        is_one_type = len({part.dtype for part in parts}) == 1
+        names = pl.concat(parts if is_one_type else [part.cast(pl.String) for part in parts])
         if names.dtype == pl.String and not (whole := names.cast(pl.Int64, strict=False)).null_count():
             names = whole
         return names.rank("dense").to_numpy().astype(np.int64) - 1
@@ -191,55 +193,51 @@ def _times(table: Table, column: str) -> ndarray:
 def _states(
     rows: _Rows, order: ndarray, episodes: Episodes, is_wanted: bool
 ) -> tuple[Block | None, ndarray, ndarray, ndarray]:
-    """As `Logs` holds them, and the row in the files that each comes from."""
+    """The states, masks and next states as `Logs` holds them, and each state's row in the files."""
     following = np.arange(1, len(order) + 1)
     following[episodes.lasts] = -1
-    now, masks = (rows.block("obs"), rows.masks("action_mask")) if is_wanted else (None, None)
+    obs, masks = (rows.block("obs"), rows.masks("action_mask")) if is_wanted else (None, None)
     masks = np.ones((len(order), 0), bool) if masks is None else masks[order]
-    if not now or not (then := rows.block("next_obs")):
-        return now and now._replace(values=now.values[order]), masks, following, order
-    if _kinds(then := then.ordered_like(now)) != _kinds(now):
+    if not obs or not (next_obs := rows.block("next_obs")):
+        return obs and obs._replace(values=obs.values[order]), masks, following, order
+    next_obs = next_obs.ordered_like(obs)
+    if _kinds(next_obs) != _kinds(obs):
         rows.refuse(
-            0, "next_obs", f"it must have the length and types of obs, with {len(now.names)} entries."
+            0, "next_obs", f"it must have the length and types of obs, with {len(obs.names)} entries."
         )
-    values, next_values, next_masks = now.values[order], then.values[order], rows.masks("next_action_mask")
-    differs = (
-        next_values != values[following]
-        if values.dtype == object
-        else ~_is_close(next_values, values[following])
-    )
+    values, next_values = obs.values[order], next_obs.values[order]
+    next_masks = rows.masks("next_action_mask")
+    differs = ~_is_same(next_values, values[following])
     extra = ((following < 0) | differs.any(1)).nonzero()[0]
     following[extra] = len(order) + np.arange(len(extra))
     if next_masks is not None and next_masks.shape != masks.shape:
         rows.refuse(0, "next_action_mask", "it must have the length of action_mask.")
     last_masks = np.ones_like(masks[extra]) if next_masks is None else next_masks[order[extra]]
     last_masks |= ~last_masks.any(1, keepdims=True)  # A final state may allow nothing.
-    states = now._replace(values=np.concatenate([values, next_values[extra]]))
+    states = obs._replace(values=np.concatenate([values, next_values[extra]]))
     return states, np.concatenate([masks, last_masks]), following, np.append(order, order[extra])
 
 
-def _is_close(left: ndarray, right: ndarray) -> ndarray:
-    return np.isclose(left, right, rtol=1e-4, atol=_ROUNDING)
+def _is_same(left: ndarray, right: ndarray) -> ndarray:
+    return left == right if right.dtype == object else np.isclose(left, right, rtol=1e-4, atol=1e-6)
 
 
 def _describe(logs: Logs, tables: list[Table]) -> None:
     """Say what was assumed of the logs, and what in them looks wrong."""
-    has_flags = bool({"terminated", "truncated"} & logs.roles.keys())
-    if not has_flags:
+    if "terminated" not in logs.roles and "truncated" not in logs.roles:
         logs.notes.append(
             "The logs have no ending flags, so each episode is taken to end with its last row."
             if "episode" in logs.roles
             else "The logs have no episode or ending flags, so each row is an episode of one step."
         )
-    if (
-        plain(done := logs.roles.get("terminated", [""])[0]) in ("done", "dones")
-        and "truncated" not in logs.roles
-    ):
+    done = logs.roles.get("terminated", [""])[0]
+    if plain(done) in ("done", "dones") and "truncated" not in logs.roles:
         logs.notes.append(f"'{done}' does not tell a time limit from an ending, and is taken as an ending.")
     if unused := list(dict.fromkeys(name for table in tables for name in table.unused)):
         more = f" and {len(unused) - 8} more" if len(unused) > 8 else ""
         logs.notes.append(f"Columns with no role: {', '.join(unused[:8])}{more}.")
-    if logs.states and (breaks := len(logs.states.values) - len(logs.rewards) - len(logs.episodes)) > 0:
+    breaks = len(logs.states.values) - len(logs.rewards) - len(logs.episodes) if logs.states else 0
+    if breaks > 0:
         logs.warnings.append(
             f"In {breaks:,} rows, next_obs is not the obs of the episode's next row. "
             "Rows may be missing or out of order: give episode and t."
@@ -248,7 +246,6 @@ def _describe(logs: Logs, tables: list[Table]) -> None:
         spellings: dict[str, str] = {}
         for name in dict.fromkeys(map(str, logs.actions.flat)):
             if (other := spellings.setdefault(name.lower(), name)) != name:
-                logs.warnings.append(
-                    f"'{other}' and '{name}' count as two actions. If they are one, spell it one way."
-                )
+                warning = f"'{other}' and '{name}' count as two actions. If they are one, spell it one way."
+                logs.warnings.append(warning)
                 break

@@ -19,6 +19,7 @@ from corral.data.logs.roles import NAMES
 
 PACKED_PREFIX = "BCJNG"  # The LZ4 frame's magic number.
 MAX_UNPACKED_BYTES = 2**28
+_NUMPY_CALLS = ("_frombuffer", "_reconstruct", "dtype", "ndarray", "scalar")
 
 
 def is_batch(value: dict[str, Any]) -> bool:
@@ -39,7 +40,7 @@ def rows(file: Path, lines: Iterable[tuple[int, Any]], chosen: str | None) -> It
             policies |= by_policy.keys()
             if chosen is None and len(policies) > 1:
                 raise InputError(f"{place}: choose one of {', '.join(sorted(policies))} with --policy-batch.")
-            batch = next((own for name, own in by_policy.items() if chosen in (None, name)), {})
+            batch = next((steps for name, steps in by_policy.items() if chosen in (None, name)), {})
         if not isinstance(batch, dict):
             raise InputError(f"{place}: this is not a batch, as the first row is.")
         columns = {name: _column(f"{place}, column '{name}'", values) for name, values in batch.items()}
@@ -56,11 +57,8 @@ def rows(file: Path, lines: Iterable[tuple[int, Any]], chosen: str | None) -> It
 
 def _column(place: str, values: Any) -> Any:
     try:
-        return (
-            unpack(values).tolist()
-            if isinstance(values, str) and values.startswith(PACKED_PREFIX)
-            else values
-        )
+        is_packed = isinstance(values, str) and values.startswith(PACKED_PREFIX)
+        return unpack(values).tolist() if is_packed else values
     except InputError as error:
         raise InputError(f"{place}: {error}") from error
 
@@ -96,13 +94,7 @@ class _Call:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module.split(".")[0] != "numpy" or name not in (
-            "_frombuffer",
-            "_reconstruct",
-            "dtype",
-            "ndarray",
-            "scalar",
-        ):
+        if module.split(".")[0] != "numpy" or name not in _NUMPY_CALLS:
             raise ValueError(f"it names the code {module}.{name}")
         return lambda *arguments: _Call(name, arguments)
 
@@ -117,11 +109,14 @@ def _array(value: Any) -> ndarray:
             _, shape, dtype, is_fortran, data = value.state
             order = "F" if is_fortran else "C"
         case _Call(name="scalar"):
-            (dtype, data), shape, order = value.arguments, (), "C"
+            dtype, data = value.arguments
+            shape, order = (), "C"
         case _:
             raise ValueError(f"it holds a {type(value).__name__}")
-    if not re.fullmatch(r"[<>|][fiub][1248]", code := dtype.state[1] + dtype.arguments[0]):
+    code = dtype.state[1] + dtype.arguments[0]
+    if not re.fullmatch(r"[<>|][fiub][1248]", code):
         raise ValueError(f"its type is {code}")
-    if not (array := np.frombuffer(data, code).reshape(shape, order=order)).size:
+    array = np.frombuffer(data, code).reshape(shape, order=order)
+    if not array.size:
         raise ValueError("it is empty")
     return array

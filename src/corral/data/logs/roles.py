@@ -32,7 +32,7 @@ Columns = Mapping[str, str | Sequence[str] | None]
 
 
 def plain(name: str) -> str:
-    """As a heading is compared: `Action Prob` is `action_prob`."""
+    """The form in which headings are compared: `Action Prob` is `action_prob`."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
@@ -56,7 +56,9 @@ class Roles:
             role: [column for name in names for column in _given(role, name, header, source)]
             for role, names in self._given.items()
         }
-        taken = {column for role, own in found.items() if role not in _SHARING_ROLES for column in own}
+        taken = {
+            column for role, columns in found.items() if role not in _SHARING_ROLES for column in columns
+        }
         free = [column for column in header if column not in taken]
         for role, names in NAMES.items():
             if role not in self._given and _TWINS.get(role) not in self._given:
@@ -64,17 +66,15 @@ class Roles:
                 usual = header if role in _TWINS else free
                 matches = (_named(name, usual, source) or _numbered(role, name, usual) for name in names)
                 found[role] = next(filter(None, matches), [])
-        for role, own in found.items():
-            if len(own) > 1 and role not in _WIDE_ROLES:
-                raise InputError(f"{source}: {role} is one column, not {', '.join(own)}.")
+        for role, columns in found.items():
+            if len(columns) > 1 and role not in _WIDE_ROLES:
+                raise InputError(f"{source}: {role} is one column, not {', '.join(columns)}.")
         if not any(header):
             raise InputError(f"{source} is empty.")
         if not found.get("reward"):
-            raise InputError(
-                f"{source} has no column 'reward'. Name it with --column reward=NAME."
-                + _offer("reward", header)
-            )
-        return {role: own for role, own in found.items() if own}
+            hint = _offer("reward", header)
+            raise InputError(f"{source} has no column 'reward'. Name it with --column reward=NAME.{hint}")
+        return {role: columns for role, columns in found.items() if columns}
 
 
 def target_role(column: str) -> str:
@@ -101,7 +101,9 @@ def _named(name: str, header: Sequence[str], source: str) -> list[str]:
 
 def _numbered(role: str, name: str, header: Sequence[str]) -> list[str]:
     """obs_0, obs_1 and so on."""
-    pattern = rf"{name}[_.]?\d+" if role in _WIDE_ROLES else "(?!)"
+    if role not in _WIDE_ROLES:
+        return []
+    pattern = rf"{name}[_.]?\d+"
     return sorted((column for column in header if re.fullmatch(pattern, plain(column))), key=_natural)
 
 

@@ -5,7 +5,7 @@ import glob
 import json
 import os
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -77,7 +77,8 @@ def _files(path: Path) -> list[Path]:
     found = [file for file in map(Path, sorted(set(matches).union(*below))) if file.is_file()]
     if files := [file for file in found if file.suffix.lower() in _READERS and file.stat().st_size]:
         if others := sorted(set(found) - set(files)):
-            listed = ", ".join(map(str, others[:5])) + f" and {len(others) - 5:,} more" * (len(others) > 5)
+            more = f" and {len(others) - 5:,} more" if len(others) > 5 else ""
+            listed = ", ".join(map(str, others[:5])) + more
             log.warning(f"Left out, being empty or not {', '.join(_READERS)}: {listed}")
         return files
     if path.is_dir() or found:
@@ -89,7 +90,7 @@ def _files(path: Path) -> list[Path]:
 def _select(source: str, lazy: pl.LazyFrame, header: Sequence[str], roles: Roles) -> Table:
     """`lazy` has a column for each of `header`, and then the rows' numbers."""
     assigned, stored = roles.assign(header, source), lazy.collect_schema().names()
-    wanted = dict.fromkeys(column for own in assigned.values() for column in own)
+    wanted = dict.fromkeys(chain(*assigned.values()))
     columns = (pl.nth(header.index(name)).alias(name) for name in wanted)
     frame = lazy.select(*columns, pl.col(stored[-1]).alias(_ROW)).collect(engine="streaming")
     unused = [name for name in header if name and name not in wanted]
@@ -102,14 +103,11 @@ def _numbered(lazy: pl.LazyFrame, first: int = 1) -> pl.LazyFrame:
 
 def _from_memory(logs: Any, roles: Roles) -> Table:
     try:
-        frame = (
-            logs
-            if isinstance(logs, pl.DataFrame)
-            else pl.DataFrame(logs, strict=False, infer_schema_length=None)
-        )
+        if not isinstance(logs, pl.DataFrame):
+            logs = pl.DataFrame(logs, strict=False, infer_schema_length=None)
     except (TypeError, ValueError, ImportError, pl.exceptions.PolarsError) as error:
         raise InputError(f"The logs must be a path, a data frame or a dict of columns. {error}") from error
-    return _select("The table", _numbered(frame.lazy()), frame.columns, roles)
+    return _select("The table", _numbered(logs.lazy()), logs.columns, roles)
 
 
 def _read_parquet(file: Path, roles: Roles) -> Table:
@@ -124,16 +122,15 @@ def _read_csv(file: Path, roles: Roles) -> Table:
     with file.open(encoding="utf-8-sig", newline="") as stream:
         lines = sheets.top_lines(stream)
     # With no header, the error lists the cells of the fullest line.
-    at, text, delimiter, header = sheets.find_header(lines, roles.is_header) or max(
-        lines, key=lambda line: line.filled
-    )
+    top = sheets.find_header(lines, roles.is_header) or max(lines, key=lambda line: line.filled)
+    header = top.cells
     roles.assign(header, str(file))
     lazy = pl.scan_csv(
         file,
-        separator=delimiter,
-        eol_char="\r" if text.endswith("\r") else "\n",
+        separator=top.delimiter,
+        eol_char="\r" if top.text.endswith("\r") else "\n",
         has_header=False,
-        skip_lines=at + 1,
+        skip_lines=top.above + 1,
         schema={str(index): pl.String for index in range(len(header) + _SPARE_COLUMNS)},
         missing_columns="insert",
         truncate_ragged_lines=True,
@@ -141,16 +138,15 @@ def _read_csv(file: Path, roles: Roles) -> Table:
         raise_if_empty=False,
         glob=False,
     )
-    cells = _numbered(lazy.select(_TIDY), at + 2)
+    cells = _numbered(lazy.select(_TIDY), top.above + 2)
     cells = cells.filter(pl.any_horizontal(pl.exclude(_ROW).is_not_null()))
     spare = pl.nth(range(len(header), len(header) + _SPARE_COLUMNS))
-    crowded = (
-        cells.filter(pl.any_horizontal(spare.is_not_null())).select(_ROW).head(1).collect(engine="streaming")
-    )
+    is_crowded = pl.any_horizontal(spare.is_not_null())
+    crowded = cells.filter(is_crowded).select(_ROW).head(1).collect(engine="streaming")
     if len(crowded):
         raise InputError(
             f"{file}, row {crowded.item()}: there are more cells than the {len(header)} headings. "
-            f"Put double quotes around a cell that holds {delimiter!r}."
+            f"Put double quotes around a cell that holds {top.delimiter!r}."
         )
     return _select(str(file), cells, header, roles)
 
@@ -163,7 +159,7 @@ def _read_json(file: Path, roles: Roles, policy_batch: str | None) -> Table:
     rllib.refuse_choice(policy_batch, file)
     if all(isinstance(row, dict) for row in first):
         names = dict.fromkeys(name for row in first for name in row)
-        late = [name for own in NAMES.values() for name in own if name not in names]
+        late = [name for name in chain(*NAMES.values()) if name not in names]  # May appear in later lines.
         try:
             frame = pl.read_ndjson(file.read_bytes(), schema=dict.fromkeys([*names, *late], pl.String))
         except pl.exceptions.PolarsError:
@@ -171,10 +167,8 @@ def _read_json(file: Path, roles: Roles, policy_batch: str | None) -> Table:
         else:
             frame = frame.drop(name for name in late if frame[name].null_count() == len(frame))
             return _select(str(file), _numbered(frame.lazy().select(_TIDY)), frame.columns, roles)
-    values = (
-        row for _, value in _json_values(file) for row in (value if isinstance(value, list) else [value])
-    )
-    return _from_rows(file, enumerate(values, start=1), roles)
+    lists = (value if isinstance(value, list) else [value] for _, value in _json_values(file))
+    return _from_rows(file, enumerate(chain.from_iterable(lists), start=1), roles)
 
 
 def _json_values(file: Path) -> Iterator[tuple[int, Any]]:
@@ -188,9 +182,8 @@ def _json_values(file: Path) -> Iterator[tuple[int, Any]]:
                 at = number + error.doc.rstrip().count("\n", 0, error.pos)
                 raise InputError(f"{file}, line {at}: not valid JSON Lines: {error.msg}.") from error
             except (RecursionError, ValueError) as error:
-                raise InputError(
-                    f"{file}, line {number}: a value is too deep or too long to read."
-                ) from error
+                place = f"{file}, line {number}"
+                raise InputError(f"{place}: a value is too deep or too long to read.") from error
 
 
 def _from_rows(file: Path, numbered: Iterator[tuple[int, Any]], roles: Roles) -> Table:
@@ -202,11 +195,10 @@ def _from_rows(file: Path, numbered: Iterator[tuple[int, Any]], roles: Roles) ->
         rows.append(row)
     header = list(dict.fromkeys(name for row in rows for name in row))
     assigned = roles.assign(header, str(file))
-    texts = {name: [_as_text(row.get(name)) for row in rows] for own in assigned.values() for name in own}
+    texts = {name: [_as_text(row.get(name)) for row in rows] for name in chain(*assigned.values())}
     frame = pl.DataFrame(texts, dict.fromkeys(texts, pl.String)).select(_TIDY)
-    return Table(
-        str(file), frame, assigned, np.array(numbers), [name for name in header if name not in texts]
-    )
+    unused = [name for name in header if name not in texts]
+    return Table(str(file), frame, assigned, np.array(numbers), unused)
 
 
 def _as_text(value: Any) -> str | None:
