@@ -18,7 +18,7 @@ from corral.core.recipes import recipe_layers
 from corral.functional.intervals import ratio_interval
 from corral.regress import judging, runner, suite
 from corral.regress.results import Trial
-from corral.regress.trial import Meter
+from corral.regress.trial import Meter, Timing
 
 HAZARDS = """
 import os, pathlib, time
@@ -120,9 +120,8 @@ def test_memory_may_only_grow_within_its_tolerance(peak, verdict):
 
 def test_a_slow_spell_does_not_move_the_calibrated_speed():
     meter = Meter(None, True)
-    meter.timed = (
-        [(100, 1.0, 10, 0.2)] * 4 + [(100, 2.0, 10, 0.4)] * 3 + [(100, 9.0, 10, 0.2), (100, 1.0, 1, 5.0)]
-    )
+    timed = [(100, 1.0, 10, 0.2)] * 4 + [(100, 2.0, 10, 0.4)] * 3 + [(100, 9.0, 10, 0.2), (100, 1.0, 1, 5.0)]
+    meter.timed = [Timing(*batch) for batch in timed]
     assert meter.calibrated_speed() == pytest.approx(100 * 0.02) and meter.speed() == 900 / 20
 
 

@@ -38,10 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except CycloptsError as error:
         return _fail(f"{error}\nSee `corral --help`, or `corral COMMAND --help`.", 2)
     except CorralError as error:
-        return _fail(
-            "\n".join([str(error), *getattr(error, "__notes__", ())]),
-            2 if isinstance(error, InputError) else 1,
-        )
+        message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        return _fail(message, 2 if isinstance(error, InputError) else 1)
     except MemoryError as error:
         return _fail(f"Out of memory. Use fewer envs, a smaller batch or a smaller model. {error}", 1)
     except KeyboardInterrupt as interrupt:

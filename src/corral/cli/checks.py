@@ -45,15 +45,17 @@ def regress(
     from corral.runtime.storage.run import DEFAULT_PARENT
 
     cases = suites.load(suite)
-    for name in set(case).difference(names := [own.name for own in cases]):
-        raise InputError(f"The suite has no case '{name}'.{suggest(name, names)}")
-    cases = [suites.against(own, against) if against else own for own in cases if own.name in (case or names)]
+    names = [entry.name for entry in cases]
+    if unknown := [name for name in case if name not in names]:
+        raise InputError(f"The suite has no case '{unknown[0]}'.{suggest(unknown[0], names)}")
+    cases = [entry for entry in cases if entry.name in (case or names)]
+    cases = [suites.against(entry, against) for entry in cases] if against else cases
     if baseline and (smoke or against):
         raise InputError(f"--baseline cannot go with {'--smoke' if smoke else '--against'}. Leave one out.")
     earlier = results.read(baseline) if baseline else None
     if earlier and earlier.smoke:
         raise InputError(f"{baseline} comes from --smoke, which measures nothing. Make it again without.")
-    if earlier and not {own.name for own in earlier.cases} & {own.name for own in cases}:
+    if earlier and not any(old.name in (case or names) for old in earlier.cases):
         raise InputError(f"{baseline} is of the suite {earlier.suite}, and has none of these cases.")
     _check_outputs(baseline, out, junit, smoke)
     journal = Path(f"{out or DEFAULT_PARENT / Path(suite).stem}.partial")
@@ -75,7 +77,7 @@ def regress(
         files.write_atomically(junit, result.to_junit(strict))
     journal.unlink(missing_ok=True)
     if failures := result.failures(strict):
-        raise CorralError(", ".join(f"{own.name} {own.verdict}" for own in failures))
+        raise CorralError(", ".join(f"{failure.name} {failure.verdict}" for failure in failures))
 
 
 def report(*sources: Path, out: Path) -> None:
@@ -136,9 +138,10 @@ def _check_outputs(baseline: Path | None, out: Path | None, junit: Path | None, 
 def _lines(result: "Result") -> list[str]:
     rows = [["Case", "Check", "Verdict", ""]]
     for case in result.cases:
-        rows += [[case.name * (not index), *row] for index, row in enumerate(case.rows())]
+        rows += [["" if index else case.name, *row] for index, row in enumerate(case.rows())]
     lines = table(rows)
     for case in result.cases:
         lines += [f"{case.name}: {note}" for note in case.notes]
-        lines += ["", f"{case.name} failed.", textwrap.indent(case.error, "  ")] if case.error else []
+        if case.error:
+            lines += ["", f"{case.name} failed.", textwrap.indent(case.error, "  ")]
     return lines

@@ -10,7 +10,7 @@ from corral.core.errors import InputError
 
 
 def keys(overrides: tuple[str, ...], reserved: list[str]) -> dict[str, Any]:
-    """Overrides that cannot be mistaken for the Python call's own arguments."""
+    """Parse overrides, and refuse those that the Python call would take as its own `reserved` arguments."""
     from corral.core.recipes import parse_overrides
 
     changes = parse_overrides(overrides)

@@ -5,8 +5,10 @@ from statistics import fmean, median
 
 from corral.core.log import figure
 from corral.functional.intervals import ratio_interval
-from corral.regress.results import WORST_FIRST, CaseResult, Check, Result, Trial, Verdict
+from corral.regress.results import WORST_FIRST, CaseResult, Check, CheckName, Result, Trial, Verdict
 from corral.regress.suite import Case
+
+Trials = Sequence[Trial]
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
@@ -15,50 +17,50 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
 
 def judge(case: Case, result: CaseResult, baseline: Result | None) -> None:
     """Fill in the checks and the verdict."""
-    trials, before = result.latest(), None
+    trials = result.latest()
+    before = None
     if case.variants:
         first, second = case.variants
         before = [trial for trial in result.trials if trial.variant == first]
-        result.notes.append(f"{second} is judged against {first}{', and not the baseline' * bool(baseline)}.")
+        aside = ", and not the baseline" if baseline else ""
+        result.notes.append(f"{second} is judged against {first}{aside}.")
     elif baseline:
-        earlier = next((own for own in baseline.cases if own.name == case.name and not own.error), None)
+        earlier = next((old for old in baseline.cases if old.name == case.name and not old.error), None)
         before = earlier.latest() if earlier else []
-        if earlier and (
-            keys := [k for k, own in result.definition.items() if earlier.definition.get(k) != own]
-        ):
-            result.notes.append(f"The baseline's case differs in: {', '.join(keys)}.")
-    result.checks = [
-        *([learning(trials, case.bar.reward, before, case.tolerance.reward)] if case.episodes else []),
-        speed(trials, before, case.tolerance.speed),
-        memory(trials, before, case.tolerance.memory),
-    ]
+        if earlier:
+            changed = [key for key, new in result.definition.items() if earlier.definition.get(key) != new]
+            if changed:
+                result.notes.append(f"The baseline's case differs in: {', '.join(changed)}.")
+    tolerance = case.tolerance
+    result.checks = [learning(trials, case.bar.reward, before, tolerance.reward)] if case.episodes else []
+    result.checks += [speed(trials, before, tolerance.speed), memory(trials, before, tolerance.memory)]
     result.verdict = worst(check.verdict for check in result.checks)
 
 
-def learning(
-    trials: Sequence[Trial], bar: float | None, before: Sequence[Trial] | None, tolerance: float
-) -> Check:
+def learning(trials: Trials, bar: float | None, before: Trials | None, tolerance: float) -> Check:
     scores = _by_seed(trials)
     middle = median(scores)
     detail = f"median {figure(middle)} of {' / '.join(map(figure, scores))}"
     verdicts: list[Verdict] = []
     reference = bar
     if bar is not None:
-        verdicts, detail = ["fine" if middle >= bar else "regressed"], f"{detail}, needs {bar:g}"
-    if before is not None and not (earlier := _by_seed(before)):
-        verdicts, detail = verdicts or ["inconclusive"], f"{detail}, and the baseline has none"
-    elif before is not None:
+        verdicts.append("fine" if middle >= bar else "regressed")
+        detail += f", needs {bar:g}"
+    if earlier := _by_seed(before or []):
         reference = median(earlier)
-        is_near = middle >= reference - tolerance * abs(reference)
-        verdicts.append(
-            "fine" if is_near else "regressed" if _ranks_lower(scores, earlier) else "inconclusive"
-        )
-        detail = f"{detail}, was {figure(reference)}"
+        if middle >= reference - tolerance * abs(reference):
+            verdicts.append("fine")
+        else:
+            verdicts.append("regressed" if _ranks_lower(scores, earlier) else "inconclusive")
+        detail += f", was {figure(reference)}"
+    elif before is not None:
+        verdicts = verdicts or ["inconclusive"]
+        detail += ", and the baseline has none"
     return Check(name="learning", verdict=worst(verdicts), value=middle, reference=reference, detail=detail)
 
 
 def _ranks_lower(scores: Sequence[float], earlier: Sequence[float]) -> bool:
-    """A one-sided rank test at 5%. With three seeds a side, each must be below each."""
+    """A one-sided rank test at 5%. With three seeds a side, every score must be below every earlier one."""
     from scipy.stats import PermutationMethod, mannwhitneyu  # Slow to import, and needed only after a fall.
 
     if min(len(scores), len(earlier)) < 2:
@@ -67,17 +69,12 @@ def _ranks_lower(scores: Sequence[float], earlier: Sequence[float]) -> bool:
     return bool(test.pvalue <= 0.05 + 1e-9)
 
 
-def speed(trials: Sequence[Trial], before: Sequence[Trial] | None, tolerance: float) -> Check:
+def speed(trials: Trials, before: Trials | None, tolerance: float) -> Check:
     both = [*trials, *(before or [])]
     # Another Python or NumPy would move the calibration workload too, and so hide its own effect.
-    is_calibrated = len({trial.yardstick for trial in both}) == 1 and all(
-        own.calibrated_speed for own in both
-    )
-
-    def figures(own: Sequence[Trial]) -> list[tuple[float, float]]:
-        return [(t.speed, (is_calibrated and t.calibrated_speed) or t.speed) for t in own if t.speed]
-
-    check = _compare("speed", figures(trials), None if before is None else figures(before), -tolerance)
+    is_comparable = len({trial.yardstick for trial in both}) == 1
+    is_calibrated = is_comparable and all(trial.calibrated_speed for trial in both)
+    check = _compare("speed", trials, before, "calibrated_speed" if is_calibrated else "speed", -tolerance)
     if check.value is None:
         check.detail += ", as a run of one batch has only warmed up"
     if check.change is not None:
@@ -85,30 +82,27 @@ def speed(trials: Sequence[Trial], before: Sequence[Trial] | None, tolerance: fl
     return check
 
 
-def memory(trials: Sequence[Trial], before: Sequence[Trial] | None, tolerance: float) -> Check:
-    def figures(own: Sequence[Trial]) -> list[tuple[float, float]]:
-        return [(trial.peak_mb, trial.peak_mb) for trial in own if trial.peak_mb]
-
-    return _compare("memory", figures(trials), None if before is None else figures(before), tolerance)
+def memory(trials: Trials, before: Trials | None, tolerance: float) -> Check:
+    return _compare("memory", trials, before, "peak_mb", tolerance)
 
 
-def _compare(
-    name: str, now: list[tuple[float, float]], before: list[tuple[float, float]] | None, allowed: float
-) -> Check:
-    """Each figure is a pair: as it is shown, and as it is compared. `allowed` has the sign of a loss."""
-    unit = "steps/s" if name == "speed" else "MB"
-    verdict = "unchecked" if before is None else "inconclusive"
-    check = Check.model_validate({"name": name, "verdict": verdict, "detail": "not measured"})
-    if not now:
+def _compare(name: CheckName, now: Trials, before: Trials | None, by: str, allowed: float) -> Check:
+    """Judge the change in the trials' field `by`. `allowed` is negative where a fall is the regression."""
+    shown, unit = ("speed", "steps/s") if name == "speed" else ("peak_mb", "MB")
+    check = Check(name=name, verdict="unchecked" if before is None else "inconclusive", detail="not measured")
+    new = [trial for trial in now if getattr(trial, shown)]
+    old = [trial for trial in before or [] if getattr(trial, shown)]
+    if not new:
         return check
-    check.value = median(shown for shown, _ in now)
-    check.detail = f"{figure(check.value)} {unit}" + ", and the baseline has none" * (before == [])
-    if not before:
+    check.value = median(getattr(trial, shown) for trial in new)
+    check.detail = f"{figure(check.value)} {unit}"
+    if not old:
+        if before is not None:
+            check.detail += ", and the baseline has none"
         return check
-    check.reference = median(shown for shown, _ in before)
-    check.change, check.low, check.high = ratio_interval(
-        *([own for _, own in side] for side in (now, before))
-    )
+    check.reference = median(getattr(trial, shown) for trial in old)
+    compared = [getattr(trial, by) for trial in new], [getattr(trial, by) for trial in old]
+    check.change, check.low, check.high = ratio_interval(*compared)
     check.detail += f", was {figure(check.reference)}: {check.change:+.1%}"
     if check.low is None or check.high is None:
         check.detail += " in one trial, which has no interval"
@@ -122,7 +116,7 @@ def _compare(
     return check
 
 
-def _by_seed(trials: Sequence[Trial]) -> list[float]:
+def _by_seed(trials: Trials) -> list[float]:
     scores: dict[int, list[float]] = {}
     for trial in trials:
         if trial.score is not None:

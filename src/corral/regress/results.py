@@ -3,8 +3,8 @@
 import json
 import re
 from pathlib import Path
-from typing import Any, Literal
-from xml.etree import ElementTree
+from typing import Any, Literal, get_args
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from pydantic import BaseModel, ValidationError
 
@@ -14,7 +14,8 @@ RESULT_FORMAT = 1
 MAX_BYTES = 200_000_000
 
 Verdict = Literal["failed", "regressed", "inconclusive", "fine", "unchecked"]
-WORST_FIRST: tuple[Verdict, ...] = ("failed", "regressed", "inconclusive", "fine", "unchecked")
+WORST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
+CheckName = Literal["learning", "speed", "memory"]
 
 
 class Trial(BaseModel):
@@ -37,7 +38,7 @@ class Trial(BaseModel):
 
 
 class Check(BaseModel):
-    name: Literal["learning", "speed", "memory"]
+    name: CheckName
     verdict: Verdict
     value: float | None = None
     reference: float | None = None
@@ -59,10 +60,9 @@ class CaseResult(BaseModel):
 
     def rows(self) -> list[list[str]]:
         """For a table: a check, its verdict and its figures."""
-        shown = [own for own in self.checks if own.value is not None or own.verdict != "unchecked"]
-        return [[own.name, own.verdict, own.detail] for own in shown] or [
-            ["runs", "failed" if self.error else "fine", ""]
-        ]
+        shown = [check for check in self.checks if check.value is not None or check.verdict != "unchecked"]
+        rows = [[check.name, check.verdict, check.detail] for check in shown]
+        return rows or [["runs", "failed" if self.error else "fine", ""]]
 
     def latest(self) -> list[Trial]:
         """The trials that are judged: those of the second variant, if there are two."""
@@ -83,26 +83,26 @@ class Result(BaseModel):
     verdict: Verdict = "unchecked"
 
     def failures(self, strict: bool) -> list[CaseResult]:
-        return [case for case in self.cases if case.verdict in WORST_FIRST[: 2 + strict]]
+        failing = ("failed", "regressed", "inconclusive") if strict else ("failed", "regressed")
+        return [case for case in self.cases if case.verdict in failing]
 
     def to_junit(self, strict: bool) -> str:
-        failures = self.failures(strict)
-        tags = {case.name: "error" if case.error else "failure" for case in failures}
-        tags = {case.name: "skipped" for case in self.cases if case.verdict == "inconclusive"} | tags
+        tags = {case.name: "skipped" for case in self.cases if case.verdict == "inconclusive"}
+        tags |= {case.name: "error" if case.error else "failure" for case in self.failures(strict)}
         counts = {"errors": "error", "failures": "failure", "skipped": "skipped"}
         totals = {name: str(list(tags.values()).count(tag)) for name, tag in counts.items()}
-        suite = ElementTree.Element("testsuite", totals, name=self.suite, tests=str(len(self.cases)))
+        suite = Element("testsuite", totals, name=self.suite, tests=str(len(self.cases)))
         for case in self.cases:
             seconds = f"{sum(trial.seconds for trial in case.trials):.1f}"
-            test = ElementTree.SubElement(
-                suite, "testcase", classname=self.suite, name=case.name, time=seconds
-            )
-            text = case.error or "\n".join(f"{own.name}: {own.verdict}. {own.detail}" for own in case.checks)
+            test = SubElement(suite, "testcase", classname=self.suite, name=case.name, time=seconds)
+            lines = [f"{check.name}: {check.verdict}. {check.detail}" for check in case.checks]
             message = {"message": str(case.verdict)} if case.name in tags else {}
-            ElementTree.SubElement(test, tags.get(case.name, "system-out"), message).text = text
-        ElementTree.indent(suite)
-        xml = ElementTree.tostring(suite, "unicode", xml_declaration=True)
-        return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f]", "", xml) + "\n"  # XML cannot hold a crash's colours.
+            SubElement(test, tags.get(case.name, "system-out"), message).text = case.error or "\n".join(lines)
+        indent(suite)
+        xml = tostring(suite, "unicode", xml_declaration=True)
+        return (
+            re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f]", "", xml) + "\n"
+        )  # XML forbids a crash log's colour codes.
 
 
 def read_json(path: Path) -> Any:
@@ -125,6 +125,5 @@ def read(path: Path) -> Result:
         return Result.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
-        raise InputError(
-            f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}."
-        ) from None
+        place = ".".join(map(str, first["loc"]))
+        raise InputError(f"{path} is damaged at {place}: {first['msg']}.") from None

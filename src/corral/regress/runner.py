@@ -10,8 +10,10 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from corral.core import recipes
 from corral.core.errors import CorralError, InputError
@@ -25,8 +27,12 @@ from corral.runtime.storage.provenance import code_digest
 _LINES_OF_A_CRASH = 12
 _SMOKE = {"stop.seconds": 1e-9, "eval.at_start": False, "eval.episodes": 1}
 
-Job = tuple[str | None, tuple[int, ...]]
-"""A variant, and the seeds that one process trains."""
+
+class Job(NamedTuple):
+    """What one process trains."""
+
+    variant: str | None
+    seeds: tuple[int, ...]
 
 
 def run_suite(
@@ -34,36 +40,37 @@ def run_suite(
 ) -> Result:
     """`journal` holds the finished trials until the whole suite is done."""
     definitions = [case.model_dump(mode="json", by_alias=True) for case in cases]
+    blank = [CaseResult(name=definition["name"], definition=definition) for definition in definitions]
     result = Result(
         suite=Path(name).stem,
         time=datetime.now(UTC).isoformat(timespec="seconds"),
         machine=f"{platform.machine()}, {os.cpu_count()} cores",
         identity=_identity([definitions, [_recipe_of(case) for case in cases], smoke, measure]),
         smoke=smoke,
-        cases=[
-            CaseResult(name=case.name, definition=own) for case, own in zip(cases, definitions, strict=True)
-        ],
+        cases=blank,
     )
     if journal.exists():
         result = _continued(result, journal)
     if baseline and baseline.machine != result.machine:
         log.warning(f"The baseline is from another kind of machine ({baseline.machine}).")
-    for case, own in zip(cases, result.cases, strict=True):
-        jobs = _jobs(case, smoke, is_measured := not smoke and (measure or bool(case.variants)))
-        done = len(own.trials) // len(jobs[0][1])
+    for case, case_result in zip(cases, result.cases, strict=True):
+        is_measured = not smoke and (measure or bool(case.variants))
+        jobs = _jobs(case, smoke, is_measured)
+        done = len(case_result.trials) // len(jobs[0].seeds)
         for number, job in enumerate(jobs[done:], start=done + 1):
             log.info(f"{case.name}: trial {number} of {len(jobs)}" if len(jobs) > 1 else case.name)
             try:
-                own.trials += _trials(case, job, smoke, is_measured)
+                case_result.trials += _trials(case, job, smoke, is_measured)
             except CorralError as error:
-                which = f"{job[0]}, " * bool(job[0]) + f"seed {' or '.join(map(str, job[1]))}"
-                own.error, own.verdict = f"With {which}: {error}", "failed"
+                variant = f"{job.variant}, " if job.variant else ""
+                case_result.error = f"With {variant}seed {' or '.join(map(str, job.seeds))}: {error}"
+                case_result.verdict = "failed"
                 break
             files.write_atomically(journal, result.model_dump_json())
-    for case, own in zip(cases, result.cases, strict=True):
-        if not (smoke or own.error):
-            judging.judge(case, own, baseline)
-    result.verdict = judging.worst(own.verdict for own in result.cases)
+    for case, case_result in zip(cases, result.cases, strict=True):
+        if not (smoke or case_result.error):
+            judging.judge(case, case_result, baseline)
+    result.verdict = judging.worst(case_result.verdict for case_result in result.cases)
     return result
 
 
@@ -92,15 +99,15 @@ def _jobs(case: Case, smoke: bool, is_measured: bool) -> list[Job]:
     names: list[str | None] = [*case.variants] or [None]
     seeds = case.seeds[:1] if smoke else case.seeds * case.repeats
     if not is_measured:  # Only peak memory needs a new process for each.
-        return [(name, seeds) for name in names]
-    # A B, B A, A B: a machine that drifts favours neither.
-    return [(name, (seed,)) for turn, seed in enumerate(seeds) for name in names[:: (-1) ** turn]]
+        return [Job(name, seeds) for name in names]
+    orders = cycle([names, names[::-1]])  # A B, B A, A B: a machine that drifts favours neither.
+    return [Job(name, (seed,)) for seed, order in zip(seeds, orders, strict=False) for name in order]
 
 
 def _trials(case: Case, job: Job, smoke: bool, is_measured: bool, may_repeat: bool = True) -> list[Trial]:
     name, seeds = job
     variant = Variant() if name is None else case.variants[name]
-    order = {
+    spec = {
         "recipe": case.recipe,
         "setup": case.setup,
         "layers": [*case.layers(variant), _SMOKE if smoke else {}],
@@ -110,7 +117,7 @@ def _trials(case: Case, job: Job, smoke: bool, is_measured: bool, may_repeat: bo
         "is_measured": is_measured,
     }
     with TemporaryDirectory(prefix="corral-") as folder:
-        Path(folder, "order.json").write_text(json.dumps(order))
+        Path(folder, "spec.json").write_text(json.dumps(spec))
         _execute(variant.python or sys.executable, Path(folder), case.timeout_seconds * len(seeds))
         outcome = json.loads(Path(folder, "result.json").read_text())
     if outcome["compiled"] and is_measured and may_repeat:
@@ -121,18 +128,12 @@ def _trials(case: Case, job: Job, smoke: bool, is_measured: bool, may_repeat: bo
 
 def _execute(python: str, folder: Path, seconds: float) -> None:
     command = [python, "-P", str(Path(__file__).with_name("trial.py")), str(folder)]
-    # Another environment must import its own Corral.
-    variables = {
-        name: own for name, own in os.environ.items() if name != "PYTHONPATH" or python == sys.executable
-    }
+    env = dict(os.environ)
+    if python != sys.executable:  # Another environment must import its own Corral.
+        env.pop("PYTHONPATH", None)
     with (folder / "output").open("wb") as output:
         process = subprocess.Popen(
-            command,
-            env=variables,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
+            command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
         )
         try:
             status = process.wait(seconds)

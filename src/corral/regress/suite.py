@@ -64,7 +64,7 @@ class Case(Section):
     @field_validator("variants", mode="before")
     @classmethod
     def _fill_empty_variants(cls, variants: Any) -> Any:
-        return {name: own or {} for name, own in variants.items()} if isinstance(variants, dict) else variants
+        return {key: row or {} for key, row in variants.items()} if isinstance(variants, dict) else variants
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -74,7 +74,7 @@ class Case(Section):
             raise ValueError("seeds names a seed twice. To run each again, set repeats.")
         if self.bar.reward is not None and not self.episodes:
             raise ValueError("pass.reward is judged on held-out episodes, so episodes must be at least 1.")
-        if any("seed" in own for own in (self.overrides, *(own.overrides for own in self.variants.values()))):
+        if "seed" in self.overrides or any("seed" in variant.overrides for variant in self.variants.values()):
             raise ValueError("overrides cannot set seed. Give seeds: [0, 1, 2] instead.")
         return self
 
@@ -120,8 +120,9 @@ def load(name: str) -> list[Case]:
             cases.append(_checked(entry, file.parent))
         except InputError as error:
             raise InputError(f"{file}, case {entry.get('name', number)}: {error}") from error
-    if (commonest := Counter(case.name for case in cases).most_common(1)[0])[1] > 1:
-        raise InputError(f"{file} has two cases named '{commonest[0]}'. Give each a name of its own.")
+    commonest, count = Counter(case.name for case in cases).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{file} has two cases named '{commonest}'. Give each a name of its own.")
     return cases
 
 
@@ -136,8 +137,8 @@ def against(case: Case, python: str) -> Case:
 def _checked(entry: dict[str, Any], folder: Path) -> Case:
     case = Case.of(entry)
     variants = {
-        name: own.model_copy(update={"python": own.python and _program(own.python, folder)})
-        for name, own in case.variants.items()
+        name: given.model_copy(update={"python": given.python and _program(given.python, folder)})
+        for name, given in case.variants.items()
     }
     # What needs the user's code or another environment is left for the case's own process to find.
     for variant in variants.values() or [Variant()]:

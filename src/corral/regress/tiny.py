@@ -20,9 +20,8 @@ def setup(folder: Path) -> dict[str, Any]:
 
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(["</s>", *LETTERS])}, []))
     backend.decoder = decoders.Fuse()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(
-        folder / "tiny"
-    )
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    tokenizer.save_pretrained(folder / "tiny")
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     torch.manual_seed(0)
     config = transformers.LlamaConfig(vocab_size=1 + len(LETTERS), bos_token_id=0, eos_token_id=0, **sizes)

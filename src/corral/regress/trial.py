@@ -13,7 +13,7 @@ import time
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -47,6 +47,15 @@ class Compiles(event.Listener):  # type: ignore[misc]
     def on_end(self, _: Any) -> None: ...
 
 
+class Timing(NamedTuple):
+    """One batch of training, and the bursts of calibration after it."""
+
+    steps: int
+    seconds: float
+    bursts: int
+    burst_seconds: float
+
+
 class Meter(corral.Callback):
     """Times training alone, without the first batch, evaluation or saving.
 
@@ -56,16 +65,16 @@ class Meter(corral.Callback):
     def __init__(self, budget: int | None, is_measured: bool) -> None:
         self._budget, self._is_measured, self._parent = budget, is_measured, os.getppid()
         self.curve: list[tuple[int, float, float | None]] = []
-        self.timed: list[tuple[int, float, int, float]] = []
-        """For each batch but the first: its steps and seconds, then the bursts after it and their seconds."""
+        self.timed: list[Timing] = []
         self.steps = self.worker_bytes = self._largest_batch = 0
         self.seconds = self._owed_seconds = self._next_census = 0.0
 
     def speed(self) -> float | None:
-        return sum(own[0] for own in self.timed) / sum(own[1] for own in self.timed) if self.timed else None
+        seconds = sum(batch.seconds for batch in self.timed)
+        return sum(batch.steps for batch in self.timed) / seconds if self.timed else None
 
     def calibrated_speed(self) -> float | None:
-        """Steps in the time of a burst. The median sheds a slow spell that hit only one of the two."""
+        """Steps in the time of a burst. The median drops a slow spell that hit only training or bursts."""
         parts = np.array_split(np.reshape(self.timed, (-1, 4)), STRETCHES)
         steps, seconds, bursts, burst_seconds = np.array([part.sum(0) for part in parts]).T
         has_both = (bursts > 0) & (steps > 0)
@@ -76,14 +85,16 @@ class Meter(corral.Callback):
         self._since = time.perf_counter()
 
     def on_step(self, row: dict[str, Any]) -> bool:
-        seconds, steps = time.perf_counter() - self._since, row["steps"] - self.steps
+        seconds = time.perf_counter() - self._since
+        steps = row["steps"] - self.steps
         if os.getppid() != self._parent:
             sys.exit("The suite has gone.")
         if self._is_measured:
             self._count_workers()
         if self.curve:
-            self.timed.append((steps, seconds, *self._calibrate(seconds * self._is_measured)))
-        self.steps, self.seconds = row["steps"], self.seconds + seconds
+            self.timed.append(Timing(steps, seconds, *self._calibrate(seconds if self._is_measured else 0)))
+        self.steps = row["steps"]
+        self.seconds += seconds
         self.curve.append((self.steps, self.seconds, row.get("episode_return", row.get("reward"))))
         self._largest_batch = max(self._largest_batch, steps)
         return self._budget is not None and self.steps + self._largest_batch > self._budget
@@ -97,14 +108,14 @@ class Meter(corral.Callback):
     def _calibrate(self, trained_seconds: float) -> tuple[int, float]:
         self._owed_seconds += CALIBRATION_SHARE * trained_seconds
         started, bursts, seconds = time.perf_counter(), 0, 0.0
-        own, everyone = time.thread_time(), time.process_time()
+        thread, process = time.thread_time(), time.process_time()
         while seconds < self._owed_seconds:
             calibrate()
             bursts, seconds = bursts + 1, time.perf_counter() - started
         self._owed_seconds -= seconds
-        own, everyone = time.thread_time() - own, time.process_time() - everyone
-        # Waiting for the run's own threads or workers is the code's doing, and must not excuse the code.
-        return bursts, own if self.worker_bytes else max(own, seconds - (everyone - own))
+        thread, process = time.thread_time() - thread, time.process_time() - process
+        # Leave out time lost to the run's own threads or workers, or it would hide the slowdown they cause.
+        return bursts, thread if self.worker_bytes else max(thread, seconds - (process - thread))
 
     def _count_workers(self) -> None:
         if self.seconds >= self._next_census:
@@ -114,21 +125,21 @@ class Meter(corral.Callback):
                 self.worker_bytes = max(self.worker_bytes, sum(sizes))
 
 
-def run(order: dict[str, Any], seed: int, prepared: dict[str, Any], folder: Path) -> dict[str, Any]:
-    config = corral.load_config(order["recipe"], **_stacked([prepared, *order["layers"], {"seed": seed}]))
-    meter = Meter(order["budget"], order["is_measured"])
+def run(spec: dict[str, Any], seed: int, prepared: dict[str, Any], folder: Path) -> dict[str, Any]:
+    config = corral.load_config(spec["recipe"], **_stacked([prepared, *spec["layers"], {"seed": seed}]))
+    meter = Meter(spec["budget"], spec["is_measured"])
     trained = corral.train(config.replace(log={"progress": False}), folder, callbacks=[meter])
     peak = _peak_bytes()
-    if order["budget"] and meter.steps > order["budget"]:
+    if spec["budget"] and meter.steps > spec["budget"]:
         raise corral.InputError(f"A batch took the run to {meter.steps:,} steps, past pass.within_steps.")
     return {
         "seed": seed,
-        "score": corral.evaluate(trained, episodes=order["episodes"]).mean if order["episodes"] else None,
+        "score": corral.evaluate(trained, episodes=spec["episodes"]).mean if spec["episodes"] else None,
         "steps": meter.steps,
         "seconds": meter.seconds,
         "speed": meter.speed(),
         "calibrated_speed": meter.calibrated_speed(),
-        "peak_mb": (peak + meter.worker_bytes) / 1e6 if order["is_measured"] else None,
+        "peak_mb": (peak + meter.worker_bytes) / 1e6 if spec["is_measured"] else None,
         "yardstick": f"Python {platform.python_version()}, NumPy {np.__version__}",
         "curve": meter.curve[:: -(len(meter.curve) // CURVE_POINTS + 1)][::-1],
     }
@@ -147,12 +158,10 @@ def _stacked(layers: list[dict[str, Any]]) -> dict[str, Any]:
     for layer in layers:
         for key, value in layer.items():
             is_group = isinstance(value, dict) and value and all(isinstance(name, str) for name in value)
-            inner = (
-                _stacked([{f"{key}.{name}": own for name, own in value.items()}])
-                if is_group
-                else {key: value}
-            )
-            stacked = {name: own for name, own in stacked.items() if name not in inner} | inner
+            inner = {key: value}
+            if is_group:
+                inner = _stacked([{f"{key}.{name}": item for name, item in value.items()}])
+            stacked = {name: item for name, item in stacked.items() if name not in inner} | inner
     return stacked
 
 
@@ -168,11 +177,12 @@ def _prepare(reference: str | None, folder: Path) -> dict[str, Any]:
 
 
 def main(folder: Path) -> None:
-    order = json.loads((folder / "order.json").read_text())
-    event.register("numba:compile", compiles := Compiles())
+    spec = json.loads((folder / "spec.json").read_text())
+    compiles = Compiles()
+    event.register("numba:compile", compiles)
     sys.path.append(str(Path.cwd()))
-    prepared = _prepare(order["setup"], folder)
-    trials = [run(order, seed, prepared, folder / f"run-{n}") for n, seed in enumerate(order["seeds"])]
+    prepared = _prepare(spec["setup"], folder)
+    trials = [run(spec, seed, prepared, folder / f"run-{n}") for n, seed in enumerate(spec["seeds"])]
     (folder / "result.json").write_text(json.dumps({"trials": trials, "compiled": compiles.count > 0}))
 
 

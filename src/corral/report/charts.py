@@ -36,10 +36,9 @@ def colour(index: int) -> str:
 
 def draw_band(axes: Axes, band: Band, index: int, label: str | None = None) -> None:
     marker = "o" if len(band.x) < 25 else ""
-    axes.plot(
-        band.x, band.middle, color=colour(index), linewidth=1.6, marker=marker, markersize=3.5, label=label
-    )
-    axes.fill_between(band.x, band.low, band.high, color=colour(index), alpha=0.18, linewidth=0)
+    shade = colour(index)
+    axes.plot(band.x, band.middle, color=shade, linewidth=1.6, marker=marker, markersize=3.5, label=label)
+    axes.fill_between(band.x, band.low, band.high, color=shade, alpha=0.18, linewidth=0)
 
 
 def curves(bands: Mapping[int, Band], x: str, y: str, limits: Mapping[int, float] | None = None) -> Markup:
@@ -59,7 +58,8 @@ def curves(bands: Mapping[int, Band], x: str, y: str, limits: Mapping[int, float
 def shares(rows: Mapping[str, Mapping[str, float]]) -> Markup:
     """A bar for each row, split among its parts."""
     with matplotlib.rc_context(STYLE):
-        axes, starts = _axes(10.6, 1.0 + 0.36 * len(rows)), [0.0] * len(rows)
+        axes = _axes(10.6, 1.0 + 0.36 * len(rows))
+        starts = [0.0] * len(rows)
         parts = dict.fromkeys(part for row in rows.values() for part in row)
         for part, shade in zip(parts, ("#3d5a80", "#98c1d9", "#b7a6d9", "#ee9b5f", "#cccccc"), strict=True):
             widths = [100 * row[part] / (sum(row.values()) or 1) for row in rows.values()]
@@ -76,15 +76,13 @@ def intervals(rows: Mapping[str, Span], x: str, reference: Span | None = None) -
     with matplotlib.rc_context(STYLE):
         axes = _axes(5.2, 0.9 + 0.3 * len(rows))
         if reference:
-            axes.axvline(reference[0], color="#555555", linewidth=1)
-        if reference and reference[1] is not None and reference[2] is not None:
-            axes.axvspan(reference[1], reference[2], color="#555555", alpha=0.12, linewidth=0)
+            value, low, high = reference
+            axes.axvline(value, color="#555555", linewidth=1)
+            if low is not None and high is not None:
+                axes.axvspan(low, high, color="#555555", alpha=0.12, linewidth=0)
         for place, (value, low, high) in enumerate(rows.values()):
-            axes.plot(
-                [low, high] if low is not None and high is not None else [value] * 2,
-                [place] * 2,
-                color=colour(0),
-            )
+            ends = [value, value] if low is None or high is None else [low, high]
+            axes.plot(ends, [place, place], color=colour(0))
             axes.plot(value, place, "o", color=colour(0), markersize=5)
         _name_rows(axes, list(rows))
         axes.set(xlabel=x)

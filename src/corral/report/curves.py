@@ -48,14 +48,14 @@ class Group:
             grid = np.unique(np.clip(max(lines, key=len)[:, 0], first, last))
             values = np.array([np.interp(grid, *line.T) for line in lines])
         bins = np.array_split(np.vstack([grid, values]), min(POINTS, len(grid)), axis=1)
-        means = np.stack([own.mean(1) for own in bins], 1)
+        means = np.stack([part.mean(1) for part in bins], 1)
         return Band(means[0], np.median(means[1:], 0), means[1:].min(0), means[1:].max(0))
 
     def finals(self, key: str) -> list[float]:
         return [float(line[-1, 1]) for rows in self.runs if len(line := _points(rows, "steps", key))]
 
     def total(self, key: str) -> float:
-        """A run's mean."""
+        """The sum of `key` over a run, averaged over the runs."""
         return sum(float(_points(rows, "steps", key)[:, 1].sum()) for rows in self.runs) / len(self.runs)
 
 
@@ -68,21 +68,22 @@ def pool(paths: Sequence[Path]) -> list[Group]:
         record = folder.record()
         codes = [start.get("code") if isinstance(start, dict) else None for start in record["starts"]]
         code = " ".join(dict.fromkeys(map(str, codes))) if codes and all(codes) else f"unknown {record['id']}"
-        group = next(
-            (own for own in groups if (own.label, own.config, own.code) == (name, config, code)), None
-        )
-        if group is None:
-            groups.append(group := Group(name, config, code))
+        alike = [group for group in groups if (group.label, group.config, group.code) == (name, config, code)]
+        group = alike[0] if alike else Group(name, config, code)
+        if not alike:
+            groups.append(group)
         group.paths.append(str(path))
         group.seeds.append(seed)
         group.runs.append(list(folder.metrics.rows()))
     labels = [group.label for group in groups]
     for group in groups:
-        group.label += f" ({group.paths[0]})" * (labels.count(group.label) > 1)
+        if labels.count(group.label) > 1:
+            group.label += f" ({group.paths[0]})"
     return groups
 
 
 def _points(rows: Sequence[Metrics], x: str, y: str) -> ndarray:
     pairs = [(row.get(x), row.get(y)) for row in rows]
-    points = np.array([pair for pair in pairs if all(isinstance(own, int | float) for own in pair)], float)
-    return points.reshape(-1, 2)[np.isfinite(points.reshape(-1, 2)).all(1)]
+    numbers = [pair for pair in pairs if all(isinstance(value, int | float) for value in pair)]
+    points = np.array(numbers, float).reshape(-1, 2)
+    return points[np.isfinite(points).all(1)]

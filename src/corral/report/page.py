@@ -21,8 +21,8 @@ def write(sources: Sequence[Path], out: Path) -> None:
         raise InputError(f"--out needs a name that ends in .html (got {out}).")
     if out.exists() and not (out.is_file() and _MARK in out.read_bytes()):
         raise InputError(f"{out} already exists, and is no earlier report. Give --out a new name.")
-    for source in (source for source in sources if not source.exists()):
-        raise InputError(f"There is no run or file {source}.")
+    if missing := [source for source in sources if not source.exists()]:
+        raise InputError(f"There is no run or file {missing[0]}.")
     # The browser draws the text, so a glyph that Matplotlib's font lacks does no harm.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         runs = {run.resolve(): run for source in sources if not source.is_file() for run in _runs_in(source)}

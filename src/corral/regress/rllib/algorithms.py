@@ -47,10 +47,11 @@ def _ppo(config: Settings, side: int | None) -> Recipe:
     recipe |= _actor_critic(config, side, lr=5e-5, entropy=0.0)
     config.match("kl_coeff", 0, 0.2)
     config.match("vf_clip_param", math.inf, 10.0)
+    if "model.lstm" in recipe:
+        recipe["sequence_steps"] = config.take("model.max_seq_len", 20)
     return {
         "algorithm": "ppo",
         **recipe,
-        **({"sequence_steps": config.take("model.max_seq_len", 20)} if "model.lstm" in recipe else {}),
         "rollout_steps": math.ceil(config.take("train_batch_size", 4000) / envs),
         "minibatch_size": config.take("sgd_minibatch_size", 128),
         "epochs": config.take("num_sgd_iter", 30),
@@ -89,7 +90,8 @@ def _sac(config: Settings, side: int | None) -> Recipe:
     recipe = _replay(config, workers=0, fragment="auto", batch=256, capacity=10**6, warmup=1_500, tau=5e-3)
     hidden = config.take("policy_model_config.fcnet_hiddens", [256, 256])
     activation = config.choose("policy_model_config.fcnet_activation", "relu", _ACTIVATIONS)
-    lr, entropy = config.take("optimization.actor_learning_rate", 3e-4), config.take("target_entropy", "auto")
+    lr = config.take("optimization.actor_learning_rate", 3e-4)
+    entropy = config.take("target_entropy", "auto")
     config.match("q_model_config.fcnet_hiddens", hidden, [256, 256])
     config.match("q_model_config.fcnet_activation", activation, "relu")
     config.match("optimization.critic_learning_rate", lr, 3e-4)
@@ -110,10 +112,8 @@ def _sac(config: Settings, side: int | None) -> Recipe:
 
 def _maddpg(config: Settings, side: int | None) -> Recipe:
     recipe = _replay(config, workers=1, fragment=100, batch=1024, capacity=10**6, warmup=25_600, tau=0.01)
-    hidden, activation = (
-        config.take("actor_hiddens", [64, 64]),
-        config.choose("actor_hidden_activation", "relu", _ACTIVATIONS),
-    )
+    hidden = config.take("actor_hiddens", [64, 64])
+    activation = config.choose("actor_hidden_activation", "relu", _ACTIVATIONS)
     config.match("critic_hiddens", hidden, [64, 64])
     config.match("critic_hidden_activation", activation, "relu")
     return {
@@ -137,27 +137,24 @@ TRANSLATORS: dict[str, Callable[[Settings, int | None], Recipe]] = {
     "PPO": _ppo,
     "SAC": _sac,
 }
-"""Each takes the config, and the side of the env's pictures if it is known to give any."""
+"""Each takes the config, and the side of the env's images in pixels, if it is known to give images."""
 
 
 def _sampling(config: Settings, workers: int) -> tuple[Recipe, int]:
     """Also gives the number of envs in all."""
     workers, envs = config.take("num_workers", workers), config.take("num_envs_per_worker", 1)
-    recipe = {
-        "workers.count": workers,
-        "env.num_envs": envs,
-        "gamma": config.take("gamma", 0.99),
-        "normalize_observations": config.choose("observation_filter", "NoFilter", _OBSERVATION_FILTERS)
-        != "NoFilter",
-    }
+    recipe = {"workers.count": workers, "env.num_envs": envs, "gamma": config.take("gamma", 0.99)}
+    observation_filter = config.choose("observation_filter", "NoFilter", _OBSERVATION_FILTERS)
+    recipe["normalize_observations"] = observation_filter != "NoFilter"
     return recipe, envs * max(workers, 1)
 
 
 def _actor_critic(config: Settings, side: int | None, lr: float, entropy: float) -> Recipe:
-    memory = config.take("model.use_lstm", False) and {"model.lstm": config.take("model.lstm_cell_size", 256)}
+    has_lstm = config.take("model.use_lstm", False)
+    lstm = {"model.lstm": config.take("model.lstm_cell_size", 256)} if has_lstm else {}
     return {
         **_network(config, side),
-        **(memory or {}),
+        **lstm,
         "model.log_std": 0,
         "lr": _scheduled(config, "lr", lr),
         "entropy_coef": _scheduled(config, "entropy_coeff", entropy),
@@ -170,14 +167,14 @@ def _network(config: Settings, side: int | None) -> Recipe:
     filters = config.take("model.conv_filters", _FILTERS.get(side or 0))
     if not (filters or side):
         hidden = config.take("model.fcnet_hiddens", [256, 256])
-        return {
-            "model.hidden": hidden,
-            "model.activation": config.choose("model.fcnet_activation", "tanh", _ACTIVATIONS),
-        }
+        activation = config.choose("model.fcnet_activation", "tanh", _ACTIVATIONS)
+        return {"model.hidden": hidden, "model.activation": activation}
     # RLlib pads every layer but the last so that the map shrinks by the stride alone.
-    layers, side = [], side or config.take("model.dim", 84)
+    side = side or config.take("model.dim", 84)
+    layers = []
     for channels, kernel, stride in (filters or [])[:-1]:
-        widest, after = max(kernel) if isinstance(kernel, list) else kernel, math.ceil(side / stride)
+        widest = max(kernel) if isinstance(kernel, list) else kernel
+        after = math.ceil(side / stride)
         layers.append([channels, kernel, stride, math.ceil(max((after - 1) * stride + widest - side, 0) / 2)])
         side = after
     return {
@@ -193,11 +190,10 @@ def _replay(
     config: Settings, *, workers: int, fragment: int | str, batch: int, capacity: int, warmup: int, tau: float
 ) -> Recipe:
     recipe, envs = _sampling(config, workers)
-    n_step, batch = config.take("n_step", 1), config.take("train_batch_size", batch)
-    steps, intensity = (
-        config.take("rollout_fragment_length", fragment),
-        config.take("training_intensity", None),
-    )
+    n_step = config.take("n_step", 1)
+    batch = config.take("train_batch_size", batch)
+    steps = config.take("rollout_fragment_length", fragment)
+    intensity = config.take("training_intensity", None)
     steps = n_step if steps == "auto" else steps
     return {
         **recipe,
@@ -222,12 +218,11 @@ def _priorities(config: Settings, is_prioritized: bool) -> Recipe:
 
 
 def _scheduled(config: Settings, key: str, default: float) -> Any:
-    match schedule := config.take(f"{key}_schedule", None):
+    schedule = config.take(f"{key}_schedule", None)
+    match schedule:
         case [[0, start], [steps, end]]:
             config.take(key, None)  # The schedule overrules it.
             return {"start": start, "end": end, "steps": steps}
-        case None:
-            pass
-        case _:
-            config.leave(f"{key}_schedule", schedule)
+    if schedule is not None:
+        config.leave(f"{key}_schedule", schedule)
     return config.take(key, default)

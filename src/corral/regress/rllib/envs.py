@@ -19,15 +19,17 @@ _OLD_MUJOCO = re.compile(r"(Ant|HalfCheetah|Hopper|Humanoid|Swimmer|Walker2d)-v[
 
 
 def translate(name: str, config: Settings, factories: Mapping[str, str]) -> tuple[dict[str, Any], int | None]:
-    """The recipe's keys, and the side of the env's pictures if it is known to give any."""
+    """The recipe's keys, and the side of the env's images in pixels, if it is known to give images."""
     if name not in factories and name.endswith("TwoStepGame"):
         return {"env.id": "two_step"}, None
     if name not in factories and (name.startswith(("ALE/", "ale_py:")) or _OLD_ATARI.fullmatch(name)):
         return _atari(name.removeprefix("ale_py:"), config)
     if re.fullmatch(r"(\w+\.)+\w+", name):  # A class, by its module.
         factories = {name: ":".join(name.rsplit(".", 1)), **factories}
-    successor = f"{old[1]}-v5" if (old := _OLD_MUJOCO.fullmatch(name)) else _SUCCESSORS.get(name, name)
-    kwargs = {"env.kwargs": own} if (own := config.whole("env_config")) else {}
+    old = _OLD_MUJOCO.fullmatch(name)
+    successor = f"{old[1]}-v5" if old else _SUCCESSORS.get(name, name)
+    env_config = config.whole("env_config")
+    kwargs = {"env.kwargs": env_config} if env_config else {}
     return {"env.id": factories.get(name, successor), **kwargs, **_clipping(config, False)}, None
 
 

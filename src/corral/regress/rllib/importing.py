@@ -19,15 +19,9 @@ from corral.runtime.storage import files
 
 MAX_GRID = 100
 _REWARDS = tuple(
-    f"{where}{name}"
-    for where in (
-        "",
-        "sampler_results/",
-        "env_runners/",
-        "evaluation/",
-        "evaluation/sampler_results/",
-        "evaluation/env_runners/",
-    )
+    f"{phase}{group}{name}"
+    for phase in ("", "evaluation/")
+    for group in ("", "sampler_results/", "env_runners/")
     for name in ("episode_reward_mean", "episode_return_mean")
 )
 _STEPS = ("timesteps_total", "num_env_steps_sampled", "num_env_steps_sampled_lifetime")
@@ -47,8 +41,8 @@ def import_experiments(file: Path, out: Path, factories: Mapping[str, str]) -> s
     if not experiments:
         raise InputError(f"{file} holds no experiment.")
     names = {str(_env_of(experiment)) for experiment in experiments.values()}
-    for name in factories.keys() - names:
-        raise InputError(f"--env names '{name}', which no experiment uses.{suggest(name, names)}")
+    if unused := [name for name in factories if name not in names]:
+        raise InputError(f"--env names '{unused[0]}', which no experiment uses.{suggest(unused[0], names)}")
     for factory in factories.values():
         if (source := references.file_of(factory)) and not source.is_file():
             raise InputError(f"--env names the file {source}, which does not exist.")
@@ -57,22 +51,20 @@ def import_experiments(file: Path, out: Path, factories: Mapping[str, str]) -> s
         try:
             imported[name] = _translate(experiment, factories)
             lines += [f"{name}: {out / name}.yaml", *imported[name].lines, ""]
-        except (InputError, TypeError, ValueError, ArithmeticError, LookupError) as error:
-            cause = (
-                error if isinstance(error, InputError) else f"A value has the wrong form. {describe(error)}"
-            )
-            lines += [f"{name}: not imported. {cause}", ""]
+        except InputError as error:
+            lines += [f"{name}: not imported. {error}", ""]
+        except (TypeError, ValueError, ArithmeticError, LookupError) as error:
+            lines += [f"{name}: not imported. A value has the wrong form. {describe(error)}", ""]
     notes = "\n".join(lines).rstrip()
     if not imported:
         raise InputError(notes)
-    cases = [{"name": name, "recipe": f"{name}.yaml", **own.case} for name, own in imported.items()]
+    cases = [{"name": name, "recipe": f"{name}.yaml", **entry.case} for name, entry in imported.items()]
     with files.drafting(out) as folder:
         folder.mkdir()
-        for name, own in imported.items():
-            (folder / f"{name}.yaml").write_text(yaml.dump(own.recipe), encoding="utf-8")
-        (folder / "suite.yaml").write_text(
-            yaml.dump({"format": SUITE_FORMAT, "cases": cases}), encoding="utf-8"
-        )
+        for name, entry in imported.items():
+            (folder / f"{name}.yaml").write_text(yaml.dump(entry.recipe), encoding="utf-8")
+        suite = {"format": SUITE_FORMAT, "cases": cases}
+        (folder / "suite.yaml").write_text(yaml.dump(suite), encoding="utf-8")
         (folder / "notes.txt").write_text(notes + "\n", encoding="utf-8")
     return f"{notes}\n\nTry them with: corral regress {out / 'suite.yaml'} --smoke"
 
@@ -85,17 +77,15 @@ def _experiments(file: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
     for title, experiment in recipes.read_layer(file).items():
         if not isinstance(experiment, Mapping) or "run" not in experiment:
             raise InputError(f"{file} must map each experiment's name to its env, run, stop and config.")
-        count = math.prod(
-            len(own)
-            for key, own in flattened(experiment)
-            if key.endswith("grid_search") and isinstance(own, list)
-        )
+        grids = [values for key, values in flattened(experiment) if key.endswith("grid_search")]
+        count = math.prod(len(values) for values in grids if isinstance(values, list))
         if count > MAX_GRID:
             raise InputError(f"{title} is a grid of {count:,} experiments, past the limit of {MAX_GRID}.")
         stem = re.sub(r"[^\w-]+", "-", str(title)).strip("-")[:100] or "experiment"
         for point in _grid(experiment):
-            numbered = (f"{stem}-{number}" for number in range(1, len(taken) + 2))
-            name = next(own for own in (*[stem] * (count == 1), *numbered) if own.lower() not in taken)
+            numbered = [f"{stem}-{number}" for number in range(1, len(taken) + 2)]
+            candidates = [stem, *numbered] if count == 1 else numbered
+            name = next(name for name in candidates if name.lower() not in taken)
             taken.add(name.lower())
             yield name, point
 
@@ -114,7 +104,8 @@ def _env_of(experiment: Mapping[str, Any]) -> Any:
 
 
 def _translate(experiment: Mapping[str, Any], factories: Mapping[str, str]) -> Imported:
-    run, env = str(experiment["run"]).removeprefix("contrib/").upper(), _env_of(experiment)
+    run = str(experiment["run"]).removeprefix("contrib/").upper()
+    env = _env_of(experiment)
     if run not in TRANSLATORS:
         raise InputError(f"Corral has no {experiment['run']}. It imports {', '.join(TRANSLATORS)}.")
     if not isinstance(env, str):
@@ -128,29 +119,24 @@ def _translate(experiment: Mapping[str, Any], factories: Mapping[str, str]) -> I
     bar = {"reward": criteria.first(*_REWARDS), "within_steps": criteria.first(*_STEPS) or steps}
     bar["reward"] = reward if bar["reward"] is None else bar["reward"]
     notes = []
-    if not (steps := steps or bar["within_steps"]) and not seconds:
+    steps = steps or bar["within_steps"]
+    if not (steps or seconds):
         steps = _STEPS_WITHOUT_A_LIMIT
         notes.append(f"It sets no limit of steps or time, so it stops at {steps:,} steps.")
-    recipe |= {
-        "stop": {"steps": steps, "seconds": seconds, "reward": reward},
-        "seed": config.first("seed") or 0,
-    }
-    recipe = {
-        "format": CONFIG_FORMAT,
-        "algorithm": recipe["algorithm"],
-        **recipes.config_from(recipe).layered(recipe),
-    }
-    if envs.is_unknown(env_id := recipe["env"]["id"]):
+    recipe["stop"] = {"steps": steps, "seconds": seconds, "reward": reward}
+    recipe["seed"] = config.first("seed") or 0
+    nested = recipes.config_from(recipe).layered(recipe)
+    recipe = {"format": CONFIG_FORMAT, "algorithm": recipe["algorithm"], **nested}
+    env_id = recipe["env"]["id"]
+    if envs.is_unknown(env_id):
         notes.append(f"The env '{env}' looks like a registered name. Give --env {env}=file.py:function.")
     elif env_id != env:
-        is_code = references.is_reference(env_id)
-        notes.append(
-            f"The env {env} is now {env_id}." + " It gets env_config as keyword arguments." * is_code
-        )
-    others = {key: own for key, own in experiment.items() if key not in ("env", "run", *groups)}
+        aside = " It gets env_config as keyword arguments." if references.is_reference(env_id) else ""
+        notes.append(f"The env {env} is now {env_id}.{aside}")
+    others = {key: value for key, value in experiment.items() if key not in ("env", "run", *groups)}
     lost = {**dict(flattened(others)), **config.unread(), **stop.unread(), **criteria.unread()}
     lines = [*(f"  {note}" for note in notes), *_listed("RLlib's defaults, filled in", config.defaults)]
-    case: dict[str, Any] = {"pass": {key: own for key, own in bar.items() if own is not None}}
+    case: dict[str, Any] = {"pass": {key: value for key, value in bar.items() if value is not None}}
     case["timeout_seconds"] = min(2 * seconds + 600, 10**6) if seconds else 86_400
     if reward is not None:  # Stopping when a few episodes touch the bar would often leave the score under it.
         case["overrides"] = {"stop.reward": None}

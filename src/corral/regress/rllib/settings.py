@@ -38,13 +38,13 @@ class Settings:
     def __init__(self, values: Any, name: str) -> None:
         if not isinstance(values, Mapping | None):
             raise InputError(f"{name} must hold `key: value` lines.")
-        self._name, self._given = name, dict(flattened(values or {}))
-        self._nested = values or {}
+        self._name, self._nested = name, values or {}
+        self._given = dict(flattened(self._nested))
         self._unread = dict(self._given)
         self.defaults: dict[str, Any] = {}
 
     def take(self, key: str, default: Any) -> Any:
-        """The file's value, or else RLlib's, which goes on record."""
+        """The file's value, or else RLlib's `default`, which is then recorded in `defaults`."""
         if (found := self._find(key)) is None:
             if default is not None:
                 self.defaults[key] = default
@@ -65,8 +65,8 @@ class Settings:
 
     def match(self, key: str, value: Any, default: Any) -> None:
         """Corral has only `value` for this key. Anything else is listed as not carried over."""
-        if (own := self.take(key, default)) != value:
-            self.leave(key, own)
+        if (given := self.take(key, default)) != value:
+            self.leave(key, given)
 
     def leave(self, key: str, value: Any) -> None:
         self._unread[self._find(key) or key] = value
@@ -74,14 +74,14 @@ class Settings:
 
     def choose(self, key: str, default: Any, choices: Sequence[Any]) -> Any:
         """Corral has only `choices`. Anything else is listed as not carried over, and gets the default."""
-        if (own := self.take(key, default)) in choices:
-            return own
-        self.leave(key, own)
+        if (given := self.take(key, default)) in choices:
+            return given
+        self.leave(key, given)
         return default
 
     def whole(self, key: str) -> Any:
         """A mapping as it is written."""
-        self._unread = {name: own for name, own in self._unread.items() if name.partition(".")[0] != key}
+        self._unread = {name: value for name, value in self._unread.items() if name.partition(".")[0] != key}
         return self._nested.get(key) or {}
 
     def unread(self) -> dict[str, Any]:
