@@ -40,7 +40,7 @@ class InputError(CorralError, ValueError):
 
 
 class LaterFormat(InputError):
-    """A later Corral wrote the file, which is whole and must not be treated as damaged."""
+    """A later Corral wrote the file. It is intact, and must not be treated as damaged."""
 
 
 class Diverged(CorralError):
@@ -86,7 +86,7 @@ def check_format(found: object, latest: int, source: object) -> None:
 
 
 def has_extra(extra: str) -> bool:
-    # A mere folder, such as the wandb/ that old logs leave, is found too, but has no origin.
+    # find_spec also finds a plain folder, such as a wandb/ of old logs. Only a real module has an origin.
     return all(spec and spec.origin for spec in map(importlib.util.find_spec, EXTRAS[extra]))
 
 

@@ -1,4 +1,4 @@
-"""The types of config values. Each names its whole range when it refuses a value."""
+"""The types of config values. The error for a value out of range states the allowed range."""
 
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
@@ -32,11 +32,8 @@ def _limited(holds: Callable[[float], bool], wording: str) -> AfterValidator:
 
 
 def _absolute(path: Any) -> Any:
-    return (
-        str(Path(path).expanduser().resolve())
-        if isinstance(path, str) or hasattr(path, "__fspath__")
-        else path
-    )
+    is_path = isinstance(path, str) or hasattr(path, "__fspath__")
+    return str(Path(path).expanduser().resolve()) if is_path else path
 
 
 def _name_or_code(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The logger through which Corral says what it is doing, and how it words a number."""
+"""Corral's logger, and the format of numbers in its messages."""
 
 import logging
 import sys
@@ -29,7 +29,7 @@ def warn_once(message: str) -> None:
 
 
 def figure(value: float | None) -> str:
-    """Four digits, or all those before the point."""
+    """A number to four significant digits, or from 1,000 up as a whole number."""
     if value is None:
         return "-"
     return f"{value:,.0f}" if 999.95 <= abs(value) < 1e12 else f"{value:.4g}"

@@ -24,7 +24,7 @@ def load_config(recipe: str | os.PathLike[str], /, **overrides: Any) -> RunConfi
 
 
 def config_from(*layers: Layer) -> RunConfig:
-    """Validate layers of keys, once, as the config of the algorithm that they name."""
+    """Merge layers of keys, and validate the result as the config of the algorithm that they name."""
     named = [layer["algorithm"] for layer in layers if "algorithm" in layer]
     if not named:
         raise InputError(
@@ -65,7 +65,7 @@ def read_layer(file: Path) -> dict[str, Any]:
 
 
 def recipe_layers(recipe: str, folder: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
-    """The layers of a recipe, its oldest ancestor first."""
+    """The layers of a recipe, its oldest ancestor first. `children` are the files that extend it."""
     built_in = built_in_recipes()
     file = built_in.get(recipe, folder / Path(recipe).expanduser())
     if recipe in registry.ALGORITHMS or references.is_reference(recipe):
@@ -91,7 +91,7 @@ def recipe_layers(recipe: str, folder: Path, children: tuple[Path, ...] = ()) ->
 
 
 def anchored(value: Any, folder: Path) -> Any:
-    """Point `file.py:name`, `file.ending` and `./folder` at what lies beside the recipe, if anything does."""
+    """Make each `file.py:name`, `file.ending` and `./folder` absolute, if it exists relative to `folder`."""
     if isinstance(value, dict):
         return {key: anchored(item, folder) for key, item in value.items()}
     if isinstance(value, list):
@@ -99,5 +99,5 @@ def anchored(value: Any, folder: Path) -> Any:
     if isinstance(value, str) and (file := references.file_of(value)) and (folder / file).is_file():
         return references.anchor(value, folder)
     if isinstance(value, str) and _PATH.fullmatch(value) and os.path.exists(folder / value):  # noqa: PTH110
-        return os.path.abspath(folder / value)  # noqa: PTH100 (a link stays one, as a venv's python must)
+        return os.path.abspath(folder / value)  # noqa: PTH100 (resolve() would follow a venv's python link)
     return value

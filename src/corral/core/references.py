@@ -25,7 +25,7 @@ def is_reference(text: str) -> bool:
 
 
 def is_code(value: Any) -> bool:
-    """Whether a config value stands for code, in any of its three forms."""
+    """Whether a config value stands for code: a reference, a callable, or an `UNIMPORTABLE` placeholder."""
     if isinstance(value, str):
         return is_reference(value) or value.startswith(UNIMPORTABLE)
     return callable(value)
@@ -67,13 +67,13 @@ def to_text(code: str | Callable[..., Any]) -> str:
 
 
 def name_of(code: str | Callable[..., Any]) -> str:
-    """The name without the place, which stays the same when a file moves."""
+    """The code's name without its file or module, so that it stays the same when the file moves."""
     text = to_text(code)
     return re.split(r"[:. ]", text)[-1].strip("<>") if is_code(text) else text
 
 
 def resolve(code: str | Callable[..., Any], key: str) -> Any:
-    """Import what the config key `key` names, and say so if that runs the user's code."""
+    """Import the function or class that `code` refers to. `key` is its config key, for error messages."""
     if not isinstance(code, str):
         return code
     if code.startswith(UNIMPORTABLE):
@@ -105,7 +105,7 @@ def import_source(source: str, key: str) -> ModuleType:
 def _import_module(name: str) -> ModuleType:
     if name not in sys.modules and name.partition(".")[0] != "corral":
         log.info(f"Importing {name}")
-        _search_in(Path.cwd())
+        _add_to_path(Path.cwd())
     return importlib.import_module(name)
 
 
@@ -115,7 +115,7 @@ def _import_file(file: Path) -> ModuleType:
         if isinstance(loaded, str) and loaded.endswith(file.name) and Path(loaded).resolve() == file:
             return module
     log.info(f"Importing {file}")
-    _search_in(file.parent)
+    _add_to_path(file.parent)
     # The checksum keeps two users' `env.py`, or a `random.py`, from taking each other's place.
     name = f"{file.stem.replace('.', '_')}_{zlib.crc32(bytes(file)):08x}"
     spec = importlib.util.spec_from_file_location(name, file)
@@ -129,7 +129,7 @@ def _import_file(file: Path) -> ModuleType:
     return module
 
 
-def _search_in(folder: Path) -> None:
+def _add_to_path(folder: Path) -> None:
     """Let the user's code import its neighbours, without shadowing installed packages."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))

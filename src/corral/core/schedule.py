@@ -27,18 +27,19 @@ class Schedule(Section):
             return self.start * (step + 1) / self.warmup_steps
         last_step = self.steps or run_steps
         assert last_step, "a config with an open-ended schedule does not validate"
-        done = min((step - self.warmup_steps) / max(last_step - self.warmup_steps, 1), 1.0)
+        progress = min((step - self.warmup_steps) / max(last_step - self.warmup_steps, 1), 1.0)
         if self.shape == "cosine":
-            done = (1 - math.cos(math.pi * done)) / 2
-        return self.start * (1 - done) + self.end * done
+            progress = (1 - math.cos(math.pi * progress)) / 2
+        return self.start * (1 - progress) + self.end * progress
 
 
-def _branch(value: Any) -> str:
+def _schedule_tag(value: Any) -> str:
     return "<schedule>" if isinstance(value, Mapping | Schedule) else "<constant>"
 
 
 Scheduled = Annotated[
-    Annotated[NonNegative, Tag("<constant>")] | Annotated[Schedule, Tag("<schedule>")], Discriminator(_branch)
+    Annotated[NonNegative, Tag("<constant>")] | Annotated[Schedule, Tag("<schedule>")],
+    Discriminator(_schedule_tag),
 ]
 """A number, or a schedule."""
 
@@ -47,7 +48,7 @@ def highest(setting: float | Schedule) -> float:
     return max(setting.start, setting.end) if isinstance(setting, Schedule) else setting
 
 
-def _stage_branch(value: Any) -> str:
+def _stages_tag(value: Any) -> str:
     return "<stages>" if isinstance(value, list | tuple | Mapping) else "<constant>"
 
 
@@ -66,7 +67,7 @@ def _in_order(stages: Any) -> Any:
 Staged = Annotated[
     Annotated[Count, Tag("<constant>")]
     | Annotated[tuple[tuple[int, Count], ...], BeforeValidator(_in_order), Tag("<stages>")],
-    Discriminator(_stage_branch),
+    Discriminator(_stages_tag),
 ]
 """A whole number, or [step, value] pairs in which each value holds from its step on."""
 

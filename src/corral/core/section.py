@@ -43,24 +43,23 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_truth_as_number(cls, value: Any, info: ValidationInfo) -> Any:
+    def _refuse_bool_as_number(cls, value: Any, info: ValidationInfo) -> Any:
         annotation = cls.model_fields[str(info.field_name)].annotation
         items = value if isinstance(value, list | tuple) else [value]
-        if any(isinstance(item, bool) for item in items) and not _mentioned(annotation, bool):
+        if any(isinstance(item, bool) for item in items) and not _subclass_in(annotation, bool):
             raise ValueError("is not a switch, so it cannot be true or false")
         return value
 
     def changed_keys(self, *keys: str) -> list[str]:
         """Those of `keys`, or of all keys, that are not at their defaults."""
         fields = type(self).model_fields
-        return [
-            k for k in keys or fields if getattr(self, k) != fields[k].get_default(call_default_factory=True)
-        ]
+        defaults = {key: fields[key].get_default(call_default_factory=True) for key in keys or fields}
+        return [key for key, default in defaults.items() if getattr(self, key) != default]
 
     @classmethod
     def subsection(cls, name: str) -> "type[Section] | None":
         field = cls.model_fields.get(name)
-        return _mentioned(field.annotation, Section) if field else None
+        return _subclass_in(field.annotation, Section) if field else None
 
     @classmethod
     def dotted_fields(cls) -> Iterator[tuple[str, FieldInfo]]:
@@ -106,14 +105,15 @@ class Section(BaseModel):
 
     @classmethod
     def _explain_one(cls, details: ErrorDetails) -> str:
-        # Parts in angle brackets tag the branch of a union, and are no keys.
+        # Parts in angle brackets are not keys: they tag the branch of a union.
         path = [str(part) for part in details["loc"] if not str(part).startswith("<")]
         key, kind, value = ".".join(path), details["type"], details["input"]
         owner: type[Section] = cls
         for part in path[:-1]:
             owner = owner.subsection(part) or owner
-        if isinstance(worded := details.get("ctx", {}).get("error"), InputError):
-            return str(worded)
+        cause = details.get("ctx", {}).get("error")
+        if isinstance(cause, InputError):
+            return str(cause)
         if kind == "extra_forbidden":
             return f"Unknown key '{key}'.{cls._suggest_key(path, value, owner)}"
         if kind == "missing":
@@ -127,14 +127,14 @@ class Section(BaseModel):
 
     @classmethod
     def _suggest_key(cls, path: list[str], value: Any, owner: "type[Section]") -> str:
-        everywhere = {key: key.rpartition(".")[2] for key, _ in cls.dotted_fields()}
-        if (lowered := ".".join(path).lower()) in everywhere:
+        leaf_names = {key: key.rpartition(".")[2] for key, _ in cls.dotted_fields()}
+        if (lowered := ".".join(path).lower()) in leaf_names:
             return f" Did you mean '{lowered}'?"
-        if misplaced := [key for key, name in everywhere.items() if name == path[-1].lower()]:
+        if misplaced := [key for key, name in leaf_names.items() if name == path[-1].lower()]:
             return f" Did you mean {' or '.join(map(repr, misplaced))}?"
         if len(path) > 1:
             return suggest(".".join(path), [".".join([*path[:-1], name]) for name in owner.model_fields])
-        choices = cls.model_fields if isinstance(value, Mapping) else everywhere
+        choices = cls.model_fields if isinstance(value, Mapping) else leaf_names
         return suggest(path[0], choices) or " `corral config ALGORITHM` lists the keys."
 
 
@@ -153,8 +153,8 @@ def _overlay_dicts(earlier: Any, value: Any) -> Any:
     return {**earlier, **{key: _overlay_dicts(earlier.get(key), item) for key, item in value.items()}}
 
 
-def _mentioned(annotation: Any, base: type) -> Any:
+def _subclass_in(annotation: Any, base: type) -> Any:
     """The subclass of `base` that a type annotation mentions, if any."""
     if isinstance(annotation, type) and issubclass(annotation, base):
         return annotation
-    return next(filter(None, (_mentioned(part, base) for part in get_args(annotation))), None)
+    return next(filter(None, (_subclass_in(part, base) for part in get_args(annotation))), None)

@@ -14,8 +14,6 @@ MAX_BYTES = 256_000
 MAX_VALUES = 20_000
 MAX_DEPTH = 32
 
-_NO_BREAK_SPACE = "\xa0"
-
 
 def read(path: Path) -> Any:
     try:
@@ -36,7 +34,8 @@ def parse(text: str | bytes, source: str) -> Any:
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        if _NO_BREAK_SPACE.encode() in text if isinstance(text, bytes) else _NO_BREAK_SPACE in text:
+        no_break_space: Any = "\xa0".encode() if isinstance(text, bytes) else "\xa0"
+        if no_break_space in text:
             hint += " It holds a no-break space, which YAML does not take for a space."
         raise InputError(f"{source}, line {mark.line + 1}: not valid YAML: {error.problem}.{hint}") from error
     except YAMLError as error:

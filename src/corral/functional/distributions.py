@@ -95,17 +95,17 @@ class Gaussian:
 
     def clipped_log_prob(self, actions: Tensor, low: Tensor, high: Tensor) -> Tensor:
         """The log-probability of `clip(sample, low, high)`: a density inside, a tail's mass at a bound."""
-        scores = self._scores(actions)
-        terms = torch.where(actions == low, torch.special.log_ndtr(scores), self._log_densities(actions))
-        terms = torch.where(actions == high, torch.special.log_ndtr(-scores), terms)
+        z_scores = self._z_scores(actions)
+        terms = torch.where(actions == low, torch.special.log_ndtr(z_scores), self._log_densities(actions))
+        terms = torch.where(actions == high, torch.special.log_ndtr(-z_scores), terms)
         terms = terms.masked_fill(low == high, 0.0)
         return terms.masked_fill((actions < low) | (actions > high), -math.inf).sum(-1)
 
-    def _scores(self, actions: Tensor) -> Tensor:
+    def _z_scores(self, actions: Tensor) -> Tensor:
         return (actions - self.mean) / self.log_std.exp()
 
     def _log_densities(self, actions: Tensor) -> Tensor:
-        return -0.5 * self._scores(actions).square() - (self.log_std + HALF_LOG_TAU)
+        return -0.5 * self._z_scores(actions).square() - (self.log_std + HALF_LOG_TAU)
 
 
 class SquashedGaussian:
@@ -122,20 +122,20 @@ class SquashedGaussian:
         return self.mean.tanh()
 
     def sample_with_log_prob(self, normal_noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Both have gradients, and stay exact where tanh has rounded to 1."""
+        """A reparameterized sample, and its log-probability, which stays exact where tanh rounds to 1."""
         unsquashed = torch.addcmul(self.mean, self.log_std.exp(), normal_noise)
         return unsquashed.tanh(), self._log_densities(unsquashed, normal_noise).sum(-1)
 
     def log_densities(self, actions: Tensor) -> Tensor:
-        """Of each dimension. An action that was rounded to a bound counts as the float32 next to it."""
+        """Each dimension's log-density. An action rounded to a bound counts as the float32 just inside."""
         inside = 1 - torch.finfo(torch.float32).eps / 2
         unsquashed = actions.clamp(-inside, inside).atanh()
         return self._log_densities(unsquashed, (unsquashed - self.mean) / self.log_std.exp())
 
-    def _log_densities(self, unsquashed: Tensor, scores: Tensor) -> Tensor:
+    def _log_densities(self, unsquashed: Tensor, z_scores: Tensor) -> Tensor:
         """log(1 - tanh(u)^2) = 2 (log 2 - u - softplus(-2u))"""
-        log_slopes = 2 * (math.log(2) - unsquashed - softplus(-2 * unsquashed))
-        return -0.5 * scores.square() - HALF_LOG_TAU - self.log_std - log_slopes
+        log_jacobians = 2 * (math.log(2) - unsquashed - softplus(-2 * unsquashed))
+        return -0.5 * z_scores.square() - HALF_LOG_TAU - self.log_std - log_jacobians
 
 
 Distribution = Categorical | Gaussian | SquashedGaussian

@@ -10,14 +10,14 @@ NORMAL_MARGIN = NormalDist().inv_cdf(_UPPER_QUANTILE)
 
 
 def student_margin(degrees: float) -> float:
-    """The same, where the standard error is itself estimated with these degrees of freedom."""
+    """Half an interval's width in standard errors, by Student's t with these degrees of freedom."""
     from scipy.special import stdtrit
 
     return float(stdtrit(degrees, _UPPER_QUANTILE))
 
 
 def mean_interval(values: Sequence[float]) -> tuple[float, float] | tuple[None, None]:
-    """Student's t, or Wilson's for outcomes of 0 and 1, where 100 wins in 100 are still no certainty."""
+    """Student's t interval. Outcomes of 0 and 1 get Wilson's, which has a width even if all are alike."""
     count, mean, z = len(values), fmean(values), NORMAL_MARGIN
     if count < 2:
         return None, None
@@ -31,11 +31,11 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float] | tuple[None, 
 
 def ratio_interval(now: Sequence[float], before: Sequence[float]) -> tuple[float, float | None, float | None]:
     """The ratio of geometric means less 1, with Welch's interval on the logarithms."""
-    logs = [[math.log(value) for value in own] for own in (now, before)]
-    middle = fmean(logs[0]) - fmean(logs[1])
-    if min(map(len, logs)) < 2:
-        return math.expm1(middle), None, None
-    parts = [variance(own) / len(own) for own in logs]
-    spread = sum(part**2 / (len(own) - 1) for part, own in zip(parts, logs, strict=True))
-    margin = student_margin(sum(parts) ** 2 / spread) * math.sqrt(sum(parts)) if spread else 0
-    return math.expm1(middle), math.expm1(middle - margin), math.expm1(min(middle + margin, 700))
+    samples = [list(map(math.log, now)), list(map(math.log, before))]
+    center = fmean(samples[0]) - fmean(samples[1])
+    if min(map(len, samples)) < 2:
+        return math.expm1(center), None, None
+    variances = [variance(sample) / len(sample) for sample in samples]  # Of each sample's mean.
+    divisor = sum(v**2 / (len(sample) - 1) for v, sample in zip(variances, samples, strict=True))
+    margin = student_margin(sum(variances) ** 2 / divisor) * math.sqrt(sum(variances)) if divisor else 0
+    return math.expm1(center), math.expm1(center - margin), math.expm1(min(center + margin, 700))

@@ -62,7 +62,7 @@ def group_advantages(rewards: Tensor, *, leave_one_out: bool, normalize: bool) -
 
 
 def standardized(advantages: Array) -> Array:
-    """(A - mean(A)) / (std(A) + 1e-8). A lone advantage stays, since it would become 0."""
+    """(A - mean(A)) / (std(A) + 1e-8). A single advantage is left as it is, since it would become 0."""
     if len(advantages) < 2:
         return advantages
     return (advantages - advantages.mean()) / (_variance(advantages) ** 0.5 + 1e-8)
@@ -70,8 +70,8 @@ def standardized(advantages: Array) -> Array:
 
 def explained_variance(values: Array, returns: Array) -> float | None:
     """1 - var(R - V) / var(R), or None if the returns are all alike."""
-    spread = float(_variance(returns - returns[0]))  # Shifted, so that equal returns give exactly 0.
-    return 1 - float(_variance(returns - values)) / spread if spread > 0 else None
+    variance = float(_variance(returns - returns[0]))  # Shifted, so that equal returns give exactly 0.
+    return 1 - float(_variance(returns - values)) / variance if variance > 0 else None
 
 
 def _variance(values: Any) -> Any:

@@ -13,9 +13,9 @@ def token_log_probs(logits: Tensor, tokens: Tensor, temperature: float) -> Tenso
 
 
 def sample_tokens(logits: Tensor, uniforms: Tensor, temperature: float) -> Tensor:
-    """The token at each row's quantile in `uniforms`, or at temperature 0 the likeliest.
+    """Inverse-CDF sampling of one token per row, or at temperature 0 the likeliest token.
 
-    One number a row makes a row's samples independent of the rows beside it.
+    Each row brings its own number in `uniforms`, so its sample does not depend on the rest of the batch.
     """
     if temperature == 0:
         return logits.argmax(-1)

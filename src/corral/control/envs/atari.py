@@ -45,26 +45,27 @@ def maker(spec: EnvSpec, count: int, kwargs: Mapping[str, Any]) -> Callable[[], 
     game = spec.kwargs["game"].title().replace("_", "")
     if not isinstance(spec.kwargs.get("frameskip", 4), int):
         raise InputError(f"{spec.id} skips frames at random, which is not supported. Use ALE/{game}-v5.")
-    for key, trouble in _REFUSED.items():
+    for key, reason in _REFUSED.items():
         if kwargs.get(key):
-            raise InputError(f"env.kwargs.{key} {trouble}.")
+            raise InputError(f"env.kwargs.{key} {reason}.")
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     # An id without frame skipping leaves that to the preprocessing.
-    own = {key: value for key, value in spec.kwargs.items() if (key, value) != ("frameskip", 1)}
-    settings = {**own, **kwargs, "reward_clipping": False}
-    ends_with_life = settings.pop("episodic_life", False)
-    draws = settings.pop("render_mode", None) is not None
+    defaults = {key: value for key, value in spec.kwargs.items() if (key, value) != ("frameskip", 1)}
+    settings = {**defaults, **kwargs, "reward_clipping": False}
+    episodic_life = settings.pop("episodic_life", False)
+    renders = settings.pop("render_mode", None) is not None
 
     def make() -> VectorEnv:
         env = gymnasium.make_vec(f"ALE/{game}-v5", count, **settings)
-        if draws:
-            env = _Screen(env, gymnasium.make_vec(f"ALE/{game}-v5", count, **{**settings, **_WHOLE_SCREEN}))
-        return _LifeEnds(env) if ends_with_life else env
+        if renders:
+            twin = gymnasium.make_vec(f"ALE/{game}-v5", count, **{**settings, **_WHOLE_SCREEN})
+            env = _RenderScreen(env, twin)
+        return _LifeLoss(env) if episodic_life else env
 
     return make
 
 
-class _Screen(gymnasium.vector.VectorWrapper):
+class _RenderScreen(gymnasium.vector.VectorWrapper):
     """ale-py's vector env does not render. A twin plays the same game, and observes the screen in colour."""
 
     def __init__(self, env: VectorEnv, twin: VectorEnv) -> None:
@@ -84,8 +85,8 @@ class _Screen(gymnasium.vector.VectorWrapper):
         return self._screens[:, 0]
 
 
-class _LifeEnds(gymnasium.vector.VectorWrapper):
-    """Says when a life is lost. ale-py's `episodic_life` would also make each life's score an episode's."""
+class _LifeLoss(gymnasium.vector.VectorWrapper):
+    """Flags each lost life in `lost`. ale-py's own `episodic_life` would also report each life as a game."""
 
     def reset(self, **arguments: Any) -> Any:
         observations, info = self.env.reset(**arguments)
@@ -94,7 +95,8 @@ class _LifeEnds(gymnasium.vector.VectorWrapper):
 
     def step(self, actions: ndarray) -> Any:
         *results, info = self.env.step(actions)
-        self.lost, self._lives = info["lives"] < self._lives, info["lives"].copy()
+        self.lost = info["lives"] < self._lives
+        self._lives = info["lives"].copy()
         return *results, info
 
 
@@ -114,7 +116,7 @@ class AtariEnvs(VectorEnvs):
 
     def _step(self, actions: ndarray) -> tuple[Step, dict[int, bool | None]]:
         step, successes = super()._step(actions)
-        if isinstance(self._env, _LifeEnds):
+        if isinstance(self._env, _LifeLoss):
             lost = np.logical_and(self._env.lost, step.valid)
             step = step._replace(terminated=step.terminated | lost, ended=step.ended | lost)
         return step, successes

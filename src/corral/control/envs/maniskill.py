@@ -35,7 +35,8 @@ def register_if_meant(name: str) -> None:
 
 
 def is_task(spec: EnvSpec) -> bool:
-    return str(getattr(getattr(spec.entry_point, "func", None), "__module__", "")).startswith("mani_skill.")
+    factory = getattr(spec.entry_point, "func", None)
+    return str(getattr(factory, "__module__", "")).startswith("mani_skill.")
 
 
 def is_simulator(env: Any) -> bool:
@@ -56,12 +57,13 @@ def maker(spec: EnvSpec, count: int, kwargs: Mapping[str, Any], device: str) -> 
     chosen = choose_device(device)
     backend = kwargs.get("sim_backend", f"physx_{chosen}" if chosen.type == "cuda" else "physx_cpu")
     is_batched = not backend.endswith("cpu")
-    draws = "render_mode" in kwargs or kwargs.get("obs_mode", "state") not in ("state", "state_dict", "none")
+    obs_mode = kwargs.get("obs_mode", "state")
+    renders = "render_mode" in kwargs or obs_mode not in ("state", "state_dict", "none")
     settings = {
         "num_envs": count if is_batched else 1,
         "obs_mode": "state",
         "sim_backend": backend,
-        "render_backend": ("gpu" if torch.cuda.is_available() else "cpu") if draws else "none",
+        "render_backend": ("gpu" if torch.cuda.is_available() else "cpu") if renders else "none",
         # Each episode then comes from the env's own seed. In a partial reset it would repeat start states.
         "enhanced_determinism": not is_batched,
         **kwargs,

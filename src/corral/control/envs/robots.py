@@ -21,25 +21,28 @@ class Robots(VectorEnv):
         self.ignore_terminations = not partial_resets
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        seeds = [(seed or 0) + index for index in range(len(self._simulators))]
         # A batched simulator would otherwise keep the objects of a fixed seed, for evaluation too.
         options = {"reconfigure": True} if self._size > 1 else None
-        pairs = zip(self._simulators, seeds, strict=True)
-        return _joined([own.reset(seed=s, options=options)[0] for own, s in pairs]), {}
+        seeded = enumerate(self._simulators, start=seed or 0)
+        return _concatenate([simulator.reset(seed=s, options=options)[0] for s, simulator in seeded]), {}
 
     def step(self, actions: Any) -> Any:
         shares = zip(self._simulators, actions.split(self._size), strict=True)
-        parts, *results, infos = map(list, zip(*(own.step(share) for own, share in shares), strict=True))
-        observations, rewards, terminated, truncated = map(_joined, (parts, *results))
-        info = {"success": _joined([own["success"] for own in infos])} if "success" in infos[0] else {}
+        steps = [simulator.step(share) for simulator, share in shares]
+        parts, *results, infos = map(list, zip(*steps, strict=True))
+        observations, rewards, terminated, truncated = map(_concatenate, (parts, *results))
+        info = {"success": _concatenate([own["success"] for own in infos])} if "success" in infos[0] else {}
         if self.ignore_terminations:
             terminated = torch.zeros_like(terminated)
         # ManiSkill resets by index, so with partial resets the host must learn which envs have ended.
         for index, ended in enumerate((terminated | truncated).split(self._size)):
-            if len(finished := ended.nonzero()[:, 0]):
+            finished = ended.nonzero()[:, 0]
+            if len(finished):
                 parts[index] = self._simulators[index].reset(options={"env_idx": finished})[0]
                 info["final_obs"] = observations
-        return _joined(parts) if "final_obs" in info else observations, rewards, terminated, truncated, info
+        if "final_obs" in info:
+            observations = _concatenate(parts)
+        return observations, rewards, terminated, truncated, info
 
     def render(self) -> Any:
         return self._simulators[0].render()
@@ -49,8 +52,8 @@ class Robots(VectorEnv):
             simulator.close()
 
 
-def _joined(parts: Sequence[Any]) -> Any:
-    """In new memory, because a simulator may write to its buffers again."""
+def _concatenate(parts: Sequence[Any]) -> Any:
+    """Join tensors, or dicts of them. Always a copy, because a simulator may write to its buffers again."""
     if isinstance(parts[0], Tensor):
         return torch.cat(list(parts))
-    return {key: _joined([part[key] for part in parts]) for key in parts[0]}
+    return {key: _concatenate([part[key] for part in parts]) for key in parts[0]}
