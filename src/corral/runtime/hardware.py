@@ -20,14 +20,15 @@ def choose_device(name: str) -> torch.device:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     device = torch.device(name)
     counts = {"cpu": lambda: 1, "cuda": torch.cuda.device_count, "mps": torch.mps.device_count}
-    if (device.index or 0) >= (count := counts[device.type]()):
+    count = counts[device.type]()
+    if (device.index or 0) >= count:
         raise InputError(f"device is {name}, but torch finds {count} such devices here. Use device=auto.")
     return device
 
 
 @contextmanager
 def limit_threads(count: int | None) -> Iterator[None]:
-    """Set torch's and BLAS's threads, and give the caller its own back afterwards. None changes nothing."""
+    """Set torch's and BLAS's thread counts, and restore them afterwards. None changes nothing."""
     before = torch.get_num_threads()
     torch.set_num_threads(count or before)
     try:
@@ -38,7 +39,7 @@ def limit_threads(count: int | None) -> Iterator[None]:
 
 
 def set_threads(count: int) -> None:
-    """For a process that is Corral's own."""
+    """Set torch's and BLAS's thread counts for good. Only for processes that Corral started."""
     torch.set_num_threads(count)
     _thread_pools().limit(limits=count, user_api="blas")
 

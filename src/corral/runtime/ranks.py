@@ -22,7 +22,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # A rank may wait out another's long generation. A rank that has died is noticed at once anyway.
-_PATIENCE = timedelta(hours=12)
+_TIMEOUT = timedelta(hours=12)
 
 
 def count() -> int:
@@ -38,7 +38,7 @@ def is_leader() -> bool:
 
 
 def join() -> None:
-    """Connect to the other ranks, once. From here on only the leader speaks."""
+    """Connect to the other ranks, once. From here on the ranks other than the leader log only errors."""
     if count() == 1:
         return
     import torch
@@ -48,9 +48,8 @@ def join() -> None:
         return
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    distributed.init_process_group(
-        "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE
-    )
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    distributed.init_process_group(backend, timeout=_TIMEOUT)
     atexit.register(distributed.destroy_process_group)
     if not is_leader():
         log.setLevel(logging.ERROR)
@@ -65,15 +64,15 @@ def gather(work: Callable[[], Result]) -> list[Result]:
     from torch import distributed
 
     join()
-    own_error, result, failure = None, None, None
+    outcomes: list[Any] = [None] * count()
     try:
         result = work()
     except Exception as error:
-        own_error, failure = error, _portable(error)
-    outcomes: list[Any] = [None] * count()
-    distributed.all_gather_object(outcomes, (result, failure))
-    if raised := own_error or next((failure for _, failure in outcomes if failure), None):
-        raise raised
+        distributed.all_gather_object(outcomes, (None, _portable(error)))
+        raise
+    distributed.all_gather_object(outcomes, (result, None))
+    if failures := [failure for _, failure in outcomes if failure]:
+        raise failures[0]
     return [result for result, _ in outcomes]
 
 
@@ -97,8 +96,9 @@ def add_up(tensors: Iterable["Tensor"]) -> None:
     if count() > 1:
         from torch import distributed
 
-        for pending in [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
-            pending.wait()
+        reductions = [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]
+        for reduction in reductions:
+            reduction.wait()
 
 
 def _portable(error: Exception) -> CorralError:

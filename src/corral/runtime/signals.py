@@ -33,7 +33,6 @@ class StopSignals:
             return
         self.received = number
         self.__exit__()
-        with suppress(
-            OSError
-        ):  # Straight to the descriptor: the signal may have come in the middle of a print.
+        # Straight to the descriptor: the signal may have come in the middle of a print.
+        with suppress(OSError):
             os.write(2, b"\nStopping after this step, to save. Interrupt again to abandon the step.\n")

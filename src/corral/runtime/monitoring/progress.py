@@ -19,9 +19,9 @@ SECONDS_BETWEEN_LINES = 10
 
 class Progress(Callback):
     def __init__(self, config: RunConfig, steps: int, seconds: float) -> None:
-        """`steps` and `seconds` are where this start takes the run up."""
+        """`steps` and `seconds` are what the run had reached when this process started or resumed it."""
         self._config = config
-        self._start = steps, seconds
+        self._start_steps, self._start_seconds = steps, seconds
         self._next_line = seconds
         self._score: float | None = None
         self._bar: Bar | None = None
@@ -29,22 +29,19 @@ class Progress(Callback):
     def on_start(self, run: Run, algorithm: Any) -> None:
         console = Console(stderr=True)
         if sys.stderr.isatty() and console.is_interactive:
-            columns = (
-                BarColumn(bar_width=None),
-                TaskProgressColumn(),
-                TextColumn("{task.description}", markup=False),
-            )
+            description = TextColumn("{task.description}", markup=False)
+            columns = (BarColumn(bar_width=None), TaskProgressColumn(), description)
             # The user's own prints belong on stdout, and go through the bar only if they would tear it.
-            self._bar = Bar(
-                *columns, console=console, refresh_per_second=4, redirect_stdout=sys.stdout.isatty()
-            )
+            redirect = sys.stdout.isatty()
+            self._bar = Bar(*columns, console=console, refresh_per_second=4, redirect_stdout=redirect)
             has_end = self._config.stop.steps or self._config.stop.seconds
             self._task = self._bar.add_task("", total=1 if has_end else None)
             self._bar.start()
 
     def on_log(self, row: Metrics) -> None:
         score = row.get(f"eval_{self._config.eval.metric}")
-        self._score = self._score if score is None else score
+        if score is not None:
+            self._score = score
         if self._bar:
             self._bar.update(self._task, completed=self._fraction_done(row), description=self._describe(row))
         elif score is not None or row["seconds"] >= self._next_line:
@@ -56,22 +53,23 @@ class Progress(Callback):
             self._bar.stop()
 
     def _fraction_done(self, row: Metrics) -> float:
-        stop = self._config.stop
-        shares = [
-            row[key] / limit for key, limit in (("steps", stop.steps), ("seconds", stop.seconds)) if limit
-        ]
-        return min(max(shares, default=0), 1)
+        limits = {"steps": self._config.stop.steps, "seconds": self._config.stop.seconds}
+        fractions = [row[key] / limit for key, limit in limits.items() if limit]
+        return min(max(fractions, default=0), 1)
 
     def _describe(self, row: Metrics) -> str:
         stop, headline = self._config.stop, self._config.headline
-        speed = (row["steps"] - self._start[0]) / (row["seconds"] - self._start[1])
+        speed = (row["steps"] - self._start_steps) / (row["seconds"] - self._start_seconds)
+        parts = [f"{row['steps']:,} steps"]
+        parts.append(f"{headline.removeprefix('episode_')} {figure(row.get(headline))}")
+        if self._score is not None:
+            parts.append(f"eval {figure(self._score)}")
+        if speed:
+            parts.append(f"{speed:,.0f}/s" if speed >= 10 else f"{1 / speed:.2f} s/step")
         waits = [(stop.steps - row["steps"]) / speed] if stop.steps and speed else []
-        waits += [stop.seconds - row["seconds"]] if stop.seconds else []
-        parts = [
-            f"{row['steps']:,} steps",
-            f"{headline.removeprefix('episode_')} {figure(row.get(headline))}",
-        ]
-        parts += [f"eval {figure(self._score)}"] if self._score is not None else []
-        parts += [f"{speed:,.0f}/s" if speed >= 10 else f"{1 / speed:.2f} s/step"] if speed else []
-        parts += [f"{timedelta(seconds=round(min(max(min(waits), 0), 1e12)))} left"] if waits else []
+        if stop.seconds:
+            waits.append(stop.seconds - row["seconds"])
+        if waits:
+            seconds_left = min(max(min(waits), 0), 1e12)
+            parts.append(f"{timedelta(seconds=round(seconds_left))} left")
         return "  ".join(parts)

@@ -24,13 +24,16 @@ class Recorder:
         callbacks: Sequence[Callback],
         start: Checkpoint | None,
     ) -> None:
-        self.folder, self._config, self._algorithm, self._callbacks = folder, config, algorithm, callbacks
+        self.folder = folder
+        self._config = config
+        self._algorithm = algorithm
+        self._callbacks = callbacks
         self.saved = start.manifest if start else None
         self._latest = start
         self.best: Manifest | None = None
         self._seconds = start.manifest.seconds if start else 0.0
         self._score: float | None = None
-        """Of the policy as it is now."""
+        """The evaluation score of the current weights, if they have one."""
 
     def open(self, endings: ExitStack) -> None:
         best = self.folder.checkpoints.best(self._config.task_digest())
@@ -47,8 +50,8 @@ class Recorder:
 
     def review(self, row: Metrics) -> bool:
         """Show a step to the callbacks. True if one of them wants the run to end."""
-        wishes = [callback.on_step(row) for callback in self._callbacks]
-        return any(wishes)
+        wants_stop = [callback.on_step(row) for callback in self._callbacks]
+        return any(wants_stop)
 
     def record(self, row: Metrics, score: float | None, is_last: bool) -> None:
         """Write a row, and a checkpoint if one is due."""
@@ -58,13 +61,11 @@ class Recorder:
             callback.on_log(row)
         best_score = self.best.score if self.best else None
         is_best = score is not None and (best_score is None or score >= best_score)
-        if (
-            is_last
-            or is_best
-            or time.perf_counter() - self._saved_at >= self._config.checkpoint.every_seconds
-        ):
+        is_due = time.perf_counter() - self._saved_at >= self._config.checkpoint.every_seconds
+        if is_last or is_best or is_due:
             self.save()
-            self.best = self.saved if is_best else self.best
+        if is_best:
+            self.best = self.saved
 
     def save(self) -> None:
         algorithm = self._algorithm
@@ -79,9 +80,8 @@ class Recorder:
             task=self._config.task_digest(),
         )
         self.folder.metrics.sync()  # A checkpoint must never be ahead of the metrics.
-        checkpoint = self._latest = self.folder.checkpoints.save(
-            algorithm.state_dict(), manifest, self._config.checkpoint.keep, self._latest
-        )
+        keep = self._config.checkpoint.keep
+        self._latest = self.folder.checkpoints.save(algorithm.state_dict(), manifest, keep, self._latest)
         self.saved, self._saved_at = manifest, time.perf_counter()
         for callback in self._callbacks:
-            callback.on_checkpoint(checkpoint.path)
+            callback.on_checkpoint(self._latest.path)

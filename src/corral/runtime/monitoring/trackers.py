@@ -15,9 +15,8 @@ class TensorBoard(Callback):
         from torch.utils.tensorboard import SummaryWriter
 
         # Purging hides what a killed run logged after its last checkpoint.
-        self._writer = SummaryWriter(
-            str(run.path / "tensorboard"), purge_step=algorithm.steps + 1, flush_secs=10
-        )
+        first_step = algorithm.steps + 1
+        self._writer = SummaryWriter(str(run.path / "tensorboard"), purge_step=first_step, flush_secs=10)
 
     def on_log(self, row: Metrics) -> None:
         for name, value in _numbers(row).items():
@@ -45,7 +44,7 @@ class WeightsAndBiases(Callback):
                 f"Weights & Biases did not start: {error}\n"
                 "Run `wandb login`, or set WANDB_MODE=offline, or set log.wandb=false."
             ) from error
-        # Its own step may only rise, and a resumed run can go back to a checkpoint.
+        # Plot against `steps`: wandb's own step may only rise, and a resumed run can go back to a checkpoint.
         self._run.define_metric("*", step_metric="steps")
 
     def on_log(self, row: Metrics) -> None:

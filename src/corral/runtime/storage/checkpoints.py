@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,8 +57,8 @@ class Checkpoint:
             raise DamagedCheckpoint(path, f"{MANIFEST} cannot be read") from error
 
     def verify(self, parts: Sequence[str] = PARTS) -> None:
-        for name in (f"{part}.{suffix}" for part in parts for suffix in ("json", "safetensors")):
-            if fault := self._fault_of(name):
+        for part in parts:
+            if fault := self._fault_of(f"{part}.json") or self._fault_of(f"{part}.safetensors"):
                 raise DamagedCheckpoint(self.path, fault)
 
     def _fault_of(self, name: str) -> str | None:
@@ -68,8 +68,8 @@ class Checkpoint:
             return f"{name} is missing"
         return None if is_intact else f"{name} fails its checksum"
 
-    def _is_shard_whole(self, name: str) -> bool:
-        """Other checkpoints share a shard's file, so there is none to fall back on."""
+    def _check_shard(self, name: str) -> bool:
+        """Whether a shard is intact. Damage only warns: older checkpoints link to the same file."""
         if fault := self._fault_of(name):
             log.warning(f"{DamagedCheckpoint(self.path, fault)} Going on without what that file held.")
             self.manifest.checksums.pop(name, None)  # The next checkpoint must not link to it.
@@ -78,7 +78,7 @@ class Checkpoint:
     def read(self, part: str) -> State:
         from corral.runtime.storage.state import load_state  # Listing checkpoints needs no torch.
 
-        return load_state(self.path / part, self._is_shard_whole)
+        return load_state(self.path / part, self._check_shard)
 
     def read_all(self) -> State:
         return {"policy": self.read("policy"), **self.read("training")}
@@ -115,8 +115,8 @@ class Checkpoints:
         return next(iter(_by_score(self._listed(), task)), None)
 
     def pick(self, which: str, parts: Sequence[str]) -> Checkpoint:
-        """The `best` or `latest` checkpoint whose `parts` are whole. Without scores, latest is best."""
-        listed = self._listed(report=True)
+        """The `best` or `latest` checkpoint whose `parts` are intact. Without scores, latest is best."""
+        listed = self._listed(warn=True)
         scored = _by_score(listed, listed[0].manifest.task) if listed and which == "best" else []
         for checkpoint in scored + [checkpoint for checkpoint in listed if checkpoint not in scored]:
             try:
@@ -131,19 +131,19 @@ class Checkpoints:
         )
 
     def survey(self) -> tuple[Checkpoint | None, list[Path]]:
-        """The latest whole checkpoint, and the damaged ones."""
-        whole, damaged = [], []
+        """The latest intact checkpoint, and the paths of the damaged ones."""
+        intact, damaged = [], []
         for path in self._paths():
             try:
                 checkpoint = Checkpoint.open(path)
                 checkpoint.verify()
-                whole.append(checkpoint)
+                intact.append(checkpoint)
             except DamagedCheckpoint as damage:
                 log.warning(f"{damage} Skipping it.")
                 damaged.append(path)
-        if damaged and not whole:
+        if damaged and not intact:
             raise self._all_damaged()
-        return next(iter(whole), None), damaged
+        return next(iter(intact), None), damaged
 
     def tidy(self, damaged: list[Path]) -> None:
         """Remove what a crash left half written, and move damaged checkpoints out of the way."""
@@ -163,16 +163,16 @@ class Checkpoints:
         paths = [path for path in self.folder.glob("step-*") if _FOLDER_NAME.fullmatch(path.name)]
         return sorted(paths, key=lambda path: -int(path.name.removeprefix("step-")))
 
-    def _listed(self, report: bool = False) -> list[Checkpoint]:
-        def readable() -> Iterator[Checkpoint]:
-            for path in self._paths():
-                try:
-                    yield Checkpoint.open(path)
-                except DamagedCheckpoint as damage:
-                    if report:
-                        log.warning(f"{damage} Skipping it.")
-
-        return list(readable())
+    def _listed(self, warn: bool = False) -> list[Checkpoint]:
+        """The checkpoints whose manifests can be read, latest first."""
+        checkpoints = []
+        for path in self._paths():
+            try:
+                checkpoints.append(Checkpoint.open(path))
+            except DamagedCheckpoint as damage:
+                if warn:
+                    log.warning(f"{damage} Skipping it.")
+        return checkpoints
 
     def _prune(self, keep: int) -> None:
         listed = self._listed()
@@ -183,7 +183,7 @@ class Checkpoints:
 
 
 def _write_parts(state: State, folder: Path, previous: Checkpoint | None) -> dict[str, int]:
-    """Gives each file's checksum."""
+    """Write the policy and the training state into `folder`, and return each file's checksum."""
     from corral.runtime.storage.state import save_shard, save_state, shard_path
 
     linked: dict[str, int] = {}
@@ -198,7 +198,7 @@ def _write_parts(state: State, folder: Path, previous: Checkpoint | None) -> dic
             if file.name not in linked:
                 save_shard(shard, stem)
     written = sorted(file for file in folder.iterdir() if file.name not in linked)
-    return {**{file.name: files.checksum(file) for file in written}, **linked}
+    return {file.name: files.checksum(file) for file in written} | linked
 
 
 def _by_score(checkpoints: list[Checkpoint], task: str) -> list[Checkpoint]:

@@ -35,7 +35,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 @contextmanager
 def drafting(path: Path) -> Iterator[Path]:
-    """A place to write the new `path`, and files beside it. They appear only if all goes well."""
+    """Yield a temporary path. On success, it and any files written beside it move to `path`'s folder."""
     _refuse_if_taken(path)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -49,7 +49,7 @@ def drafting(path: Path) -> Iterator[Path]:
 
 
 def _refuse_if_taken(path: Path) -> None:
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} already exists. Give a new path.")
 
 

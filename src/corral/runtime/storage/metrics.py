@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: a JSON object a line, in the order of `steps`."""
+"""`metrics.jsonl`: one JSON object per line, in the order of `steps`."""
 
 import json
 import math
@@ -18,7 +18,7 @@ class MetricsFile:
         self.path = path
 
     def append(self, row: Metrics) -> None:
-        line = json.dumps({name: _plain(name, value) for name, value in row.items()})
+        line = json.dumps({name: _to_json(name, value) for name, value in row.items()})
         with files.writing(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(line + "\n")
 
@@ -64,14 +64,14 @@ class MetricsFile:
                     yield row, file.tell()
 
 
-def _plain(name: str, value: Any) -> Any:
+def _to_json(name: str, value: Any) -> Any:
     """JSON has no NaN, and no NumPy or torch numbers."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):
-        return {str(key): _plain(name, item) for key, item in value.items()}
+        return {str(key): _to_json(name, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(name, item) for item in value]
+        return [_to_json(name, item) for item in value]
     if not isinstance(value, str | int | float | None):
         raise CorralError(f"The metric '{name}' holds a {type(value).__name__}. Log numbers or text.")
     return None if isinstance(value, float) and not math.isfinite(value) else value

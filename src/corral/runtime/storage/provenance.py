@@ -14,23 +14,15 @@ from typing import Any
 
 from corral.core import references
 
-_PACKAGES: tuple[str, ...] = (
-    "corral",
-    "torch",
-    "numpy",
-    "numba",
-    "gymnasium",
-    "mujoco",
-    "ale-py",
-    "pettingzoo",
-)
-_PACKAGES += ("mani-skill", "transformers", "peft")
+_CORE_PACKAGES = ("corral", "torch", "numpy", "numba", "gymnasium")
+_OPTIONAL_PACKAGES = ("mujoco", "ale-py", "pettingzoo", "mani-skill", "transformers", "peft")
 _HASHED_BYTES = 2**26
 
 
 def describe_start(steps: int, settings: Any) -> dict[str, Any]:
     """The record of one start or resume."""
     commit = _git("rev-parse", "HEAD")
+    is_dirty = bool(_git("status", "--porcelain", "--untracked-files=no")) if commit else None
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "steps": steps,
@@ -38,15 +30,13 @@ def describe_start(steps: int, settings: Any) -> dict[str, Any]:
         "platform": platform.platform(),
         "versions": {"python": platform.python_version(), **_versions()},
         "commit": commit,
-        "uncommitted_changes": bool(_git("status", "--porcelain", "--untracked-files=no"))
-        if commit
-        else None,
+        "uncommitted_changes": is_dirty,
         "code": code_digest(settings),
     }
 
 
 def code_digest(settings: Any) -> str:
-    """Of Corral's source, the working directory's repository as it stands, and the files in `settings`."""
+    """A hash of Corral's source, the working directory's commit and diff, and the files in `settings`."""
     digest = hashlib.sha256(ascii([_versions(), _git("rev-parse", "HEAD"), _git("diff", "HEAD")]).encode())
     for file in [*sorted(Path(__file__).parents[2].rglob("*.py")), *_named_files(settings)]:
         with suppress(OSError), file.open("rb") as stream:
@@ -65,16 +55,16 @@ def _named_files(value: Any) -> Iterator[Path]:
 
 def _versions() -> dict[str, str]:
     found = {}
-    for name in _PACKAGES:
+    for name in _CORE_PACKAGES + _OPTIONAL_PACKAGES:
         with suppress(PackageNotFoundError):
             found[name] = version(name)
     return found
 
 
 def _git(*arguments: str) -> str | None:
+    command = ["git", *arguments]
     try:
-        return subprocess.run(
-            ["git", *arguments], capture_output=True, errors="replace", check=True, timeout=10
-        ).stdout.strip()
+        done = subprocess.run(command, capture_output=True, errors="replace", check=True, timeout=10)
+        return done.stdout.strip()
     except (OSError, subprocess.SubprocessError):  # No git, or no repository around the working directory.
         return None

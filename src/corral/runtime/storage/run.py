@@ -88,9 +88,8 @@ class RunFolder:
             return
         if not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Give --out a new folder.")
-        names = {
-            entry.name for entry in self.path.iterdir() if not entry.name.startswith(files.TEMPORARY_PREFIX)
-        }
+        entries = self.path.iterdir()
+        names = {entry.name for entry in entries if not entry.name.startswith(files.TEMPORARY_PREFIX)}
         # A start that died before it wrote its config leaves no more than these.
         if names not in (set(), {LOCK}, {LOCK, RECORD}):
             raise InputError(f"{self.path} is not empty. Give --out a new folder.")

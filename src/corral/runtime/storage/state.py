@@ -15,10 +15,10 @@ from corral.core.protocols import Shard, State
 
 
 def save_state(state: State, stem: Path) -> list[Shard]:
-    """Each shard that the state holds is left to the caller, to save or link at `shard_path`."""
+    """Save all but the state's shards, and return those for the caller to save or link at `shard_path`."""
     tensors: dict[str, torch.Tensor] = {}
     shards: list[Shard] = []
-    tree = _detach_tensors(state, "", tensors, shards)
+    tree = _extract_tensors(state, "", tensors, shards)
     stem.with_suffix(".json").write_text(json.dumps(tree), encoding="utf-8")
     _save_tensors(tensors, stem.with_suffix(".safetensors"), stem)
     return shards
@@ -29,9 +29,8 @@ def shard_path(stem: Path, name: str) -> Path:
 
 
 def save_shard(shard: Shard, stem: Path) -> None:
-    _save_tensors(
-        {key: torch.from_numpy(array) for key, array in shard.items()}, shard_path(stem, shard.name), stem
-    )
+    tensors = {key: torch.from_numpy(array) for key, array in shard.items()}
+    _save_tensors(tensors, shard_path(stem, shard.name), stem)
 
 
 def _save_tensors(tensors: dict[str, torch.Tensor], path: Path, stem: Path) -> None:
@@ -43,25 +42,25 @@ def _save_tensors(tensors: dict[str, torch.Tensor], path: Path, stem: Path) -> N
     path.chmod(stem.with_suffix(".json").stat().st_mode)
 
 
-def load_state(stem: Path, is_whole: Callable[[str], bool] = bool) -> State:
-    """A shard whose file is not whole comes back empty."""
+def load_state(stem: Path, is_intact: Callable[[str], bool] = bool) -> State:
+    """Load what `save_state` wrote. A shard comes back empty unless `is_intact` accepts its file's name."""
     tensors = load_file(stem.with_suffix(".safetensors"))
 
-    def attach(node: dict[str, Any]) -> Any:
+    def restore(node: dict[str, Any]) -> Any:
         if "$tensor" in node:
             return tensors[node["$tensor"]]
         if "$array" in node:
             return tensors[node["$array"]].numpy()
         if "$shard" in node:
             file = shard_path(stem, node["$shard"])
-            arrays = load_file(file) if is_whole(file.name) else {}
+            arrays = load_file(file) if is_intact(file.name) else {}
             return Shard(node["$shard"], {key: tensor.numpy() for key, tensor in arrays.items()})
         return dict(node["$items"]) if "$items" in node else node
 
-    return json.loads(stem.with_suffix(".json").read_bytes(), object_hook=attach)
+    return json.loads(stem.with_suffix(".json").read_bytes(), object_hook=restore)
 
 
-def _detach_tensors(value: Any, path: str, tensors: dict[str, torch.Tensor], shards: list[Shard]) -> Any:
+def _extract_tensors(value: Any, path: str, tensors: dict[str, torch.Tensor], shards: list[Shard]) -> Any:
     """`value` as JSON, with each tensor moved to `tensors` under its path."""
     if isinstance(value, torch.Tensor | np.ndarray):
         name = path if path not in tensors else f"{path}#{len(tensors)}"
@@ -76,17 +75,15 @@ def _detach_tensors(value: Any, path: str, tensors: dict[str, torch.Tensor], sha
         return {"$shard": value.name}
     if isinstance(value, Mapping):
         items = {
-            key: _detach_tensors(item, f"{path}/{key}".lstrip("/"), tensors, shards)
+            key: _extract_tensors(item, f"{path}/{key}".lstrip("/"), tensors, shards)
             for key, item in value.items()
         }
-        is_json = all(isinstance(key, str) and not key.startswith("$") for key in items)
-        return (
-            items
-            if is_json
-            else {"$items": [(_detach_tensors(k, path, tensors, shards), v) for k, v in items.items()]}
-        )
+        if all(isinstance(key, str) and not key.startswith("$") for key in items):
+            return items
+        # A JSON object's keys must be text, and those that start with $ are this format's own.
+        return {"$items": [(_extract_tensors(k, path, tensors, shards), v) for k, v in items.items()]}
     if isinstance(value, list | tuple):
-        return [_detach_tensors(item, f"{path}/{index}", tensors, shards) for index, item in enumerate(value)]
+        return [_extract_tensors(item, f"{path}/{i}", tensors, shards) for i, item in enumerate(value)]
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, str | int | float):

@@ -12,7 +12,7 @@ from corral.runtime.workers.guard import keep_from_forks
 
 
 def shared_file() -> int:
-    """Memory without a name, which the system frees however its users end."""
+    """The descriptor of an anonymous file, which the system frees even if its processes are killed."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("corral")
     with tempfile.TemporaryFile() as file:
@@ -20,7 +20,7 @@ def shared_file() -> int:
 
 
 class Channel:
-    """Arrays are copied into shared memory and out again. The socket carries only where they lie."""
+    """Messages are copied into shared memory and out again. The socket carries only their offsets."""
 
     def __init__(self, connection: Connection, file: int) -> None:
         self.connection = connection
@@ -30,19 +30,19 @@ class Channel:
 
     def send(self, message: Any) -> None:
         arrays: list[pickle.PickleBuffer] = []
-        skeleton = memoryview(pickle.dumps(message, 5, buffer_callback=arrays.append))
-        parts = [skeleton, *(array.raw() for array in arrays)]
-        edges = list(accumulate(map(len, parts), initial=0))
-        memory = self._at_least(edges[-1])
-        for part, (start, stop) in zip(parts, pairwise(edges), strict=True):
+        pickled = memoryview(pickle.dumps(message, 5, buffer_callback=arrays.append))
+        parts = [pickled, *(array.raw() for array in arrays)]
+        offsets = list(accumulate(map(len, parts), initial=0))
+        memory = self._reserve(offsets[-1])
+        for part, (start, stop) in zip(parts, pairwise(offsets), strict=True):
             memory[start:stop] = part
-        self.connection.send_bytes(pickle.dumps(edges))
+        self.connection.send_bytes(pickle.dumps(offsets))
 
     def receive(self) -> Any:
-        edges = pickle.loads(self.connection.recv_bytes())
-        memory = self._at_least(edges[-1])
-        skeleton, *arrays = (bytearray(memory[start:stop]) for start, stop in pairwise(edges))
-        return pickle.loads(skeleton, buffers=arrays)
+        offsets = pickle.loads(self.connection.recv_bytes())
+        memory = self._reserve(offsets[-1])
+        pickled, *arrays = (bytearray(memory[start:stop]) for start, stop in pairwise(offsets))
+        return pickle.loads(pickled, buffers=arrays)
 
     def close(self) -> None:
         if not self.connection.closed:
@@ -50,7 +50,7 @@ class Channel:
             os.close(self._file)
             self._memory = memoryview(b"")
 
-    def _at_least(self, size: int) -> memoryview:
+    def _reserve(self, size: int) -> memoryview:
         if size > len(self._memory):
             if size > os.fstat(self._file).st_size:
                 os.ftruncate(self._file, 2 * size)  # Pages that are never touched cost nothing.

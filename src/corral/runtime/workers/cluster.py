@@ -56,27 +56,27 @@ class RayLink:
 
 
 class RayBackend:
-    """Uses the program's own connection if it has one. Otherwise one lasts while any pool is open."""
+    """Uses the connection of a user who has called `ray.init`. Otherwise all open pools share a new one."""
 
-    _users: ClassVar[set["RayBackend"]] = set()
+    _open_backends: ClassVar[set["RayBackend"]] = set()
     _connection: ClassVar[ExitStack] = ExitStack()
     _address: ClassVar[str | None] = None
 
     def __init__(self, address: str | None, count: int) -> None:
-        if self._users and address != RayBackend._address:
+        if self._open_backends and address != RayBackend._address:
             raise InputError("Another run in this process uses a different workers.address. Close it first.")
-        is_programs_own = ray.is_initialized() and not self._users
-        if is_programs_own and address not in (None, "auto", ray.get_runtime_context().gcs_address):
+        user_connected = ray.is_initialized() and not self._open_backends
+        if user_connected and address not in (None, "auto", ray.get_runtime_context().gcs_address):
             raise InputError(
                 "This program has already called ray.init. Set workers.address=null to use that."
             )
         if not ray.is_initialized():
-            with _own_signal_handler():
-                self._connection.enter_context(_joined(address) if address else _started_here())
-        if not is_programs_own:
-            self._users.add(self)
+            with _keep_sigterm_handler():
+                self._connection.enter_context(_remote_cluster(address) if address else _local_cluster())
+        if not user_connected:
+            self._open_backends.add(self)
             RayBackend._address = address
-        self._is_shared = is_programs_own or address is not None
+        self._is_shared = user_connected or address is not None
         if self._is_shared and count > (free := ray.available_resources().get("CPU", 0)):
             log.warning(f"The cluster has {free:g} free CPUs for {count} workers. Waiting for it to grow.")
 
@@ -92,14 +92,13 @@ class RayBackend:
     def close(self, links: Sequence[RayLink], seconds: float) -> None:
         with suppress(RayError):
             if links:
-                ray.wait(
-                    [link.actor.close.remote() for link in links], num_returns=len(links), timeout=seconds
-                )
+                closing = [link.actor.close.remote() for link in links]
+                ray.wait(closing, num_returns=len(links), timeout=seconds)
             for link in links:
                 link.kill()
-        if self._users == {self}:
+        if self._open_backends == {self}:
             self._connection.close()
-        self._users.discard(self)
+        self._open_backends.discard(self)
 
 
 @contextmanager
@@ -117,7 +116,7 @@ def on_loopback_only() -> Iterator[None]:
 
 
 @contextmanager
-def _started_here() -> Iterator[None]:
+def _local_cluster() -> Iterator[None]:
     ours = set(psutil.Process().children(recursive=True))
     # By default Ray's workers yield to every other program on the machine.
     defaults = {**WORKER_ENVIRONMENT, "RAY_worker_niceness": "0"}
@@ -143,7 +142,7 @@ def _started_here() -> Iterator[None]:
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[None]:
+def _remote_cluster(address: str) -> Iterator[None]:
     try:
         if address != "auto":  # Ray would go on trying for minutes.
             place = urlsplit(f"//{address}")
@@ -164,7 +163,7 @@ def _joined(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def _own_signal_handler() -> Iterator[None]:
+def _keep_sigterm_handler() -> Iterator[None]:
     """Ray's handler for SIGTERM would end the run without saving it."""
     handler = signal.getsignal(signal.SIGTERM)
     try:

@@ -8,15 +8,15 @@ from weakref import WeakSet
 
 OWN_GROUP = 0
 
-_unshared: WeakSet[Any] = WeakSet()
+_closed_in_forks: WeakSet[Any] = WeakSet()
 
 
 def keep_from_forks(end: Any) -> None:
     """Close our end of a pipe in each forked child. A child that held it open would hide our death."""
-    _unshared.add(end)
+    _closed_in_forks.add(end)
 
 
-os.register_at_fork(after_in_child=lambda: [end.close() for end in list(_unshared)])
+os.register_at_fork(after_in_child=lambda: [end.close() for end in list(_closed_in_forks)])
 
 
 def guard(pids: Iterable[int]) -> subprocess.Popen[bytes]:

@@ -15,7 +15,7 @@ class Link(Protocol):
     """One worker, with at most one call under way."""
 
     def send(self, method: str, arguments: tuple[Any, ...]) -> None:
-        """Never waits for the worker. `receive` tells if it has died."""
+        """Start a call without waiting. If the worker has died, it is `receive` that raises."""
 
     def receive(self) -> Any:
         """The answer, once `Backend.wait` has named this link. Raises `Lost`."""
@@ -30,7 +30,7 @@ class Backend(Protocol[L]):
     def launch(self, is_replacement: bool) -> L: ...
 
     def wait(self, links: Sequence[L], seconds: float) -> list[L]:
-        """Those that have answered or died, as soon as there is one or the time is up."""
+        """Wait up to `seconds` for a link to answer or die, and return those that have."""
 
     def close(self, links: Sequence[L], seconds: float) -> None:
         """Give each worker that long to close its envs, and then end it."""

@@ -27,10 +27,10 @@ class Workers:
 
     def __init__(self, config: WorkersConfig, build: Callable[..., Any], settings: Mapping[str, Any]) -> None:
         self._config = config
-        settings = {key: _live_if_in_script(value) for key, value in settings.items()}
+        settings = {key: _resolve_if_in_script(value) for key, value in settings.items()}
         self._sources = Sources.gather(settings.values())
         try:
-            self._recipe = cloudpickle.dumps((build, settings))
+            self._pickled_build = cloudpickle.dumps((build, settings))
         except Exception as error:
             raise InputError(
                 f"The run's code cannot be sent to workers ({describe(error)}). Define the env, the network "
@@ -40,9 +40,9 @@ class Workers:
         self._links: dict[int, Any] = {}
         self._restarts = [0] * config.count
         self._deadlines: dict[int, float] = {}
-        """Of each call under way, oldest first."""
+        """For each busy worker, when its call times out. The oldest call comes first."""
         self._starting: set[int] = set()
-        log.info(f"Starting {config.count} {config.backend} worker{'s' * (config.count > 1)}")
+        log.info(f"Starting {config.count} {config.backend} {'workers' if config.count > 1 else 'worker'}")
         try:
             for worker in range(config.count):
                 self._launch(worker)
@@ -61,23 +61,23 @@ class Workers:
 
     def next_done(self) -> tuple[int, Any]:
         """The next worker to fall idle, and its result: None if it was replaced, and the call was lost."""
+        timeout = self._config.timeout_seconds
         while True:
-            late = min(self._deadlines, key=self._deadlines.__getitem__)
-            seconds_left = self._deadlines[late] - time.monotonic()
+            earliest = min(self._deadlines, key=self._deadlines.__getitem__)
+            seconds_left = self._deadlines[earliest] - time.monotonic()
             if seconds_left > 0:
                 ready = self._backend.wait([self._links[w] for w in self._deadlines], seconds_left)
             else:  # Its answer may have been waiting, perhaps on another node, while the run was busy.
-                ready = self._backend.wait(
-                    [self._links[late]], min(self._config.timeout_seconds, _SECONDS_TO_FETCH)
-                )
-            if seconds_left <= 0 and not ready:
-                self._replace(late, "did not start in time" if late in self._starting else self._hang())
-            elif ready:
+                ready = self._backend.wait([self._links[earliest]], min(timeout, _SECONDS_TO_FETCH))
+            if ready:
                 worker = next(worker for worker in self._deadlines if self._links[worker] in ready)
                 try:
                     return worker, self._receive(worker)
                 except Lost as loss:
                     self._replace(worker, str(loss))
+            elif seconds_left <= 0:
+                no_answer = f"gave no answer within workers.timeout_seconds={timeout:g}"
+                self._replace(earliest, "did not start in time" if earliest in self._starting else no_answer)
 
     def map(self, method: str, *arguments: Any) -> list[Any]:
         """Make the same call on every worker, and again on one that had to be replaced."""
@@ -105,7 +105,7 @@ class Workers:
 
     def _launch(self, worker: int) -> None:
         self._links[worker] = self._backend.launch(is_replacement=self._restarts[worker] > 0)
-        self.submit(worker, START, self._sources, self._recipe, worker, self._restarts[worker])
+        self.submit(worker, START, self._sources, self._pickled_build, worker, self._restarts[worker])
         self._deadlines[worker] += _SECONDS_TO_START
         self._starting.add(worker)
 
@@ -116,9 +116,6 @@ class Workers:
         if isinstance(result, Failure):
             raise result.kind(f"In worker {worker}: {result.text}")
         return result
-
-    def _hang(self) -> str:
-        return f"gave no answer within workers.timeout_seconds={self._config.timeout_seconds:g}"
 
     def _replace(self, worker: int, cause: str) -> None:
         self._deadlines.pop(worker, None)
@@ -134,8 +131,8 @@ class Workers:
         self._launch(worker)
 
 
-def _live_if_in_script(value: Any) -> Any:
-    """What the running script defines travels by value, because importing the script would run it anew."""
+def _resolve_if_in_script(value: Any) -> Any:
+    """Resolve a reference into the running script, to pickle it by value: an import would run it anew."""
     script = getattr(sys.modules["__main__"], "__file__", None)
     is_in_script = script and isinstance(value, str) and references.file_of(value) == Path(script).resolve()
     return references.resolve(value, "workers") if is_in_script else value

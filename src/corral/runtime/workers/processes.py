@@ -47,14 +47,13 @@ class ProcessLink:
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(1)
             status = self.process.returncode or 0
-            cause = (
-                f"signal {-status}: {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
-            )
-            raise Lost(f"died ({cause})") from None
+            if status < 0:
+                raise Lost(f"died (signal {-status}: {signal.strsignal(-status)})") from None
+            raise Lost(f"died (exit status {status})") from None
 
     def kill(self) -> None:
         self.channel.close()
-        if self._guard.returncode is None:  # Until it is reaped, its number names no other group.
+        if self._guard.returncode is None:  # Until the guard is reaped, no other group can have its pid.
             with suppress(ProcessLookupError):
                 os.killpg(self._guard.pid, signal.SIGKILL)
             self._guard.communicate()

@@ -22,7 +22,7 @@ class Sources:
     @classmethod
     def gather(cls, settings: Iterable[Any]) -> Self:
         """Each module imported so far from the working folder, or from beside a file that a setting names."""
-        folders = {Path.cwd(), *(file.parent for value in settings if (file := _file_in(value)))}
+        folders = {Path.cwd()} | {file.parent for file in map(_file_in, settings) if file}
         loaded = (vars(m).get("__file__") for m in list(sys.modules.values()) if isinstance(m, ModuleType))
         own = (Path(file) for file in loaded if isinstance(file, str) and not is_library_file(Path(file)))
         wanted = {file.resolve() for file in own if file.suffix == ".py" and file.is_file()}
@@ -33,7 +33,7 @@ class Sources:
     def installed(self) -> Iterator[Callable[[Any], Any]]:
         """Make the files importable as they were when the run began, and in the same order of search.
 
-        Gives the function that points a `file.py:name` at its copy, if copies were needed.
+        Yields a function that points a `file.py:name` at the file's copy, if copies were needed.
         """
         if self.working_folder.is_dir():
             os.chdir(self.working_folder)
@@ -48,15 +48,14 @@ class Sources:
 
     def _copy_to(self, root: str) -> None:
         for file, text in self.files.items():
-            (copy := Path(f"{root}{file}")).parent.mkdir(parents=True, exist_ok=True)
+            copy = Path(f"{root}{file}")
+            copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(text)
         # Whatever this machine has beside them, such as data, is found beside the copies too.
         for folder in {folder for file in self.files for folder in file.parents}:
             for neighbour in folder.glob("*"):
-                if (
-                    not os.path.lexists(link := Path(f"{root}{neighbour}"))
-                    and neighbour.name != "__pycache__"
-                ):
+                link = Path(f"{root}{neighbour}")
+                if not os.path.lexists(link) and neighbour.name != "__pycache__":
                     link.symlink_to(neighbour)
 
 
