@@ -18,4 +18,4 @@ def solved(
     """1 where the last number is right and the model ended its text."""
     last_numbers = (re.findall(r"\d+(?:\.\d+)?", text_of(completion))[-1:] for completion in completions)
     rows = zip(last_numbers, answer, is_truncated, strict=True)
-    return [float(last == [str(right)] and not is_cut) for last, right, is_cut in rows]
+    return [float(last == [str(right)] and not truncated) for last, right, truncated in rows]

@@ -23,7 +23,7 @@ class Prompt:
     columns: dict[str, Any]
     content: Content
     digest: bytes
-    """Of what it takes from its row, so that a reworded template holds out the same rows."""
+    """A hash of the cells that the prompt uses, so that a reworded template holds out the same rows."""
     tokens: Tokens = field(default_factory=list)
 
 
@@ -57,17 +57,17 @@ class PromptSet:
         self._seed = seed
         self._orders: dict[int, list[int]] = {}
         self.overlong = 0
-        if not is_dataset(config.path) and (
-            config.subset or config.split != "train" or (config.eval_split and not config.eval_path)
-        ):
+        needs_hub = config.subset or config.split != "train" or (config.eval_split and not config.eval_path)
+        if not is_dataset(config.path) and needs_hub:
             raise InputError("data.subset, data.split and data.eval_split apply only to a hub dataset.")
         prompts = _read(config, config.path, config.split)
-        if config.eval_path or config.eval_split:
+        has_eval_data = config.eval_path or config.eval_split
+        if has_eval_data:
             held_out = _read(config, config.eval_path or config.path, config.eval_split or "train")
         else:
             distinct = _distinct(prompts)
             count = round(config.holdout * len(distinct)) if config.holdout < 1 else int(config.holdout)
-            held_out = distinct[: max(count, config.holdout > 0)]
+            held_out = distinct[: max(count, 1)] if config.holdout > 0 else []
         self.held_out = _distinct(held_out)
         unseen = {prompt.digest for prompt in self.held_out}
         self.training = [prompt for prompt in prompts if prompt.digest not in unseen]
@@ -75,26 +75,22 @@ class PromptSet:
             raise InputError(
                 f"All {len(prompts):,} prompts are held out. Lower data.holdout, or add prompts."
             )
-        if (config.eval_path or config.eval_split) and len(self.training) < len(prompts):
-            log.warning(
-                f"{len(prompts) - len(self.training):,} rows are also held out, so they are not trained on."
-            )
+        overlap = len(prompts) - len(self.training)
+        if has_eval_data and overlap:
+            log.warning(f"{overlap:,} rows are also held out, so they are not trained on.")
 
     def column_names(self) -> list[str]:
-        return list(
-            dict.fromkeys(name for prompt in self.training + self.held_out for name in prompt.columns)
-        )
+        names = (name for prompt in self.training + self.held_out for name in prompt.columns)
+        return list(dict.fromkeys(names))
 
     def tokenize(self, tokenizer: Any, limit: int) -> None:
         """Prompts of more than `limit` tokens are left out, and never cut."""
-        training, held_out = (
-            [_tokenized(p, tokenizer) for p in part] for part in (self.training, self.held_out)
-        )
+        training = [_tokenized(prompt, tokenizer) for prompt in self.training]
+        held_out = [_tokenized(prompt, tokenizer) for prompt in self.held_out]
         overlong = [prompt for prompt in training + held_out if len(prompt.tokens) > limit]
         self.overlong = len(overlong)
-        self.training, self.held_out = (
-            [p for p in part if len(p.tokens) <= limit] for part in (training, held_out)
-        )
+        self.training = [prompt for prompt in training if len(prompt.tokens) <= limit]
+        self.held_out = [prompt for prompt in held_out if len(prompt.tokens) <= limit]
         if overlong:
             message = (
                 f"{len(overlong):,} of {len(training + held_out):,} prompts have more than {limit:,} tokens, "
@@ -119,7 +115,7 @@ class PromptSet:
         return self.held_out[: min(count, (len(self.held_out) + 1) // 2)]
 
     def for_scoring(self, count: int, selection_count: int, seed: int) -> Sequence[Prompt]:
-        """Held-out prompts that chose nothing."""
+        """Held-out prompts for a final score: those that played no part in choosing the best checkpoint."""
         fresh = self.held_out[len(self.for_selection(selection_count)) :]
         if not fresh:
             warn_once("The only held-out prompt also chose the best checkpoint. Raise data.holdout.")
@@ -130,18 +126,20 @@ class PromptSet:
 
 
 def _read(config: DataConfig, source: Any, split: str) -> list[Prompt]:
-    shape, prompts = prompt_format(config), []
+    formatter = prompt_format(config)
+    prompts = []
     for place, columns in read_records(source, config.subset, split, config.prompt_column):
-        with _at(place):
-            content = shape.content(columns)
-        raw = json.dumps(shape.source(columns), default=str)
+        with _errors_at(place):
+            content = formatter.content(columns)
+        raw = json.dumps(formatter.source(columns), default=str)
         prompts.append(Prompt(place, columns, content, hashlib.sha256(raw.encode()).digest()))
     return prompts
 
 
 def _tokenized(prompt: Prompt, tokenizer: Any) -> Prompt:
-    with _at(prompt.place):
-        if not (tokens := encode(tokenizer, prompt.content)):
+    with _errors_at(prompt.place):
+        tokens = encode(tokenizer, prompt.content)
+        if not tokens:
             raise InputError("the prompt has no tokens.")
     return replace(prompt, tokens=tokens)
 
@@ -153,7 +151,7 @@ def _distinct(prompts: list[Prompt]) -> list[Prompt]:
 
 
 @contextmanager
-def _at(place: str) -> Iterator[None]:
+def _errors_at(place: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:

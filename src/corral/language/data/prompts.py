@@ -34,7 +34,7 @@ class PromptFormat:
             raise InputError("data.template has no place for the prompt. Put {prompt} in it.")
 
     def source(self, columns: Mapping[str, Any]) -> Any:
-        """All that a prompt takes from its row."""
+        """The cells of a row that go into its prompt."""
         prompt = _value(columns, self.column, "data.prompt_column")
         names = sorted(set(_PLACEHOLDER.findall(self.template or "")) - {"", "prompt", self.column})
         return [prompt, *(_value(columns, name, "data.template") for name in names)] if names else prompt
@@ -43,9 +43,8 @@ class PromptFormat:
         prompt = _value(columns, self.column, "data.prompt_column")
         if isinstance(prompt, list):
             messages = _checked_messages(prompt)
-            users = [index for index, message in enumerate(messages) if message["role"] == "user"]
-            for index in users[-1:]:
-                messages[index]["content"] = self._fill(messages[index]["content"], columns)
+            if user_turns := [message for message in messages if message["role"] == "user"]:
+                user_turns[-1]["content"] = self._fill(user_turns[-1]["content"], columns)
         elif isinstance(prompt, str | int | float) and str(prompt).strip():
             text = self._fill(str(prompt), columns)
             if not self.chat:
@@ -61,11 +60,9 @@ class PromptFormat:
         def replacement(match: re.Match[str]) -> str:
             if match[1] is None:
                 return match[0]
-            return (
-                prompt
-                if match[1] in ("prompt", self.column)
-                else str(_value(columns, match[1], "data.template"))
-            )
+            if match[1] in ("prompt", self.column):
+                return prompt
+            return str(_value(columns, match[1], "data.template"))
 
         if self.template is None:
             return prompt
@@ -73,10 +70,9 @@ class PromptFormat:
 
 
 def encode(tokenizer: Any, content: Content) -> Tokens:
-    """With the model's start token exactly once, if it has one."""
-    if re.search(
-        "[\ud800-\udfff]", content if isinstance(content, str) else "".join(m["content"] for m in content)
-    ):
+    """The tokens of a text or a chat, with the model's start token exactly once if it has one."""
+    raw = content if isinstance(content, str) else "".join(message["content"] for message in content)
+    if re.search("[\ud800-\udfff]", raw):
         raise InputError("the prompt holds half of a character, such as a cut emoji. Remove it.")
     if isinstance(content, str):
         has_start = bool(tokenizer.bos_token) and content.startswith(tokenizer.bos_token)
@@ -87,10 +83,10 @@ def encode(tokenizer: Any, content: Content) -> Tokens:
         raise InputError(
             "the model has no chat template. Use text prompts without a system prompt, or a chat model."
         )
-    is_open = content[-1]["role"] == "assistant"
+    is_prefill = content[-1]["role"] == "assistant"
     try:
         text = tokenizer.apply_chat_template(
-            content, tokenize=False, add_generation_prompt=not is_open, continue_final_message=is_open
+            content, tokenize=False, add_generation_prompt=not is_prefill, continue_final_message=is_prefill
         )
     except Exception as error:
         raise InputError(f"the model's chat template refuses this chat. {describe(error)}") from error
@@ -108,9 +104,8 @@ def _value(columns: Mapping[str, Any], name: str, key: str) -> Any:
 
 def _checked_messages(messages: list[Any]) -> Messages:
     def is_message(item: Any) -> bool:
-        return isinstance(item, Mapping) and all(
-            isinstance(item.get(key), str) for key in ("role", "content")
-        )
+        keys = ("role", "content")
+        return isinstance(item, Mapping) and all(isinstance(item.get(key), str) for key in keys)
 
     if not messages or not all(map(is_message, messages)):
         raise InputError('a chat must be a list of messages, each like {"role": "user", "content": "..."}.')

@@ -23,88 +23,81 @@ class Plan(Protocol):
         """Each of the three is [batch, heads, tokens, width]. Returns [batch, tokens, heads, width]."""
 
 
-class _Branches(NamedTuple):
-    """The completions of one prompt, padded on the right to one length."""
+class _Layout(NamedTuple):
+    """How one prompt's completions are padded on the right to one length."""
 
     rows: int
-    padded: Tensor
-    """For each padded place, its token among the completions' tokens."""
-    real: Tensor
-    """For each of those tokens, its padded place."""
+    pad_index: Tensor
+    """For each padded position, the index of its token among the completions' tokens."""
+    unpad_index: Tensor
+    """For each of those tokens, its padded position."""
     mask: Tensor
 
+    def pad(self, packed: Tensor) -> Tensor:
+        return packed.index_select(0, self.pad_index).unflatten(0, (self.rows, -1))
 
-class Tree:
+
+class SharedPrompts:
     """Each prompt, followed by its completions. A completion sees its prompt and itself."""
 
     def __init__(self, groups: Sequence[tuple[int, Sequence[int]]], device: torch.device) -> None:
         """`groups` gives each prompt's length, and its completions' lengths."""
         self._sizes: list[int] = []
-        self._branches: list[_Branches | None] = []
+        self._layouts: list[_Layout | None] = []
         for prompt_length, lengths in groups:
             lengths = [length for length in lengths if length]
             if len(lengths) <= 1:  # Ordinary causal attention, which needs no mask.
                 self._sizes += [prompt_length + sum(lengths), 0]
-                self._branches.append(None)
+                self._layouts.append(None)
                 continue
-            is_real = (
-                torch.arange(max(lengths), device=device) < torch.tensor(lengths, device=device)[:, None]
-            )
-            mask = torch.full((max(lengths), prompt_length + max(lengths)), -torch.inf, device=device)
-            padded, real = is_real.flatten().cumsum(0) - 1, is_real.flatten().nonzero()[:, 0]
+            longest = max(lengths)
+            is_real = torch.arange(longest, device=device) < torch.tensor(lengths, device=device)[:, None]
+            pad_index = is_real.flatten().cumsum(0) - 1
+            unpad_index = is_real.flatten().nonzero()[:, 0]
+            mask = torch.full((longest, prompt_length + longest), -torch.inf, device=device)
+            causal_mask = mask.triu(prompt_length + 1)
             self._sizes += [prompt_length, sum(lengths)]
-            self._branches.append(_Branches(len(lengths), padded, real, mask.triu(prompt_length + 1)))
+            self._layouts.append(_Layout(len(lengths), pad_index, unpad_index, causal_mask))
 
     def attend(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None
     ) -> Tensor:
-        # Each piece is [tokens, heads, width].
-        pieces = list(
-            zip(
-                *(part.squeeze(0).transpose(0, 1).split(self._sizes) for part in (query, key, value)),
-                strict=True,
-            )
-        )
+        # Prompts and completions alternate. Each piece is a query, key and value of [tokens, heads, width].
+        splits = [part.squeeze(0).transpose(0, 1).split(self._sizes) for part in (query, key, value)]
+        pieces = list(zip(*splits, strict=True))
         outputs = []
-        for trunk, twigs, branches in zip(pieces[::2], pieces[1::2], self._branches, strict=True):
-            outputs.append(
-                _attention(*(part[None] for part in trunk), scale=scale, is_causal=True).squeeze(0)
-            )
-            if branches:
-                queries, *own = (
-                    part.index_select(0, branches.padded).unflatten(0, (branches.rows, -1)) for part in twigs
-                )
-                keys, values = (
-                    torch.cat([shared.expand(branches.rows, -1, -1, -1), part], 1)
-                    for shared, part in zip(trunk[1:], own, strict=True)
-                )
-                attended = _attention(
-                    queries, keys, values, scale=scale, attn_mask=branches.mask.to(queries.dtype)
-                )
-                outputs.append(attended.flatten(0, 1).index_select(0, branches.real))
+        for prompt, completions, layout in zip(pieces[::2], pieces[1::2], self._layouts, strict=True):
+            attended = _attention(*(part[None] for part in prompt), scale=scale, is_causal=True)
+            outputs.append(attended.squeeze(0))
+            if layout:
+                queries, keys, values = map(layout.pad, completions)
+                _, prompt_keys, prompt_values = prompt
+                keys = torch.cat([prompt_keys.expand(layout.rows, -1, -1, -1), keys], 1)
+                values = torch.cat([prompt_values.expand(layout.rows, -1, -1, -1), values], 1)
+                mask = layout.mask.to(queries.dtype)
+                attended = _attention(queries, keys, values, scale=scale, attn_mask=mask)
+                outputs.append(attended.flatten(0, 1).index_select(0, layout.unpad_index))
         return torch.cat(outputs)[None]
 
 
 class Decoder:
-    """The keys and values of the rows being generated. Its first pass reads the prompts, each once."""
+    """The KV cache of the rows being generated. The first pass is the prefill, of each prompt once."""
 
     def __init__(
         self, lengths: Sequence[int], rows: Sequence[int], new_tokens: int, device: torch.device
     ) -> None:
         """Prompt i has `lengths[i]` tokens and `rows[i]` rows."""
         self._lengths, self._rows = list(lengths), rows
-        self._tree = Tree([(length, ()) for length in lengths], device)
+        self._prefill = SharedPrompts([(length, ()) for length in lengths], device)
         self._caches: dict[nn.Module, Tensor] = {}
-        """[key or value, rows, heads, places, width], with the prompts padded on the left."""
+        """[key or value, rows, heads, positions, width], with the prompts padded on the left."""
         self._filled = max(lengths)
-        self._places = self._filled + new_tokens
-        padding = torch.tensor(
-            [self._filled - n for n, count in zip(lengths, rows, strict=True) for _ in range(count)]
-        )
-        self._mask = (torch.arange(self._places) >= padding[:, None, None, None]).to(device)
+        self._capacity = self._filled + new_tokens
+        padding = self._filled - torch.tensor(lengths).repeat_interleave(torch.tensor(rows))
+        self._mask = (torch.arange(self._capacity) >= padding[:, None, None, None]).to(device)
 
     def advance(self) -> None:
-        """Call before each pass over one new token a row."""
+        """Make room for one more token per row. Call it before each pass after the prefill."""
         self._filled += 1
 
     def move(self, source: int, target: int) -> None:
@@ -118,22 +111,22 @@ class Decoder:
     ) -> Tensor:
         if layer not in self._caches:
             self._caches[layer] = self._cache_prompts(torch.cat([key.to(value.dtype), value]))
-            return self._tree.attend(layer, query, key, value, scale)
+            return self._prefill.attend(layer, query, key, value, scale)
         rows, heads, _, width = query.shape
         keys, values = self._caches[layer][:, :rows, :, : self._filled]
         keys[:, :, -1:], values[:, :, -1:] = key, value
         # The query heads that share a key head stand in as its queries, so that no key is copied.
         grouped = query.reshape(rows, keys.shape[1], -1, width).to(keys.dtype)
         mask = self._mask[:rows, ..., : self._filled]
-        return scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).reshape(
-            rows, 1, heads, width
-        )
+        attended = scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
+        return attended.reshape(rows, 1, heads, width)
 
     def _cache_prompts(self, pairs: Tensor) -> Tensor:
-        cache = pairs.new_empty(2, sum(self._rows), pairs.shape[1], self._places, pairs.shape[3])
+        cache = pairs.new_empty(2, sum(self._rows), pairs.shape[1], self._capacity, pairs.shape[3])
         for rows, prompt in zip(cache.split(list(self._rows), 1), pairs.split(self._lengths, 2), strict=True):
             start = self._filled - prompt.shape[2]
-            rows[..., :start, :], rows[..., start : self._filled, :] = 0, prompt[:, None]
+            rows[..., :start, :] = 0
+            rows[..., start : self._filled, :] = prompt[:, None]
         return cache
 
 

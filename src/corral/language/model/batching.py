@@ -1,4 +1,4 @@
-"""Cutting rows up to fit a budget."""
+"""Splitting rows into batches that fit a budget."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
@@ -20,7 +20,8 @@ def in_batches(rows: Sequence[Item], fits: Callable[[list[Item]], bool]) -> Iter
     batch: list[Item] = []
     for _, members in groupby(rows, lambda row: row.prompt):
         group = list(members)
-        for part in [group] if fits(group) else [[row] for row in group]:
+        parts = [group] if fits(group) else [[row] for row in group]
+        for part in parts:
             if batch and not fits(batch + part):
                 yield batch
                 batch = []

@@ -23,7 +23,7 @@ MAX_LOGITS = 2**25
 """Logits held at once: 128 MB."""
 
 
-class Reading(NamedTuple):
+class TokenOutputs(NamedTuple):
     """A value for each token of each completion in turn."""
 
     log_probs: Tensor
@@ -46,13 +46,11 @@ class LanguageModel:
     def precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16) if self.is_bf16 else nullcontext()
 
-    def read(self, rows: Sequence[Row], temperature: float) -> Reading:
+    def read(self, rows: Sequence[Row], temperature: float) -> TokenOutputs:
         with self.precision():
-            return (
-                self._read_shared(rows, temperature)
-                if self.shares_prompts
-                else self._read_plain(rows, temperature)
-            )
+            if self.shares_prompts:
+                return self._read_shared(rows, temperature)
+            return self._read_plain(rows, temperature)
 
     def states(self, rows: Sequence[Row]) -> Tensor:
         """`read(rows).states`, without the cost of the vocabulary where that can be spared."""
@@ -61,13 +59,13 @@ class LanguageModel:
 
     def run(self, tokens: Tensor, positions: Tensor, plan: attention.Plan) -> Tensor:
         """The last hidden states of [batch, tokens], with attention as `plan` lays it out."""
-        unused_mask = torch.zeros(1, 1, 1, 1, device=self.device)  # With four dimensions, none is built.
+        unused_mask = torch.zeros(1, 1, 1, 1, device=self.device)  # Given a 4-D mask, the model builds none.
         return self.inner.base_model(
             input_ids=tokens, position_ids=positions, attention_mask=unused_mask, use_cache=False, plan=plan
         ).last_hidden_state
 
     def micro_batches(self, rows: Sequence[Row], budget: int) -> Iterator[list[Row]]:
-        """Cut rows up so that a pass sees at most `budget` tokens, or one row."""
+        """Split rows into batches of at most `budget` tokens. A longer row is a batch by itself."""
         return in_batches(rows, lambda batch: self._cost(batch) <= budget)
 
     def _cost(self, rows: Sequence[Row]) -> int:
@@ -84,31 +82,30 @@ class LanguageModel:
         for prompt, members in groupby(rows, lambda row: row.prompt):
             tokens += prompt
             positions += range(len(prompt))
-            prompt_end, inputs = len(tokens) - 1, [row.tokens[:-1] for row in members]
+            prompt_end = len(tokens) - 1
+            inputs = [row.tokens[:-1] for row in members]
             for completion in inputs:
                 predicting += [prompt_end, *range(len(tokens), len(tokens) + len(completion))]
                 tokens += completion
                 positions += range(len(prompt), len(prompt) + len(completion))
             groups.append((len(prompt), list(map(len, inputs))))
-        states = self.run(
-            self._tensor([tokens]), self._tensor([positions]), attention.Tree(groups, self.device)
-        )
+        plan = attention.SharedPrompts(groups, self.device)
+        states = self.run(self._tensor([tokens]), self._tensor([positions]), plan)
         return states.squeeze(0).index_select(0, self._tensor(predicting))
 
-    def _read_shared(self, rows: Sequence[Row], temperature: float) -> Reading:
+    def _read_shared(self, rows: Sequence[Row], temperature: float) -> TokenOutputs:
         def log_probs(states: Tensor, tokens: Tensor) -> Tensor:
             return token_log_probs(self.head(states), tokens, temperature)
 
-        states, tokens = (
-            self._shared_states(rows),
-            self._tensor([token for row in rows for token in row.tokens]),
-        )
+        states = self._shared_states(rows)
+        tokens = self._tensor([token for row in rows for token in row.tokens])
         size = max(MAX_LOGITS // self.head.weight.shape[0], 1)
         # Past one chunk, each chunk's logits are dropped, and computed again in the backward pass.
-        each = partial(_checkpointed, log_probs) if len(tokens) > size else log_probs
-        return Reading(torch.cat(list(map(each, states.split(size), tokens.split(size)))), states)
+        compute = partial(_checkpointed, log_probs) if len(tokens) > size else log_probs
+        chunks = list(map(compute, states.split(size), tokens.split(size)))
+        return TokenOutputs(torch.cat(chunks), states)
 
-    def _read_plain(self, rows: Sequence[Row], temperature: float) -> Reading:
+    def _read_plain(self, rows: Sequence[Row], temperature: float) -> TokenOutputs:
         """Any architecture: whole rows, padded on the right, where no real token can see the padding."""
         inputs = [self._tensor(row.prompt + row.tokens[:-1]) for row in rows]
         attended = pad_sequence([torch.ones_like(row) for row in inputs], batch_first=True)
@@ -121,10 +118,8 @@ class LanguageModel:
             output_hidden_states=True,
         )
         tokens = self._tensor([token for row in rows for token in row.tokens])
-        return Reading(
-            token_log_probs(output.logits[predicting], tokens, temperature),
-            output.hidden_states[-1][predicting],
-        )
+        log_probs = token_log_probs(output.logits[predicting], tokens, temperature)
+        return TokenOutputs(log_probs, output.hidden_states[-1][predicting])
 
     @torch.no_grad()
     def _try_sharing(self) -> bool:
@@ -135,7 +130,8 @@ class LanguageModel:
         if kinds != {"full_attention"} or not self.inner.is_backend_compatible():
             return False
         rows = [Row([1, 2, 3], [3, 0, 2]), Row([1, 2, 3], [1, 0]), Row([3], [2, 1])]
-        expected, original = self._read_plain(rows, 1.0), self.inner.config._attn_implementation
+        expected = self._read_plain(rows, 1.0)
+        original = self.inner.config._attn_implementation
         tolerance = 1e-3 if self.inner.dtype == torch.float32 else 5e-2
         try:
             self.inner.set_attn_implementation(attention.NAME)

@@ -38,7 +38,9 @@ class LocalGenerator:
     """Generates with the model that trains, at most `budget` tokens' worth of rows at a time."""
 
     def __init__(self, model: LanguageModel, end_tokens: frozenset[int], budget: int) -> None:
-        self._model, self._end_tokens, self._budget = model, end_tokens, budget
+        self._model = model
+        self._end_tokens = end_tokens
+        self._budget = budget
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], max_new_tokens: int, temperature: float) -> list[Tokens]:
@@ -49,34 +51,31 @@ class LocalGenerator:
         decode = self._decode_shared if self._model.shares_prompts else self._decode_plain
         with self._model.precision():
             for batch in in_batches(requests, fits):
-                draws = [
-                    np.random.default_rng(request.seed).random(max_new_tokens, np.float32)
-                    for request in batch
-                ]
+                rngs = [np.random.default_rng(request.seed) for request in batch]
+                draws = [rng.random(max_new_tokens, np.float32) for rng in rngs]
                 uniforms = torch.as_tensor(np.stack(draws), device=self._model.device)
                 completions += decode([request.prompt for request in batch], uniforms, temperature)
         return completions
 
     def _decode_shared(self, prompts: list[Tokens], uniforms: Tensor, temperature: float) -> list[Tokens]:
-        model, tensor = self._model, partial(torch.tensor, device=self._model.device)
-        distinct, counts = zip(*((prompt, len(list(same))) for prompt, same in groupby(prompts)), strict=True)
+        model = self._model
+        tensor = partial(torch.tensor, device=model.device)
+        distinct = [prompt for prompt, _ in groupby(prompts)]
+        counts = [len(list(same)) for _, same in groupby(prompts)]
         lengths = list(map(len, distinct))
         decoder = Decoder(lengths, counts, uniforms.shape[1], model.device)
         packed = tensor([[token for prompt in distinct for token in prompt]])
-        states = model.run(
-            packed, tensor([[place for length in lengths for place in range(length)]]), decoder
-        )
-        logits = model.head(states[0, tensor(list(accumulate(lengths))) - 1]).repeat_interleave(
-            tensor(counts), 0
-        )
+        positions = tensor([[position for length in lengths for position in range(length)]])
+        prompt_ends = tensor(list(accumulate(lengths))) - 1
+        states = model.run(packed, positions, decoder)
+        logits = model.head(states[0, prompt_ends]).repeat_interleave(tensor(counts), 0)
 
         completions: list[Tokens] = [[] for _ in prompts]
         live = list(range(len(prompts)))
-        with _thin_products(model):
+        with _transposed_linears(model):
             for step in range(uniforms.shape[1]):
-                for row, token in zip(
-                    live, _sample(logits, uniforms[live, step], temperature).tolist(), strict=True
-                ):
+                tokens = _sample(logits, uniforms[live, step], temperature).tolist()
+                for row, token in zip(live, tokens, strict=True):
                     completions[row].append(token)
                 for place in reversed(range(len(live))):
                     if completions[live[place]][-1] in self._end_tokens:
@@ -93,16 +92,16 @@ class LocalGenerator:
 
     def _decode_plain(self, prompts: list[Tokens], uniforms: Tensor, temperature: float) -> list[Tokens]:
         """Any architecture, through transformers' own loop, which is made to take the tokens sampled here."""
-        model, width = self._model.inner, max(map(len, prompts))
+        model = self._model.inner
+        width = max(map(len, prompts))
 
         def force(so_far: Tensor, logits: Tensor) -> Tensor:
             chosen = _sample(logits, uniforms[:, so_far.shape[1] - width], temperature)
             return torch.full_like(logits, -torch.inf).scatter(1, chosen[:, None], 0.0)
 
         ends = sorted(self._end_tokens)
-        padded = torch.tensor(
-            [[-1] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device
-        )
+        left_padded = [[-1] * (width - len(prompt)) + prompt for prompt in prompts]
+        padded = torch.tensor(left_padded, device=model.device)
         own_settings = model.generation_config  # It may hold penalties that would bend the distribution.
         model.generation_config = GenerationConfig(
             max_new_tokens=uniforms.shape[1], eos_token_id=ends or None, pad_token_id=ends[0] if ends else 0
@@ -113,11 +112,11 @@ class LocalGenerator:
             )
         finally:
             model.generation_config = own_settings
-        rows = output[:, width:].tolist()
-        return [
-            row[: next((n + 1 for n, token in enumerate(row) if token in self._end_tokens), None)]
-            for row in rows
-        ]
+        return [self._without_padding(row) for row in output[:, width:].tolist()]
+
+    def _without_padding(self, tokens: Tokens) -> Tokens:
+        ends = [index for index, token in enumerate(tokens) if token in self._end_tokens]
+        return tokens[: ends[0] + 1] if ends else tokens
 
 
 def _sample(logits: Tensor, uniforms: Tensor, temperature: float) -> Tensor:
@@ -127,12 +126,12 @@ def _sample(logits: Tensor, uniforms: Tensor, temperature: float) -> Tensor:
 
 
 @contextmanager
-def _thin_products(model: LanguageModel) -> Iterator[None]:
+def _transposed_linears(model: LanguageModel) -> Iterator[None]:
     """For a few rows, a CPU's BLAS computes W x' about twice as fast as the x W' of `nn.Linear`."""
     applies = model.device.type == "cpu" and not model.is_bf16
     layers = [layer for layer in model.inner.modules() if applies and type(layer) is nn.Linear]
     for layer in layers:
-        vars(layer)["forward"] = partial(_thin_product, layer.weight, layer.bias)
+        vars(layer)["forward"] = partial(_transposed_linear, layer.weight, layer.bias)
     try:
         yield
     finally:
@@ -140,7 +139,7 @@ def _thin_products(model: LanguageModel) -> Iterator[None]:
             del vars(layer)["forward"]
 
 
-def _thin_product(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+def _transposed_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
     if len(inputs) not in _FEW_ROWS:
         return nn.functional.linear(inputs, weight, bias)
     outputs = weight.mm(inputs.flatten(0, -2).T).T.contiguous().view(*inputs.shape[:-1], -1)

@@ -26,7 +26,7 @@ def load_config(name: str, key: str = "model.name") -> Any:
 def load_model(
     name: str, dtype: torch.dtype = torch.float32, kind: str = "CausalLM", key: str = "model.name"
 ) -> Any:
-    """In eval mode for good: with dropout, an update would not see the policy that sampled."""
+    """The model stays in eval mode: with dropout, an update would not see the policy that sampled."""
     config = load_config(name, key)
     with _loading(name, key):
         loader = getattr(transformers, f"AutoModelFor{kind}")
@@ -49,17 +49,14 @@ def add_lora(model: Any, lora: LoraConfig) -> Any:
         target_modules=list(lora.modules) if lora.modules else "all-linear",
         fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
     )
-    layers = {
-        name.rpartition(".")[2] for name, module in model.named_modules() if not list(module.children())
-    }
+    modules = dict(model.named_modules())
+    layers = {name.rpartition(".")[2] for name, module in modules.items() if not list(module.children())}
     for wanted in lora.modules or ():
         if wanted.rpartition(".")[2] not in layers:
-            raise InputError(
-                f"model.lora.modules: there is no layer '{wanted}'.{suggest(wanted, sorted(layers))}"
-            )
-        if wanted == next(
-            name for name, module in model.named_modules() if module is model.get_output_embeddings()
-        ):
+            hint = suggest(wanted, sorted(layers))
+            raise InputError(f"model.lora.modules: there is no layer '{wanted}'.{hint}")
+        head = next(name for name, module in modules.items() if module is model.get_output_embeddings())
+        if wanted == head:
             raise InputError(
                 f"model.lora.modules: {wanted} often shares its weights, so it could not be merged."
             )

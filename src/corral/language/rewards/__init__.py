@@ -13,7 +13,7 @@ __all__ = ["exact_match", "length", "math_answer", "pattern"]
 def exact_match(
     completions: Sequence[Content], answer: Sequence[Any], *, ignore_case: bool = False, **_: Any
 ) -> list[float | None]:
-    """1 where the completion is the `answer` column, but for spaces around it. None where there is none."""
+    """1 where the completion equals the `answer` column, ignoring outer spaces. None without an answer."""
 
     def clean(value: Any) -> str:
         return str(value).strip().casefold() if ignore_case else str(value).strip()
@@ -49,7 +49,8 @@ def math_answer(
     """
     rewards: list[float | None] = []
     for text, right in zip(map(text_of, completions), answer, strict=True):
-        truths = [answers.reference(item) for item in (right if isinstance(right, list | tuple) else [right])]
+        accepted = right if isinstance(right, list | tuple) else [right]
+        truths = [answers.reference(item) for item in accepted]
         if after is not None:
             text = text.rpartition(after)[2] if after in text else ""
         given = answers.last_box(text) if boxed else answers.final_answer(text)

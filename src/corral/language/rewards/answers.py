@@ -50,7 +50,8 @@ def final_answer(text: str) -> str | None:
         return box
     text = re.sub(r"\*\*(.+?)\*\*", r"\1", text.replace("\N{MINUS SIGN}", "-"))  # Without Markdown's bold.
     # A Markdown heading starts with #### too, so above the last line only a number counts.
-    if "####" in (last_line := text.strip().rpartition("\n")[2]):
+    last_line = text.strip().rpartition("\n")[2]
+    if "####" in last_line:
         text = last_line.rpartition("####")[2]
     elif marked := _MARKED.findall(text):
         return marked[-1]
@@ -76,8 +77,9 @@ def reference(answer: Any) -> str | None:
 def are_equal(given: str, truth: str) -> bool:
     if max(len(given), len(truth)) > MAX_ANSWER_CHARACTERS:
         return given == truth
-    numbers = [_NUMBER.fullmatch(text) for text in (given, truth)]
-    if len(values := [Decimal(n[1] + n[2].replace(",", "")) for n in numbers if n]) == 2:
+    matches = [_NUMBER.fullmatch(text) for text in (given, truth)]
+    values = [Decimal(match[1] + match[2].replace(",", "")) for match in matches if match]
+    if len(values) == 2:
         # math-verify rounds to six places, which would make all tiny numbers equal.
         are_whole = all(value == value.to_integral_value() for value in values)
         return abs(values[0] - values[1]) <= (0 if are_whole else abs(values[1]) * _TOLERANCE)

@@ -1,4 +1,4 @@
-"""The process behind `answers.are_equal`: it reads a JSON pair a line, and writes a verdict a line."""
+"""The process behind `answers.are_equal`: for each line with a JSON pair, it prints true or false."""
 
 import json
 import logging
@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-SECONDS_AN_ANSWER = 5
+SECONDS_PER_ANSWER = 5
 MAX_BYTES = 4 * 2**30
 
 # How SymPy spells plain numbers and names, which is all that math-verify needs it to evaluate.
@@ -45,7 +45,7 @@ def main() -> None:
     print("ready", flush=True)
     for line in sys.stdin:
         given, truth = json.loads(line)
-        signal.alarm(SECONDS_AN_ANSWER)  # With no handler, the system ends the process.
+        signal.alarm(SECONDS_PER_ANSWER)  # With no handler, the system ends the process.
         verdict = bool(verify(read(truth), read(given), timeout_seconds=None))
         signal.alarm(0)
         print(json.dumps(verdict), flush=True)

@@ -18,16 +18,11 @@ from corral.data.records import find_column
 from corral.language import rewards as built_in
 from corral.language.config import RewardConfig
 from corral.language.data.prompt_set import Completion, Group
+from corral.language.data.prompts import Content
 
-_GIVEN = (
-    "prompts",
-    "completions",
-    "completion_ids",
-    "is_truncated",
-    "trainer_state",
-    "log_extra",
-    "log_metric",
-)
+# The arguments that Corral passes to a reward, beside the data's columns.
+_PER_COMPLETION = ("prompts", "completions", "completion_ids", "is_truncated")
+_GIVEN = (*_PER_COMPLETION, "trainer_state", "log_extra", "log_metric")
 
 
 class Reward:
@@ -38,11 +33,10 @@ class Reward:
         self.label, self.weight = label, entry.weight
         self._kwargs = {} if model else entry.kwargs
         is_built_in = model is None and not references.is_code(entry.name)
-        name: Any = entry.name
-        self._function = model or (
-            getattr(built_in, name) if is_built_in else references.resolve(name, "rewards")
-        )
-        parameters = inspect.signature(self._function).parameters
+        code: Any = entry.name
+        function = model or (getattr(built_in, code) if is_built_in else references.resolve(code, "rewards"))
+        self._function = function
+        parameters = inspect.signature(function).parameters
         named = {name: p for name, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         takes_any = not is_built_in and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         self._wanted = None if takes_any else set(named)
@@ -51,7 +45,7 @@ class Reward:
                 raise InputError(f"The reward {label} has no argument '{name}'.{suggest(name, named)}")
 
         self._columns = {name: name for name in columns if name not in _GIVEN}
-        """Argument to column."""
+        """For each argument that comes from the data, the column that it is read from."""
         for name in {**named, **entry.columns}.keys() - {*_GIVEN, *self._kwargs}:
             wanted = entry.columns.get(name, name)
             if found := find_column(wanted, columns):
@@ -65,11 +59,11 @@ class Reward:
             self._check_built_in(entry)
 
     def _check_built_in(self, entry: RewardConfig) -> None:
-        """Their options are single values: no column may set one, not even by sharing its name."""
+        """A built-in reward reads only `answer` from the data, even if a column is named like an option."""
         self._columns = {name: column for name, column in self._columns.items() if name == "answer"}
-        for name in entry.columns.keys() - {"answer"}:
+        if others := entry.columns.keys() - {"answer"}:
             raise InputError(
-                f"The reward {self.label} cannot read '{name}' from a column. Give it in kwargs."
+                f"The reward {self.label} cannot read '{others.pop()}' from a column. Give it in kwargs."
             )
         try:
             re.compile(str(self._kwargs.get("regex", "")))
@@ -84,10 +78,9 @@ class Reward:
             where = _describe(culprit) if culprit else f"the batch that starts at {batch[0].prompt.place}"
             raise CorralError(f"The reward {self.label} failed on {where}. {describe(error)}") from error
         values = values.tolist() if hasattr(values, "tolist") else values
-        if not isinstance(values, list | tuple) or len(values) != len(batch):
-            got = (
-                f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
-            )
+        is_list = isinstance(values, list | tuple)
+        if not is_list or len(values) != len(batch):
+            got = f"{len(values)} values" if is_list else f"a {type(values).__name__}"
             raise CorralError(
                 f"The reward {self.label} returned {got} for the {len(batch)} completions that start at "
                 f"{batch[0].prompt.place}. It must return a list with a number or None for each."
@@ -103,35 +96,20 @@ class Reward:
             for item in batch:
                 item.metrics[name] = float(value)
 
-        rows = {
-            **{
-                name: [item.prompt.columns.get(column) for item in batch]
-                for name, column in self._columns.items()
-            },
-            "prompts": [item.prompt.content for item in batch],
-            "completions": [
-                item.text
-                if isinstance(item.prompt.content, str)
-                else [{"role": "assistant", "content": item.text}]
-                for item in batch
-            ],
-            "completion_ids": [item.tokens for item in batch],
-            "is_truncated": [item.is_truncated for item in batch],
-        }
-        given = {
-            **rows,
-            "trainer_state": state,
-            "log_extra": log_extra,
-            "log_metric": log_metric,
-            **self._kwargs,
-        }
-        wanted = {
-            name: value for name, value in given.items() if self._wanted is None or name in self._wanted
-        }
+        given: dict[str, Any] = {}
+        for name, column in self._columns.items():
+            given[name] = [item.prompt.columns.get(column) for item in batch]
+        given["prompts"] = [item.prompt.content for item in batch]
+        given["completions"] = [_content(item) for item in batch]
+        given["completion_ids"] = [item.tokens for item in batch]
+        given["is_truncated"] = [item.is_truncated for item in batch]
+        given.update(trainer_state=state, log_extra=log_extra, log_metric=log_metric)
+        given.update(self._kwargs)
+        arguments = {name: given[name] for name in given if self._wanted is None or name in self._wanted}
         # Copies, so that a function that edits its arguments cannot change the data or the tokens trained on.
-        result = self._function(
-            **{**wanted, **{n: copy.deepcopy(wanted[n]) for n in wanted.keys() & rows.keys()}}
-        )
+        for name in arguments.keys() & {*self._columns, *_PER_COMPLETION}:
+            arguments[name] = copy.deepcopy(arguments[name])
+        result = self._function(**arguments)
         if inspect.iscoroutine(result):
             return asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
         return result
@@ -157,7 +135,9 @@ class Reward:
 def judge(rewards: Sequence[Reward], groups: Sequence[Group], state: SimpleNamespace) -> None:
     """Fill in each completion's scores and reward."""
     batch = [item for group in groups for item in group]
-    for reward in rewards if batch else ():
+    if not batch:
+        return
+    for reward in rewards:
         for item, score in zip(batch, reward(batch, state), strict=True):
             item.scores[reward.label] = score
     for group in groups:
@@ -165,9 +145,7 @@ def judge(rewards: Sequence[Reward], groups: Sequence[Group], state: SimpleNames
         means = {reward.label: mean_of([item.scores[reward.label] for item in group]) for reward in rewards}
         for item in group:
             if any(score is not None for score in item.scores.values()):
-                filled = {
-                    label: means[label] if score is None else score for label, score in item.scores.items()
-                }
+                filled = means | {label: score for label, score in item.scores.items() if score is not None}
                 item.reward = math.fsum(reward.weight * (filled[reward.label] or 0.0) for reward in rewards)
 
 
@@ -182,6 +160,12 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
+
+
+def _content(item: Completion) -> Content:
+    """A completion in its prompt's form: text for text, and a message for a chat."""
+    is_text = isinstance(item.prompt.content, str)
+    return item.text if is_text else [{"role": "assistant", "content": item.text}]
 
 
 def _describe(item: Completion) -> str:

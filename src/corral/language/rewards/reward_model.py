@@ -32,15 +32,13 @@ class RewardModel:
 
     def _score(self, content: Content) -> float:
         tokenizer = self._tokenizer
-        if isinstance(content, str) or not tokenizer.chat_template:
-            text = (
-                content if isinstance(content, str) else "\n".join(message["content"] for message in content)
-            )
-            tokens = tokenizer.encode(text, verbose=False)
+        if isinstance(content, str):
+            tokens = tokenizer.encode(content, verbose=False)
+        elif tokenizer.chat_template:
+            text = tokenizer.apply_chat_template(content, tokenize=False)
+            tokens = tokenizer.encode(text, add_special_tokens=False)
         else:
-            tokens = tokenizer.encode(
-                tokenizer.apply_chat_template(content, tokenize=False), add_special_tokens=False
-            )
+            tokens = tokenizer.encode("\n".join(message["content"] for message in content), verbose=False)
         limit = getattr(self._model.config, "max_position_embeddings", None)
         if limit and len(tokens) > limit:
             raise ValueError(
