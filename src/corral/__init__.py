@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from corral.core.errors import CorralError as CorralError
     from corral.core.errors import InputError as InputError
     from corral.core.recipes import load_config as load_config
-    from corral.ope.questions import assess as assess
-    from corral.ope.questions import rank as rank
+    from corral.ope.api import assess as assess
+    from corral.ope.api import rank as rank
     from corral.ope.recording import record as record
     from corral.pipeline import resume as resume
     from corral.pipeline import train as train
@@ -59,12 +59,12 @@ _MODULES = {
     "CorralError": "core.errors",
     "InputError": "core.errors",
     "Run": "runtime.storage.run",
-    "assess": "ope.questions",
+    "assess": "ope.api",
     "evaluate": "scoring",
     "export": "runtime.storage.policies",
     "load_config": "core.recipes",
     "load_policy": "runtime.storage.policies",
-    "rank": "ope.questions",
+    "rank": "ope.api",
     "record": "ope.recording",
     "resume": "pipeline",
     "train": "pipeline",

@@ -79,13 +79,13 @@ def test_doubly_robust_estimates_are_the_papers(lengths, seed):
     assert [own.value for own in doubly_robust(sample, weights, q, v)] == pytest.approx(expected, abs=1e-9)
     without_model = [own.value for own in doubly_robust(sample, weights, 0 * q, 0 * v)]
     assert without_model == [
-        weights.per_step(sample.rewards).value,
-        weights.per_step_normalized(sample.rewards).value,
+        weights.per_decision(sample.rewards).value,
+        weights.weighted_per_decision(sample.rewards).value,
     ]
 
 
 @given(st.lists(st.integers(1, 6), min_size=2, max_size=8), st.integers(0, 999))
-def test_an_influence_is_the_slope_in_an_episodes_own_weight(lengths, seed):
+def test_an_influence_is_the_gradient_in_an_episodes_own_weight(lengths, seed):
     sample, ratios, _, _ = random_sample(lengths, seed)
     weights, rewards = (
         np.exp(padded(sample, ratios, 0)).cumprod(1),
@@ -96,7 +96,7 @@ def test_an_influence_is_the_slope_in_an_episodes_own_weight(lengths, seed):
         return np.sum(counts @ (weights * rewards) / np.maximum(counts @ weights, 1e-300))
 
     slopes = [(wpdis(1 + nudge) - wpdis(1 - nudge)) / 2e-5 for nudge in 1e-5 * np.eye(len(lengths))]
-    assert Weights(sample, ratios).per_step_normalized(sample.rewards).influences == pytest.approx(
+    assert Weights(sample, ratios).weighted_per_decision(sample.rewards).influences == pytest.approx(
         slopes, abs=1e-6
     )
 

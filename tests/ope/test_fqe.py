@@ -5,17 +5,17 @@ from ope_problems import CLIFF_START, PROBLEMS, cliff_policy, cliff_walk
 
 import corral
 from corral.data.logs import read_logs
+from corral.ope.api import make_target
 from corral.ope.fqe import fit
-from corral.ope.fqe.inputs import pose
-from corral.ope.fqe.linear import Design, Solution, Sums, _damped
-from corral.ope.fqe.network import Features
-from corral.ope.questions import make_target
+from corral.ope.fqe.inputs import fqe_problem
+from corral.ope.fqe.linear import Design, NormalEquations, RidgeSolution, _damped
+from corral.ope.fqe.network import FeatureNetwork
 from corral.ope.targets import Choices
 
 
-def posed(table, policy, horizon):
+def problem_for(table, policy, horizon):
     logs = read_logs(table, {})
-    return pose(logs, make_target(policy, None, "best", logs), 0.9, horizon, np.random.default_rng(0))
+    return fqe_problem(logs, make_target(policy, None, "best", logs), 0.9, horizon, np.random.default_rng(0))
 
 
 def constant(episodes, length, **columns):
@@ -62,24 +62,26 @@ def test_without_probabilities_the_interval_still_holds_the_error_of_the_fit():
     assert result.verdict == "better" and "no action_prob" in result.unavailable["wdr"]
 
 
-def test_a_rows_influence_is_the_slope_in_its_weight():
+def test_a_rows_influence_is_the_gradient_in_its_weight():
     maze = PROBLEMS["maze"]()
-    problem = posed(maze.log(0), maze.target, 6)
-    network, rows = Features(problem), (problem.steps_left > 0).nonzero()[0]
+    problem = problem_for(maze.log(0), maze.target, 6)
+    network, rows = FeatureNetwork(problem), (problem.steps_left > 0).nonzero()[0]
     design, start = Design.of(network, problem, rows), network.expected(problem, problem.starts).mean(0)
-    influences = Solution(Sums([design]), 0.01, problem).influences(start, [design])
+    influences = RidgeSolution(NormalEquations([design]), 0.01, problem).influences(start, [design])
     for row in (0, 5, int(np.argmin(design.is_continued)), int(np.argmax(np.abs(influences)))):
         values = []
         for weight in (1.01, 0.99):
             roots = np.where(np.arange(len(rows)) == row, weight**0.5, 1)
-            taken, later, rewards = (
-                design.taken * roots[:, None],
-                design.later * roots[:, None],
+            features, next_features, rewards = (
+                design.features * roots[:, None],
+                design.next_features * roots[:, None],
                 design.rewards * roots,
             )
             values.append(
                 start
-                @ Solution(Sums([Design(taken, later, rewards, *design[3:])]), 0.01, problem).weights[-1]
+                @ RidgeSolution(
+                    NormalEquations([Design(features, next_features, rewards, *design[3:])]), 0.01, problem
+                ).weights[-1]
             )
         assert influences[row] == pytest.approx((values[0] - values[1]) / 0.02, rel=1e-2, abs=1e-6)
 
@@ -89,8 +91,8 @@ def test_a_clusters_q_does_not_depend_on_its_own_rewards():
     logs, estimates = {name: column[:300] for name, column in shop.log(0).items()}, []
     is_own = logs["cluster"] == 3
     for bonus in (0, 50):
-        problem = posed({**logs, "reward": logs["reward"] + bonus * is_own}, shop.target, 1)
-        estimates.append(fit.Model(problem, np.random.default_rng(0)).values(np.arange(300))[0])
+        problem = problem_for({**logs, "reward": logs["reward"] + bonus * is_own}, shop.target, 1)
+        estimates.append(fit.CrossFit(problem, np.random.default_rng(0)).values(np.arange(300))[0])
     assert np.array_equal(estimates[0][is_own], estimates[1][is_own]) and not np.allclose(*estimates)
 
 

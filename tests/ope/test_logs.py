@@ -138,7 +138,8 @@ def test_what_makes_an_episode():
     assert episodes(episode=[1, 1, 2, 2], t=[0, 1, 1, 2]) == [(2, True, True), (2, True, False)]
     broken = read_logs({"reward": [0, 0], "episode": [1, 1], "obs": [0, 1], "next_obs": [2, 3]}, {})
     assert (
-        broken.states.values[broken.following, 0].tolist() == [2, 3] and "out of order" in broken.warnings[0]
+        broken.states.values[broken.next_states, 0].tolist() == [2, 3]
+        and "out of order" in broken.warnings[0]
     )
 
 

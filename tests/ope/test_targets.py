@@ -15,9 +15,9 @@ from corral import InputError
 from corral.control.spaces import log_values as values
 from corral.control.spaces.observations import ObservationCodec
 from corral.data.logs import read_logs
-from corral.ope.fqe.inputs import pose
-from corral.ope.fqe.network import Features
-from corral.ope.questions import make_target
+from corral.ope.api import make_target
+from corral.ope.fqe.inputs import fqe_problem
+from corral.ope.fqe.network import FeatureNetwork
 from corral.ope.targets import Mode
 
 WEIGHTED = ["is", "pdis", "wis", "wpdis"]
@@ -53,9 +53,9 @@ def test_fqe_takes_any_policy_and_its_next_value_is_the_brute_force_one(name):
 
     logs, rng = read_logs(file, {}), np.random.default_rng(0)
     target = make_target(run, Mode.parse("stochastic"), "best", logs)
-    problems = [pose(logs, target, 0.99, 10, rng) for _ in range(1 if target.sizes else 100)]
+    problems = [fqe_problem(logs, target, 0.99, 10, rng) for _ in range(1 if target.sizes else 100)]
     torch.manual_seed(0)
-    network, weights, state = Features(problems[0]), rng.standard_normal(193) / 10, logs.following[:1]
+    network, weights, state = FeatureNetwork(problems[0]), rng.standard_normal(193) / 10, logs.next_states[:1]
     if target.sizes:
         grid = coded = np.arange(2)[:, None]
     else:  # The density between the bounds, and any mass at them.

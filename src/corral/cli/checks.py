@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from corral.cli.plumbing import table
+from corral.cli.common import table
 from corral.core.errors import CorralError, InputError, Interrupted, require_extra, suggest
 from corral.core.log import log
 

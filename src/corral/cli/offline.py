@@ -3,7 +3,7 @@
 import json as json_format
 from pathlib import Path
 
-from corral.cli.plumbing import keys, stdout_to_stderr
+from corral.cli.common import config_changes, stdout_to_stderr
 from corral.core.errors import InputError, require_extra
 
 
@@ -29,7 +29,7 @@ def record(
     require_extra("ope", "record")
     from corral.ope import recording
 
-    changes = keys(overrides, reserved=["episodes", "mode", "checkpoint"])
+    changes = config_changes(overrides, reserved=["episodes", "mode", "checkpoint"])
     with stdout_to_stderr():
         path = recording.record(run, out, episodes=episodes, mode=mode, checkpoint=checkpoint, **changes)
     print(path)
@@ -69,8 +69,8 @@ def ope(
     """
     require_extra("ope", "ope")
     from corral.cli.ope_summary import summary
+    from corral.ope.api import rank
     from corral.ope.assessor import ESTIMATORS
-    from corral.ope.questions import rank
 
     if not logs:
         raise InputError("Give the logs: corral ope LOGS --policy RUN.")

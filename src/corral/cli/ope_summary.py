@@ -2,7 +2,7 @@
 
 import textwrap
 
-from corral.cli.plumbing import table
+from corral.cli.common import table
 from corral.core.log import figure
 from corral.ope.results import Assessment, Ranking, cells, estimates_table, logged_interval
 

@@ -4,7 +4,7 @@ import dataclasses
 import json as json_format
 from pathlib import Path
 
-from corral.cli.plumbing import keys, stdout_to_stderr
+from corral.cli.common import config_changes, stdout_to_stderr
 from corral.core.errors import InputError
 from corral.core.log import figure
 from corral.runtime import ranks
@@ -61,7 +61,7 @@ def resume(run: Path, /, *overrides: str) -> None:
     """
     from corral import pipeline
 
-    pipeline.resume(run, **keys(overrides, reserved=["callbacks"]))
+    pipeline.resume(run, **config_changes(overrides, reserved=["callbacks"]))
 
 
 def evaluate(
@@ -85,7 +85,7 @@ def evaluate(
     """
     from corral import scoring
 
-    changes = keys(overrides, reserved=["episodes", "checkpoint", "video"])
+    changes = config_changes(overrides, reserved=["episodes", "checkpoint", "video"])
     with stdout_to_stderr():
         score = scoring.evaluate(run, episodes=episodes, checkpoint=checkpoint, video=video, **changes)
     if not ranks.is_leader():

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from corral.core import references
 from corral.core.errors import InputError, describe, suggest
 from corral.core.log import log
-from corral.data import sheets
+from corral.data import csv_header
 
 MAX_FILE_BYTES = 2**32
 MAX_CELL_CHARACTERS = 2**24
@@ -92,7 +92,7 @@ def _from_file(file: Path, prompt_column: str) -> list[Record]:
     try:
         return list(_READERS[file.suffix.lower()](file, prompt_column))
     except UnicodeDecodeError as error:
-        raise InputError(f"{file} {sheets.NOT_UTF8}") from error
+        raise InputError(f"{file} {csv_header.NOT_UTF8}") from error
     except csv.Error as error:
         raise InputError(f"Cannot read {file}: {error}.") from error
     except OSError as error:
@@ -171,15 +171,15 @@ def _read_csv(file: Path, prompt_column: str) -> Iterator[Record]:
 
 def _find_header(file: Path, text: str, prompt_column: str) -> tuple[int, str]:
     """How many lines lie above the row that names the prompt column, and that row's delimiter."""
-    lines = sheets.top_lines(text.split("\n", sheets.MAX_LINES_ABOVE_HEADER + 1))
+    lines = csv_header.top_lines(text.split("\n", csv_header.MAX_LINES_ABOVE_HEADER + 1))
     names_prompt = partial(find_column, prompt_column)
-    if not (header := sheets.find_header(lines, names_prompt)):
+    if not (header := csv_header.find_header(lines, names_prompt)):
         return 0, lines[0].delimiter
     titles = lines[: header.above]
     filled = (sum(bool(cell.strip()) for cell in title.text.split(header.delimiter)) for title in titles)
     if max(filled, default=0) >= max(len(header.cells), 2):
         return 0, lines[0].delimiter  # An earlier line is as full, so it is the header, and this is data.
-    if rival := sheets.find_header(titles, names_prompt):
+    if rival := csv_header.find_header(titles, names_prompt):
         raise InputError(
             f"{file}: line {rival.above + 1} or line {header.above + 1} could be the header. Remove the "
             "first if it is a title, or put double quotes around the second if it is a prompt."

@@ -10,8 +10,8 @@ from corral.data.logs import Logs
 from corral.data.logs.roles import target_role
 from corral.ope import diagnostics
 from corral.ope.estimators import Sample, Weights, doubly_robust
-from corral.ope.fqe.inputs import pose
-from corral.ope.intervals import Figure, Interval
+from corral.ope.fqe.inputs import fqe_problem
+from corral.ope.intervals import Interval, Statistic
 from corral.ope.results import Assessment, Estimate
 from corral.ope.targets import ColumnTarget, Target, Unavailable
 
@@ -24,7 +24,7 @@ _ROUNDING = 1e-6
 
 @dataclass
 class _Findings:
-    figures: dict[str, Figure] = field(default_factory=dict)
+    statistics: dict[str, Statistic] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     curves: list[dict[str, Any]] = field(default_factory=list)
@@ -60,14 +60,14 @@ class Assessor:
     def assess(self, target: Target, wanted: Sequence[str], seed: int) -> Assessment:
         sample = self.sample
         found = _Findings(warnings=list(self.logs.warnings))
-        weights = self._weigh(target, found) if set(wanted) - {"dm"} else None
+        weights = self._run_importance_sampling(target, found) if set(wanted) - {"dm"} else None
         if set(wanted) & set(MODELLED):
             self._run_fqe(target, weights, wanted, found, seed)
         behavior = sample.mean(sample.returns) if len(sample) else None
         estimates = {
-            name: self._estimate(found.figures[name], behavior, None if name == "dm" else weights)
+            name: self._estimate(found.statistics[name], behavior, None if name == "dm" else weights)
             for name in ESTIMATORS
-            if name in wanted and name in found.figures
+            if name in wanted and name in found.statistics
         }
         if len(sample):
             found.warnings += diagnostics.reward_warnings(sample, weights)
@@ -106,7 +106,7 @@ class Assessor:
             if estimator != "dm":
                 self._weights(target)
             if estimator in MODELLED:
-                pose(self.logs, target, self.gamma, self.horizon, np.random.default_rng(0))
+                fqe_problem(self.logs, target, self.gamma, self.horizon, np.random.default_rng(0))
         except Unavailable as reason:
             return str(reason)
         return None
@@ -122,25 +122,25 @@ class Assessor:
             raise Unavailable("no episode ends or reaches the horizon.")
         return Weights(self.sample, (target.log_probs() - logged)[self.sample.rows])
 
-    def _weigh(self, target: Target, found: _Findings) -> Weights | None:
+    def _run_importance_sampling(self, target: Target, found: _Findings) -> Weights | None:
         sample = self.sample
         try:
             weights = self._weights(target)
         except Unavailable as reason:
             found.rule_out([name for name in ESTIMATORS if name != "dm"], reason)
             return None
-        found.figures["is"] = weights.whole()
-        found.figures["pdis"] = weights.per_step(sample.rewards)
-        found.figures["wpdis"] = weights.per_step_normalized(sample.rewards)
-        if normalized := weights.whole_normalized():
-            found.figures["wis"] = normalized
+        found.statistics["is"] = weights.ordinary()
+        found.statistics["pdis"] = weights.per_decision(sample.rewards)
+        found.statistics["wpdis"] = weights.weighted_per_decision(sample.rewards)
+        if normalized := weights.weighted():
+            found.statistics["wis"] = normalized
         found.rule_out(["wis"], "the target would have followed no logged episode to its end.")
         found.warnings += diagnostics.weight_warnings(sample, weights)
         return weights
 
     def _refuse_above_one(self, target: Target, log_probs: np.ndarray) -> None:
         logs = self.logs
-        if target.has_densities or not logs.has_choices:
+        if target.has_densities or not logs.has_discrete_actions:
             return
         columns = {"action_prob" if "action_prob" in logs.roles else "action_logp": log_probs}
         if isinstance(target, ColumnTarget):
@@ -153,25 +153,30 @@ class Assessor:
                 logs.refuse(at, role, f"a probability of {probability:.6g} is above 1.{hint}")
 
     def _run_fqe(
-        self, target: Target, weights: Weights | None, wanted: Sequence[str], found: _Findings, seed: int
+        self,
+        target: Target,
+        weights: Weights | None,
+        wanted: Sequence[str],
+        found: _Findings,
+        seed: int,
     ) -> None:
         if weights is None and "dm" not in wanted:
             return
         rng = np.random.default_rng(seed)
         try:
-            problem = pose(self.logs, target, self.gamma, self.horizon, rng)
+            problem = fqe_problem(self.logs, target, self.gamma, self.horizon, rng)
         except Unavailable as reason:
             found.rule_out(MODELLED, reason)
             return
-        from corral.ope.fqe.fit import Model  # Only now is torch needed.
+        from corral.ope.fqe.fit import CrossFit  # Only now is torch needed.
 
-        model = Model(problem, rng)
+        model = CrossFit(problem, rng)
         found.curves = [asdict(fit.curve) for fit in model.fits]
         if "dm" in wanted:
-            found.figures["dm"] = model.direct()
+            found.statistics["dm"] = model.direct()
         if weights and model.is_cross_fitted:
             q, v = model.values(self.sample.rows)
-            found.figures["dr"], found.figures["wdr"] = doubly_robust(self.sample, weights, q, v)
+            found.statistics["dr"], found.statistics["wdr"] = doubly_robust(self.sample, weights, q, v)
         found.rule_out(["dr", "wdr"], "cross-fitting needs two episodes or clusters.")
         if not all(fit.curve.converged for fit in model.fits):
             found.warnings.append(
@@ -188,20 +193,20 @@ class Assessor:
                 "takes them, so FQE guesses there."
             )
 
-    def _estimate(self, figure: Figure, behavior: Figure | None, weights: Weights | None) -> Estimate:
+    def _estimate(self, target: Statistic, behavior: Statistic | None, weights: Weights | None) -> Estimate:
         sample = self.sample
         if weights:
             # When one weight dominates, the influences vanish. So add the variance of one more such episode.
             variance = float(sample.returns.var()) / max(weights.effective_size, 1) ** 2
-            figure = figure._replace(other_variance=variance)
+            target = target._replace(other_variance=variance)
         difference = None
         if behavior:
-            exact = astuple(figure.plus(behavior, -1).interval(sample.cluster_count))
-            rounding = _ROUNDING * abs(figure.value)  # A difference this small counts as 0.
+            exact = astuple(target.plus(behavior, -1).interval(sample.cluster_count))
+            rounding = _ROUNDING * abs(target.value)  # A difference this small counts as 0.
             difference = Interval(
                 *(0.0 if number and abs(number) <= rounding else number for number in exact)
             )
-        return Estimate(**asdict(figure.interval(sample.cluster_count)), difference=difference)
+        return Estimate(**asdict(target.interval(sample.cluster_count)), difference=difference)
 
 
 def _verdict(basis: str | None, estimates: dict[str, Estimate], warnings: list[str]) -> tuple[str, str]:
@@ -211,15 +216,15 @@ def _verdict(basis: str | None, estimates: dict[str, Estimate], warnings: list[s
     if not difference or difference.low is None or difference.high is None:
         return "cannot tell", "An interval needs at least two usable episodes, of different clusters."
     span = f"{difference.low:+.4g} to {difference.high:+.4g}"
-    figures = f"{basis} puts the difference from the logged policy at {difference.value:+.4g} (95%: {span})"
+    summary = f"{basis} puts the difference from the logged policy at {difference.value:+.4g} (95%: {span})"
     if warnings:
         leaning = _direction(estimates["dm"]) if "dm" in estimates and basis != "dm" else None
         hint = f" FQE alone, which nothing here confirms, says {leaning}." if leaning else ""
-        return "cannot tell", f"{figures}, but the warnings say not to trust that.{hint}"
+        return "cannot tell", f"{summary}, but the warnings say not to trust that.{hint}"
     if not (direction := _direction(estimates[basis])):
-        return "cannot tell", f"{figures}, which could be either way."
+        return "cannot tell", f"{summary}, which could be either way."
     caveat = " That rests on FQE's model alone, which no weights can check." if basis == "dm" else ""
-    return direction, f"{figures}.{caveat}"
+    return direction, f"{summary}.{caveat}"
 
 
 def _direction(estimate: Estimate) -> str | None:

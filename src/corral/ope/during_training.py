@@ -8,7 +8,7 @@ from corral.core.log import log, warn_once
 from corral.core.protocols import Outcomes
 from corral.data.logs import read_logs
 from corral.ope.assessor import ESTIMATORS, MODELLED, Assessor
-from corral.ope.run_target import RunTarget, one_agents
+from corral.ope.run_target import RunTarget, require_single_agent
 from corral.ope.targets import GREEDY, STOCHASTIC
 
 
@@ -18,7 +18,7 @@ class LogEvaluator:
     def __init__(self, config: ControlConfig, policy: Any) -> None:
         settings = config.eval.logs
         assert settings.path
-        self._policy = one_agents(policy)
+        self._policy = require_single_agent(policy)
         self._estimator = settings.estimator
         self._mode = GREEDY if config.eval.deterministic else STOCHASTIC
         self._wanted = [name for name in ESTIMATORS if name not in MODELLED or self._estimator in MODELLED]

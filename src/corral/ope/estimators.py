@@ -14,7 +14,7 @@ import numpy as np
 from numpy import ndarray
 
 from corral.data.logs import Episodes
-from corral.ope.intervals import Figure
+from corral.ope.intervals import Statistic
 
 _LARGEST_LOG_WEIGHT = 500.0  # Such a weight times the largest return does not overflow.
 
@@ -39,43 +39,45 @@ class Sample:
     def returns(self) -> ndarray:
         return self.episodes.sum(self.discounts * self.rewards)
 
-    def mean(self, values: ndarray) -> Figure:
+    def mean(self, values: ndarray) -> Statistic:
         """The mean of one value per episode."""
-        return self.figure(values.mean(), (values - values.mean()) / len(values))
+        return self.statistic(values.mean(), (values - values.mean()) / len(values))
 
-    def figure(self, value: float, influences: ndarray) -> Figure:
-        return Figure(float(value), np.bincount(self.episodes.clusters, influences, self._all_clusters))
+    def statistic(self, value: float, influences: ndarray) -> Statistic:
+        return Statistic(float(value), np.bincount(self.episodes.clusters, influences, self._all_clusters))
 
 
 class Weights:
+    """Importance weights, and the four estimators that need nothing else."""
+
     def __init__(self, sample: Sample, log_ratios: ndarray) -> None:
         """`log_ratios` is the target's log-probability of each row's action, less the logged policy's."""
         self._sample, episodes = sample, sample.episodes
         is_zero = np.isneginf(log_ratios)
         bounded = np.where(is_zero, 0, log_ratios.clip(-1e6, 1e6))
-        self._logs = np.where(episodes.cumulate(is_zero) > 0, -np.inf, episodes.cumulate(bounded))
-        self._final_logs = self._logs[episodes.lasts]
-        self.of_episodes = _exp(self._final_logs)
-        peak = self._final_logs.max()
-        self._relative = np.exp(self._final_logs - peak) if np.isfinite(peak) else self.of_episodes
+        self._log_weights = np.where(episodes.cumulate(is_zero) > 0, -np.inf, episodes.cumulate(bounded))
+        self._final_log_weights = self._log_weights[episodes.lasts]
+        self.of_episodes = _exp(self._final_log_weights)
+        peak = self._final_log_weights.max()
+        self._relative = np.exp(self._final_log_weights - peak) if np.isfinite(peak) else self.of_episodes
         self.effective_size = effective_size(self._relative)
 
-    def whole(self) -> Figure:
+    def ordinary(self) -> Statistic:
         return self._sample.mean(self.of_episodes * self._sample.returns)
 
-    def whole_normalized(self) -> Figure | None:
+    def weighted(self) -> Statistic | None:
         """None if no episode has any weight."""
         if not self.effective_size:
             return None
         shares, returns = self._relative / self._relative.sum(), self._sample.returns
         value = float(np.sum(shares * returns))
-        return self._sample.figure(value, shares * (returns - value))
+        return self._sample.statistic(value, shares * (returns - value))
 
-    def per_step(self, rewards: ndarray) -> Figure:
+    def per_decision(self, rewards: ndarray) -> Statistic:
         sample = self._sample
-        return sample.mean(sample.episodes.sum(_exp(self._logs) * sample.discounts * rewards))
+        return sample.mean(sample.episodes.sum(_exp(self._log_weights) * sample.discounts * rewards))
 
-    def per_step_normalized(self, rewards: ndarray) -> Figure:
+    def weighted_per_decision(self, rewards: ndarray) -> Statistic:
         """An episode that has ended keeps its last weight, with rewards of 0, so lengths can differ."""
         episodes = self._sample.episodes
         shares, log_totals = self._shares
@@ -86,27 +88,28 @@ class Weights:
             with np.errstate(divide="ignore"):
                 terms = np.log(np.maximum(sign * means, 0)) - log_totals
             later = np.append(np.logaddexp.accumulate(terms[::-1])[::-1], -np.inf)
-            influences -= sign * np.exp(self._final_logs + later[episodes.lengths])
-        return self._sample.figure(means.sum(), influences)
+            influences -= sign * np.exp(self._final_log_weights + later[episodes.lengths])
+        return self._sample.statistic(means.sum(), influences)
 
     @cached_property
     def _shares(self) -> tuple[ndarray, ndarray]:
         """Each row's share of its step's weight, and the logarithm of each step's whole weight."""
         episodes = self._sample.episodes
         steps = int(episodes.lengths.max())
-        ended = np.logaddexp.accumulate(_log_sums(episodes.lengths, self._final_logs, steps + 1))[:-1]
-        log_totals = np.logaddexp(_log_sums(episodes.t, self._logs, steps), ended)
+        by_length = _logsumexp_by_group(episodes.lengths, self._final_log_weights, steps + 1)
+        ended = np.logaddexp.accumulate(by_length)[:-1]
+        log_totals = np.logaddexp(_logsumexp_by_group(episodes.t, self._log_weights, steps), ended)
         log_totals[np.isneginf(log_totals)] = 0  # A step with no weight adds nothing.
-        return np.exp(self._logs - log_totals[episodes.t]), log_totals
+        return np.exp(self._log_weights - log_totals[episodes.t]), log_totals
 
 
-def doubly_robust(sample: Sample, weights: Weights, q: ndarray, v: ndarray) -> tuple[Figure, Figure]:
+def doubly_robust(sample: Sample, weights: Weights, q: ndarray, v: ndarray) -> tuple[Statistic, Statistic]:
     """dr and wdr, from a model's value of each row's action, and of its state under the target."""
     next_v = np.append(v[1:], 0)
     next_v[sample.episodes.lasts] = 0
     errors = sample.rewards + sample.gamma * next_v - q
     start = sample.mean(v[sample.episodes.firsts])
-    return start.plus(weights.per_step(errors)), start.plus(weights.per_step_normalized(errors))
+    return start.plus(weights.per_decision(errors)), start.plus(weights.weighted_per_decision(errors))
 
 
 def effective_size(weights: ndarray) -> float:
@@ -120,7 +123,7 @@ def _exp(logs: ndarray) -> ndarray:
     return np.exp(np.minimum(logs, _LARGEST_LOG_WEIGHT))
 
 
-def _log_sums(groups: ndarray, logs: ndarray, count: int) -> ndarray:
+def _logsumexp_by_group(groups: ndarray, logs: ndarray, count: int) -> ndarray:
     peaks = np.full(count, np.finfo(float).min)
     np.maximum.at(peaks, groups, logs)
     with np.errstate(divide="ignore"):

@@ -18,19 +18,17 @@ class Interval:
     high: float | None
 
 
-class Figure(NamedTuple):
+class Statistic(NamedTuple):
     value: float
     influences: ndarray
     """Each cluster's contribution to the estimate's error. They sum to about 0."""
     other_variance: float = 0.0
     """Error that resampling the clusters would not reveal, such as a model's."""
 
-    def plus(self, other: "Figure", sign: int = 1) -> "Figure":
-        return Figure(
-            self.value + sign * other.value,
-            self.influences + sign * other.influences,
-            self.other_variance + other.other_variance,
-        )
+    def plus(self, other: "Statistic", sign: int = 1) -> "Statistic":
+        influences = self.influences + sign * other.influences
+        variance = self.other_variance + other.other_variance
+        return Statistic(self.value + sign * other.value, influences, variance)
 
     def interval(self, count: float) -> Interval:
         """Student's t for `count` independent units, stretched on the side where the influences are skewed.

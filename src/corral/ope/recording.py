@@ -19,7 +19,7 @@ from corral.core.errors import InputError
 from corral.core.log import log
 from corral.data.logs import read_logs
 from corral.data.logs.tables import FORMAT_KEY, LOG_FORMAT
-from corral.ope.run_target import RunTarget, one_agents, refuse_unfit_mode, uniform_over
+from corral.ope.run_target import RunTarget, refuse_unfit_mode, require_single_agent, uniform_over
 from corral.ope.targets import Mode
 from corral.runtime.seeds import derive_seed
 from corral.runtime.storage import files
@@ -53,7 +53,7 @@ def record(
     if not isinstance(config, ControlConfig):
         raise InputError(f"record plays a PPO, A3C, DQN or SAC run, and this is {config.algorithm}.")
     with restored(config, run, checkpoint) as (algorithm, _):
-        policy = one_agents(algorithm.policy)
+        policy = require_single_agent(algorithm.policy)
         refuse_unfit_mode(policy, sampling)
         turns: list[dict[str, ndarray]] = []
         evaluate_policy(

@@ -15,20 +15,9 @@ from corral.control.spaces.actions import BoxActions
 from corral.core.errors import InputError
 from corral.data.logs import Logs
 from corral.functional.distributions import Categorical, Distribution
-from corral.ope.targets import (
-    CHUNK_ROWS,
-    SAMPLED_ACTIONS,
-    Choices,
-    Mode,
-    Target,
-    Unavailable,
-    chunks,
-    logarithm,
-)
+from corral.ope.targets import SAMPLED_ACTIONS, Choices, Mode, Target, Unavailable, chunks_by_width, logarithm
 from corral.runtime.storage.policies import load_policy
 from corral.runtime.storage.run import PathLike
-
-_NUMBERS_AT_ONCE = 2**22
 
 
 class RunTarget(Target):
@@ -42,7 +31,6 @@ class RunTarget(Target):
                 raise InputError(f"{name} needs the logs' {role}. Name its column with --column {role}=NAME.")
         assert logs.states and logs.actions is not None
         self._observations = log_values.in_order(policy.observation_space, *logs.states)
-        self._chunk = max(min(_NUMBERS_AT_ONCE // self._observations.shape[1], CHUNK_ROWS), 1)
         if misfit := log_values.misfit(policy.observation_space, self._observations):
             logs.refuse(misfit[0], "obs", f"{misfit[1]} So it does not fit the observations of {name}.")
         if misfit := _misfit(policy, logs.actions):
@@ -62,7 +50,7 @@ class RunTarget(Target):
         name = "policy"
         if isinstance(policy, str | os.PathLike):
             name, policy = os.fspath(policy), load_policy(policy, checkpoint, trust_code=True)
-        return cls(name, one_agents(policy), mode, logs)
+        return cls(name, require_single_agent(policy), mode, logs)
 
     def log_probs(self) -> ndarray:
         if self.has_densities and self.mode.epsilon is not None:
@@ -80,17 +68,17 @@ class RunTarget(Target):
         if len(self.sizes) == 1:
             assert isinstance(distribution, Categorical)
             table = distribution.log_probs[:, 0].exp().cpu().numpy()
-            best = _rows(distribution.mode())[:, 0]
+            best = _to_numpy(distribution.mode())[:, 0]
             return Choices.from_table(self.mode.apply(table, best.astype(int), legal), rng)
         # The actions are too many to list, so sample them. With an epsilon, the greedy one has 1 - epsilon.
         epsilon, count = self.mode.epsilon, states.stop - states.start
         sampled = distribution if epsilon is None or not self.sizes else uniform_over(legal, self.sizes)
         draws = [] if epsilon == 0 else [codec.noise(rng, count) for _ in range(SAMPLED_ACTIONS)]
         device = distribution.mode().device if sampled is distribution else "cpu"
-        rows = [_rows(sampled.sample(torch.as_tensor(noise, device=device))) for noise in draws]
+        rows = [_to_numpy(sampled.sample(torch.as_tensor(noise, device=device))) for noise in draws]
         weights = [(epsilon or 1) / SAMPLED_ACTIONS] * len(rows)
         if epsilon is not None:
-            rows, weights = [_rows(distribution.mode()), *rows], [1 - epsilon, *weights]
+            rows, weights = [_to_numpy(distribution.mode()), *rows], [1 - epsilon, *weights]
         actions = [
             row.astype(np.int32) if self.sizes else codec.to_env(row).reshape(count, -1) for row in rows
         ]
@@ -100,16 +88,16 @@ class RunTarget(Target):
         assert self._logs.actions is not None
         if (epsilon := self.mode.epsilon) is None:
             observations, settings = self._inputs(rows)
-            return self._policy.log_prob(observations, self._inside(self._logs.actions[rows]), **settings)
+            return self._policy.log_prob(observations, self._clipped(self._logs.actions[rows]), **settings)
         distribution, legal = self._distribution(rows)
         actions = self.actions[rows]
-        is_best = (_rows(distribution.mode()) == actions).all(1)
+        is_best = (_to_numpy(distribution.mode()) == actions).all(1)
         is_legal = np.take_along_axis(legal, actions + np.cumsum((0, *self.sizes[:-1])), 1).all(1)
         parts = np.split(legal, np.cumsum(self.sizes[:-1], dtype=int), 1)
         legal_count = math.prod(part.sum(1, dtype=float) for part in parts)
         return logarithm((1 - epsilon) * is_best + epsilon * is_legal / legal_count)
 
-    def _inside(self, actions: ndarray) -> ndarray:
+    def _clipped(self, actions: ndarray) -> ndarray:
         codec = self._policy.actions
         return actions.clip(codec.low, codec.high) if isinstance(codec, BoxActions) else actions
 
@@ -127,14 +115,15 @@ class RunTarget(Target):
     def _whole_episodes(self) -> Iterator[slice]:
         """Chunks of rows. For a recurrent policy, each begins at the start of an episode."""
         count, firsts = len(self.actions), self._logs.episodes.firsts
+        parts = chunks_by_width(count, self._observations.shape[1])
         if not self._policy.is_recurrent:
-            return chunks(count, self._chunk)
-        episodes = np.searchsorted(firsts, np.arange(0, count, self._chunk), "right") - 1
+            return parts
+        episodes = np.searchsorted(firsts, [part.start for part in parts], "right") - 1
         starts = np.unique(firsts[episodes]).tolist()
         return map(slice, starts, [*starts[1:], count])
 
 
-def one_agents(policy: Any) -> ControlPolicy[Any]:
+def require_single_agent(policy: Any) -> ControlPolicy[Any]:
     if not isinstance(policy, ControlPolicy):
         raise InputError(
             "A policy here is one agent's: a PPO, A3C, DQN or SAC run, uniform, or a function as in "
@@ -152,7 +141,7 @@ def uniform_over(legal: ndarray, sizes: tuple[int, ...]) -> Categorical:
     return Categorical(torch.zeros(legal.shape), sizes, torch.as_tensor(legal))
 
 
-def _rows(actions: torch.Tensor) -> ndarray:
+def _to_numpy(actions: torch.Tensor) -> ndarray:
     return actions.detach().cpu().numpy()
 
 

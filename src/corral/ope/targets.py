@@ -96,6 +96,11 @@ def chunks(count: int, size: int = CHUNK_ROWS) -> Iterator[slice]:
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 
+def chunks_by_width(count: int, width: int, most: int = CHUNK_ROWS) -> Iterator[slice]:
+    """Chunks of at most `most` rows, and fewer where rows are wide, to bound the memory used."""
+    return chunks(count, max(min(2**22 // width, most), 1))
+
+
 def logarithm(probabilities: ndarray) -> ndarray:
     with np.errstate(divide="ignore"):
         return np.log(probabilities)
@@ -120,8 +125,8 @@ class TableTarget(Target):
         super().__init__(name, logs)
         if logs.actions is None:
             raise InputError(f"{name} needs the logged actions. Name their column with --column action=NAME.")
-        if not logs.has_choices or logs.actions.shape[1] > 1:
-            at = 0 if logs.has_choices else int(np.argmax(logs.actions[:, 0] % 1 != 0))
+        if not logs.has_discrete_actions or logs.actions.shape[1] > 1:
+            at = 0 if logs.has_discrete_actions else int(np.argmax(logs.actions[:, 0] % 1 != 0))
             problem = f"{name} needs one name or whole number as the action. Or give a run or a column."
             logs.refuse(at, "action", problem)
         seen, codes = np.unique(logs.actions[:, 0], return_inverse=True)
@@ -133,7 +138,7 @@ class TableTarget(Target):
     def _table(self, states: slice) -> ndarray: ...
 
     def log_probs(self) -> ndarray:
-        parts = chunks(len(self.actions), max(min(2**22 // self.sizes[0], 8 * CHUNK_ROWS), 1))
+        parts = chunks_by_width(len(self.actions), self.sizes[0], 8 * CHUNK_ROWS)
         taken = [np.take_along_axis(self._table(part), self.actions[part], 1)[:, 0] for part in parts]
         return logarithm(np.concatenate(taken))
 

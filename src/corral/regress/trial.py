@@ -24,7 +24,7 @@ import corral
 CALIBRATION_SHARE = 0.25
 STRETCHES = 9
 CURVE_POINTS = 100
-_SECONDS_BETWEEN_CENSUSES = 1.0
+_SECONDS_BETWEEN_RSS_SAMPLES = 1.0
 _MATRIX = np.linspace(-1, 1, 64 * 64, dtype=np.float32).reshape(64, 64)
 
 
@@ -38,7 +38,7 @@ def calibrate() -> None:
         sorted({str(number): number for number in range(60)})
 
 
-class Compiles(event.Listener):  # type: ignore[misc]
+class CompileCounter(event.Listener):  # type: ignore[misc]
     count = 0
 
     def on_start(self, _: Any) -> None:
@@ -67,7 +67,7 @@ class Meter(corral.Callback):
         self.curve: list[tuple[int, float, float | None]] = []
         self.timed: list[Timing] = []
         self.steps = self.worker_bytes = self._largest_batch = 0
-        self.seconds = self._owed_seconds = self._next_census = 0.0
+        self.seconds = self._owed_seconds = self._next_rss_sample = 0.0
 
     def speed(self) -> float | None:
         seconds = sum(batch.seconds for batch in self.timed)
@@ -90,7 +90,7 @@ class Meter(corral.Callback):
         if os.getppid() != self._parent:
             sys.exit("The suite has gone.")
         if self._is_measured:
-            self._count_workers()
+            self._sample_worker_rss()
         if self.curve:
             self.timed.append(Timing(steps, seconds, *self._calibrate(seconds if self._is_measured else 0)))
         self.steps = row["steps"]
@@ -117,9 +117,9 @@ class Meter(corral.Callback):
         # Leave out time lost to the run's own threads or workers, or it would hide the slowdown they cause.
         return bursts, thread if self.worker_bytes else max(thread, seconds - (process - thread))
 
-    def _count_workers(self) -> None:
-        if self.seconds >= self._next_census:
-            self._next_census = self.seconds + _SECONDS_BETWEEN_CENSUSES
+    def _sample_worker_rss(self) -> None:
+        if self.seconds >= self._next_rss_sample:
+            self._next_rss_sample = self.seconds + _SECONDS_BETWEEN_RSS_SAMPLES
             with suppress(psutil.Error):
                 sizes = [child.memory_info().rss for child in psutil.Process().children(recursive=True)]
                 self.worker_bytes = max(self.worker_bytes, sum(sizes))
@@ -178,7 +178,7 @@ def _prepare(reference: str | None, folder: Path) -> dict[str, Any]:
 
 def main(folder: Path) -> None:
     spec = json.loads((folder / "spec.json").read_text())
-    compiles = Compiles()
+    compiles = CompileCounter()
     event.register("numba:compile", compiles)
     sys.path.append(str(Path.cwd()))
     prepared = _prepare(spec["setup"], folder)

@@ -40,7 +40,7 @@ def _runs_in(folder: Path) -> list[Path]:
     return [folder] if (folder / RECORD).exists() else below or [folder]
 
 
-def _of_result(file: Path) -> list[sections.Section]:
+def _of_result(file: Path) -> list[sections.Panel]:
     values = results.read_json(file)
     kind = values.get("kind") if isinstance(values, dict) else None
     if kind == "regress":

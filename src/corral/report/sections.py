@@ -20,7 +20,7 @@ _ZERO: charts.Span = (0, None, None)
 
 
 @dataclass
-class Section:
+class Panel:
     """Shown in the order of these fields. Only charts are markup: everything else is escaped."""
 
     title: str
@@ -32,14 +32,14 @@ class Section:
     table: Sequence[Sequence[str]] = ()
 
 
-def of_runs(groups: Sequence[Group]) -> list[Section]:
+def of_runs(groups: Sequence[Group]) -> list[Panel]:
     sections = [_summary(groups)]
     tasks: dict[str, dict[int, Group]] = {}  # Curves of different tasks share no axis.
     for index, group in enumerate(groups):
         task = group.config.get("env.id") or group.config.get("data.path") or group.config.get("env")
         tasks.setdefault(str(task or group.label), {})[index] = group
     for task, members in tasks.items():
-        metrics = [*map(_headline, members.values()), *map(_scored, members.values())]
+        metrics = [*map(_training_metric, members.values()), *map(_eval_metric, members.values())]
         plots = [_plot(members, x, y) for y in dict.fromkeys(metrics) for x in ("steps", "seconds")]
         note = "A line is the median over seeds, and its band runs from the lowest to the highest."
         sections.append(_charted(f"Learning: {task.rpartition('/')[2]}", members, plots, note))
@@ -47,7 +47,7 @@ def of_runs(groups: Sequence[Group]) -> list[Section]:
     return [section for section in sections if section.charts or section.table]
 
 
-def of_regress(result: Result) -> list[Section]:
+def of_regress(result: Result) -> list[Panel]:
     rows = [["Case", "Check", "Verdict", "Figures"]]
     changes: dict[str, dict[str, charts.Span]] = {}
     for case in result.cases:
@@ -60,7 +60,7 @@ def of_regress(result: Result) -> list[Section]:
     plots = [charts.intervals(spans, label.format(name), _ZERO) for name, spans in changes.items()]
     notes = [f"{case.name}: {note}" for case in result.cases for note in case.notes]
     text = [f"{result.time}, on {result.machine}.", *notes]
-    sections = [Section(f"Suite: {result.suite}", result.verdict, text, charts=plots, table=rows)]
+    sections = [Panel(f"Suite: {result.suite}", result.verdict, text, charts=plots, table=rows)]
     y = "training return"
     for case in result.cases:
         variants: dict[str | None, Group] = {}
@@ -72,7 +72,7 @@ def of_regress(result: Result) -> list[Section]:
     return [section for section in sections if section.charts or section.table]
 
 
-def of_ope(result: dict[str, Any]) -> list[Section]:
+def of_ope(result: dict[str, Any]) -> list[Panel]:
     if result["kind"] == "ope":
         return [_assessment(result)]
     targets, basis = result["targets"], result["ranked_by"]
@@ -80,11 +80,11 @@ def of_ope(result: dict[str, Any]) -> list[Section]:
     rows = {name: _span(estimate) for name, estimate in found.items() if estimate}
     label = f"{basis or 'value'}, with 95% interval"
     plots = [charts.intervals(rows, label, _logged(targets[0]))] if rows else []
-    ranking = Section("Ranking", text=["The best is first. Grey is the logged policy."], charts=plots)
+    ranking = Panel("Ranking", text=["The best is first. Grey is the logged policy."], charts=plots)
     return [ranking, *map(_assessment, targets)]
 
 
-def _assessment(result: dict[str, Any]) -> Section:
+def _assessment(result: dict[str, Any]) -> Panel:
     estimates, logged = result["estimates"], _logged(result)
     differences = {name: _span(row["difference"]) for name, row in estimates.items() if row["difference"]}
     values = {name: _span(row) for name, row in estimates.items()}
@@ -106,21 +106,21 @@ def _assessment(result: dict[str, Any]) -> Section:
         table.insert(1, ["logged policy", *cells(logged_interval(result)), "", ""])
     text = [result["explanation"], question, *result["notes"], *missing]
     title = f"Target: {result['target']}"
-    return Section(title, result["verdict"], text, result["warnings"], charts=plots, table=table)
+    return Panel(title, result["verdict"], text, result["warnings"], charts=plots, table=table)
 
 
-def _summary(groups: Sequence[Group]) -> Section:
+def _summary(groups: Sequence[Group]) -> Panel:
     rows = [["Name", "Algorithm", "Seeds", "Steps", "Seconds", "Last in training", "Last evaluation"]]
     for group in groups:
         counts = [figure(median(group.finals(key) or [0])) for key in ("steps", "seconds")]
-        scores = [_spread(group.finals(key(group))) for key in (_headline, _scored)]
+        scores = [_spread(group.finals(key(group))) for key in (_training_metric, _eval_metric)]
         seeds = ", ".join(map(str, group.seeds))
         rows.append([group.label, str(group.config.get("algorithm")), seeds, *counts, *scores])
     note = "Runs are pooled only when name, config and code agree. Figures are medians, and their range."
-    return Section("Runs", text=[note], table=rows)
+    return Panel("Runs", text=[note], table=rows)
 
 
-def _kl(groups: Sequence[Group]) -> Section:
+def _kl(groups: Sequence[Group]) -> Panel:
     members = {index: group for index, group in enumerate(groups) if group.finals("kl")}
     targets = [group.config.get("target_kl") for group in groups]
     limits = {index: target for index, target in enumerate(targets) if isinstance(target, float)}
@@ -134,7 +134,7 @@ def _kl(groups: Sequence[Group]) -> Section:
     return _charted("KL and early stops", members, plots, note if limits else "")
 
 
-def _time(groups: Sequence[Group]) -> Section:
+def _time(groups: Sequence[Group]) -> Panel:
     rows = {}
     for group in groups:
         if ends := group.finals("seconds"):
@@ -150,10 +150,10 @@ def _time(groups: Sequence[Group]) -> Section:
                 "evaluating": evaluating,
                 "saving and the rest": rest if is_split else 0,
             }
-    return Section("Where the time went", charts=[charts.shares(rows)] if rows else [])
+    return Panel("Where the time went", charts=[charts.shares(rows)] if rows else [])
 
 
-def _differences(groups: Sequence[Group]) -> Section:
+def _differences(groups: Sequence[Group]) -> Panel:
     configs = [{**group.config, "code digest": group.code} for group in groups]
     # Another algorithm's config lacks some keys, and that alone is no difference.
     algorithms_differ = len({config.get("algorithm") for config in configs}) > 1
@@ -164,27 +164,27 @@ def _differences(groups: Sequence[Group]) -> Section:
         if not is_same:
             rows.append([key, *shown])
     heading = ["Key", *(group.label for group in groups)]
-    return Section("Config differences", table=[heading, *rows] if rows else [])
+    return Panel("Config differences", table=[heading, *rows] if rows else [])
 
 
-def _samples(group: Group) -> Section:
+def _samples(group: Group) -> Panel:
     """A few completions from the first, the middle and the last of the rows that have any."""
     logged = [row for row in group.runs[0] if isinstance(row.get("samples"), list) and row["samples"]]
     if not logged:
-        return Section("Completions")  # Being empty, it is not shown.
+        return Panel("Completions")  # Being empty, it is not shown.
     table = [["Step", "Prompt", "Completion", "Reward"]]
     for index in np.unique(np.linspace(0, len(logged) - 1, 3).astype(int)):
         for sample in logged[index]["samples"][:_SAMPLES]:
             prompt, completion = _text(sample.get("prompt")), _text(sample.get("completion"))
             table.append([figure(logged[index]["steps"]), prompt, completion, figure(sample.get("reward"))])
-    return Section(f"Completions: {group.label}", table=table)
+    return Panel(f"Completions: {group.label}", table=table)
 
 
-def _headline(group: Group) -> str:
+def _training_metric(group: Group) -> str:
     return "reward" if group.finals("reward") else "episode_return"
 
 
-def _scored(group: Group) -> str:
+def _eval_metric(group: Group) -> str:
     return f"eval_{group.config.get('eval.metric')}"
 
 
@@ -193,9 +193,9 @@ def _plot(members: dict[int, Group], x: str, y: str, limits: dict[int, float] | 
     return charts.curves(bands, x, y, limits) if bands else None
 
 
-def _charted(title: str, members: dict[int, Group], plots: list[Markup | None], note: str = "") -> Section:
+def _charted(title: str, members: dict[int, Group], plots: list[Markup | None], note: str = "") -> Panel:
     legend = [(charts.colour(index), group.label) for index, group in members.items()]
-    return Section(title, text=[note] if note else [], legend=legend, charts=list(filter(None, plots)))
+    return Panel(title, text=[note] if note else [], legend=legend, charts=list(filter(None, plots)))
 
 
 def _logged(result: dict[str, Any]) -> charts.Span | None:

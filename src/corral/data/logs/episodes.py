@@ -11,7 +11,7 @@ from numpy import ndarray
 _CLOCKS_DISTINCT_SHARE = 0.9
 
 
-class Marks(NamedTuple):
+class EpisodeColumns(NamedTuple):
     """What the rows say of their episodes, in the files' order. None where there is no such column."""
 
     file: ndarray
@@ -65,40 +65,40 @@ Refuse = Callable[[int, str, str], NoReturn]
 """Takes a row in the files' order, a role and a problem."""
 
 
-def arrange(marks: Marks, refuse: Refuse, notes: list[str]) -> tuple[ndarray, Episodes]:
+def arrange(columns: EpisodeColumns, refuse: Refuse, notes: list[str]) -> tuple[ndarray, Episodes]:
     """The order of the rows, and their episodes. What had to be assumed is added to `notes`."""
-    flags = [flag for flag in (marks.terminated, marks.truncated) if flag is not None]
-    stops = np.logical_or.reduce(flags) if flags else np.zeros(len(marks.file), bool)
-    if marks.episode is not None:
-        order, is_first = _by_name(marks, marks.episode, stops, refuse, notes)
+    flags = [flag for flag in (columns.terminated, columns.truncated) if flag is not None]
+    stops = np.logical_or.reduce(flags) if flags else np.zeros(len(columns.file), bool)
+    if columns.episode is not None:
+        order, is_first = _by_name(columns, columns.episode, stops, refuse, notes)
     elif flags:
-        order, is_first = _by_flags(marks, stops, refuse)
+        order, is_first = _by_flags(columns, stops, refuse)
     else:
         order, is_first = np.arange(len(stops)), np.ones(len(stops), bool)
     firsts = is_first.nonzero()[0]
     lengths = np.diff(firsts, append=len(order))
     lasts = order[firsts + lengths - 1]
-    is_ended = ~stops[lasts] if marks.terminated is None else marks.terminated[lasts]
-    has_start = _has_start(marks.t, is_first, order, refuse)
+    is_ended = ~stops[lasts] if columns.terminated is None else columns.terminated[lasts]
+    has_start = _has_start(columns.t, is_first, order, refuse)
     clusters = np.arange(len(firsts))
-    if marks.cluster is not None:
-        clusters = marks.cluster[order[firsts]]
-        if (strays := marks.cluster[order] != np.repeat(clusters, lengths)).any():
+    if columns.cluster is not None:
+        clusters = columns.cluster[order[firsts]]
+        if (strays := columns.cluster[order] != np.repeat(clusters, lengths)).any():
             refuse(order[strays.argmax()], "cluster", "it changes within an episode, which has only one.")
     return order, Episodes(lengths, is_ended, has_start, clusters)
 
 
 def _by_name(
-    marks: Marks, names: ndarray, stops: ndarray, refuse: Refuse, notes: list[str]
+    columns: EpisodeColumns, names: ndarray, stops: ndarray, refuse: Refuse, notes: list[str]
 ) -> tuple[ndarray, ndarray]:
     """A name in several files is one episode, unless most such names clash: then each file has its own."""
-    own_names = names + marks.file * (names.max() + 1)
-    files_by_name = np.bincount(np.unique(own_names) % (names.max() + 1)) if marks.file.any() else names[:0]
+    own_names = names + columns.file * (names.max() + 1)
+    files_by_name = np.bincount(np.unique(own_names) % (names.max() + 1)) if columns.file.any() else names[:0]
     shared = np.count_nonzero(files_by_name > 1)
     for keys in (names, own_names):
-        order = np.argsort(keys, kind="stable") if marks.t is None else np.lexsort((marks.t, keys))
+        order = np.argsort(keys, kind="stable") if columns.t is None else np.lexsort((columns.t, keys))
         is_first = np.diff(keys[order], prepend=-1) != 0
-        repeats = ~is_first[1:] & (False if marks.t is None else np.diff(marks.t[order]) == 0)
+        repeats = ~is_first[1:] & (False if columns.t is None else np.diff(columns.t[order]) == 0)
         overruns = ~is_first[1:] & stops[order[:-1]]
         if not shared or 2 * len(np.unique(keys[order[1:][repeats | overruns]])) < shared:
             break
@@ -112,16 +112,17 @@ def _by_name(
     return order, is_first
 
 
-def _by_flags(marks: Marks, stops: ndarray, refuse: Refuse) -> tuple[ndarray, ndarray]:
-    distinct = 0 if marks.t is None else len(np.unique(marks.t))
-    is_clock = marks.t is not None and marks.t.min() > 1 and distinct > _CLOCKS_DISTINCT_SHARE * len(stops)
-    if marks.t is not None and (is_clock or distinct == len(stops)):
-        order = np.argsort(marks.t, kind="stable")
-        if (np.diff(order) != 1).any() and (ties := np.diff(marks.t[order]) == 0).any():
+def _by_flags(columns: EpisodeColumns, stops: ndarray, refuse: Refuse) -> tuple[ndarray, ndarray]:
+    t = columns.t
+    distinct = 0 if t is None else len(np.unique(t))
+    is_clock = t is not None and t.min() > 1 and distinct > _CLOCKS_DISTINCT_SHARE * len(stops)
+    if t is not None and (is_clock or distinct == len(stops)):
+        order = np.argsort(t, kind="stable")
+        if (np.diff(order) != 1).any() and (ties := np.diff(t[order]) == 0).any():
             problem = "another row has this time, and the rows are out of order. Sort them, or give episode."
             refuse(order[1 + ties.argmax()], "t", problem)
         return order, np.append(True, stops[order[:-1]])
-    restarts = np.diff(marks.file) != 0 if marks.t is None else np.diff(marks.t) < 0
+    restarts = np.diff(columns.file) != 0 if t is None else np.diff(t) < 0
     return np.arange(len(stops)), np.append(True, stops[:-1] | restarts)
 
 

@@ -11,8 +11,8 @@ from numpy import ndarray
 from corral.core.errors import InputError
 from corral.data.logs import cells
 from corral.data.logs.cells import Block
-from corral.data.logs.episodes import Episodes, Marks, Refuse, arrange
-from corral.data.logs.roles import Columns, Roles, plain, target_role
+from corral.data.logs.episodes import EpisodeColumns, Episodes, Refuse, arrange
+from corral.data.logs.roles import ColumnRoles, Columns, normalize, target_role
 from corral.data.logs.tables import Table, read_tables
 
 MAX_REWARD = 1e30
@@ -32,7 +32,7 @@ class Logs:
     """Each row's observation, and then the next observations that are not also the following row's."""
     masks: ndarray
     """For each of the states, [states, actions], or [states, 0]."""
-    following: ndarray
+    next_states: ndarray
     """The state that each row led to, or -1 where that is not known."""
     target_columns: dict[str, ndarray]
     roles: dict[str, list[str]]
@@ -42,7 +42,7 @@ class Logs:
     warnings: list[str] = field(default_factory=list)
 
     @property
-    def has_choices(self) -> bool:
+    def has_discrete_actions(self) -> bool:
         """Whether the actions are names or whole numbers, as far as the logs show."""
         return self.actions is None or self.actions.dtype == object or bool((self.actions % 1 == 0).all())
 
@@ -55,17 +55,17 @@ def read_logs(
     with_states: bool = True,
     policy_batch: str | None = None,
 ) -> Logs:
-    tables = list(read_tables(source, Roles(columns, target_columns), policy_batch))
+    tables = list(read_tables(source, ColumnRoles(columns, target_columns), policy_batch))
     if not (filled := [table for table in tables if len(table.frame)]):
         raise InputError(f"{tables[0].source if tables else 'The list of logs'} has no rows.")
-    rows = _Rows(filled)
+    rows = _JoinedTables(filled)
     notes: list[str] = []
-    order, episodes = arrange(rows.marks(notes), rows.refuse, notes)
+    order, episodes = arrange(rows.episode_columns(notes), rows.refuse, notes)
     rewards = rows.read("reward")
     rows.refuse_where(np.abs(rewards) > MAX_REWARD, "reward", f"is past the limit of {MAX_REWARD:g}.")
     log_probs = rows.log_probs()
     actions = rows.block("action", may_mix=True)
-    states, masks, following, origins = _states(rows, order, episodes, with_states)
+    states, masks, next_states, origins = _states(rows, order, episodes, with_states)
 
     def refuse(at: int, role: str, problem: str) -> NoReturn:
         rows.refuse(origins[at], role if at < len(order) else f"next_{role}", problem)
@@ -77,17 +77,17 @@ def read_logs(
         actions=actions.values[order] if actions else None,
         states=states,
         masks=masks,
-        following=following,
+        next_states=next_states,
         target_columns={name: rows.probabilities(target_role(name))[order] for name in target_columns},
         roles=rows.roles,
         refuse=refuse,
         notes=notes,
     )
-    _describe(logs, filled)
+    _add_notes(logs, filled)
     return logs
 
 
-class _Rows:
+class _JoinedTables:
     """The rows of all tables, in the files' order."""
 
     def __init__(self, tables: list[Table]) -> None:
@@ -149,7 +149,7 @@ class _Rows:
         self.refuse_where(~np.isclose(values, expected, rtol=1e-2, atol=1e-4), "action_prob", problem)
         return np.log(values) if logarithms is None else logarithms
 
-    def marks(self, notes: list[str]) -> Marks:
+    def episode_columns(self, notes: list[str]) -> EpisodeColumns:
         episode, agent, cluster = map(self._codes, ("episode", "agent", "cluster"))
         if episode is not None and agent is not None and agent.any():
             notes.append("Each agent's steps are an episode of their own. To join them, give --column agent=")
@@ -160,7 +160,7 @@ class _Rows:
         t = self.read("t", _times) if "t" in self.roles else None
         terminated = self.read("terminated", cells.flags) if "terminated" in self.roles else None
         truncated = self.read("truncated", cells.flags) if "truncated" in self.roles else None
-        return Marks(files, episode, t, terminated, truncated, cluster)
+        return EpisodeColumns(files, episode, t, terminated, truncated, cluster)
 
     def _codes(self, role: str) -> ndarray | None:
         """Each name's rank, so that neither the order of rows nor the kind of file matters."""
@@ -191,15 +191,15 @@ def _times(table: Table, column: str) -> ndarray:
 
 
 def _states(
-    rows: _Rows, order: ndarray, episodes: Episodes, is_wanted: bool
+    rows: _JoinedTables, order: ndarray, episodes: Episodes, is_wanted: bool
 ) -> tuple[Block | None, ndarray, ndarray, ndarray]:
     """The states, masks and next states as `Logs` holds them, and each state's row in the files."""
-    following = np.arange(1, len(order) + 1)
-    following[episodes.lasts] = -1
+    next_states = np.arange(1, len(order) + 1)
+    next_states[episodes.lasts] = -1
     obs, masks = (rows.block("obs"), rows.masks("action_mask")) if is_wanted else (None, None)
     masks = np.ones((len(order), 0), bool) if masks is None else masks[order]
     if not obs or not (next_obs := rows.block("next_obs")):
-        return obs and obs._replace(values=obs.values[order]), masks, following, order
+        return obs and obs._replace(values=obs.values[order]), masks, next_states, order
     next_obs = next_obs.ordered_like(obs)
     if _kinds(next_obs) != _kinds(obs):
         rows.refuse(
@@ -207,22 +207,22 @@ def _states(
         )
     values, next_values = obs.values[order], next_obs.values[order]
     next_masks = rows.masks("next_action_mask")
-    differs = ~_is_same(next_values, values[following])
-    extra = ((following < 0) | differs.any(1)).nonzero()[0]
-    following[extra] = len(order) + np.arange(len(extra))
+    differs = ~_is_same(next_values, values[next_states])
+    extra = ((next_states < 0) | differs.any(1)).nonzero()[0]
+    next_states[extra] = len(order) + np.arange(len(extra))
     if next_masks is not None and next_masks.shape != masks.shape:
         rows.refuse(0, "next_action_mask", "it must have the length of action_mask.")
     last_masks = np.ones_like(masks[extra]) if next_masks is None else next_masks[order[extra]]
     last_masks |= ~last_masks.any(1, keepdims=True)  # A final state may allow nothing.
     states = obs._replace(values=np.concatenate([values, next_values[extra]]))
-    return states, np.concatenate([masks, last_masks]), following, np.append(order, order[extra])
+    return states, np.concatenate([masks, last_masks]), next_states, np.append(order, order[extra])
 
 
 def _is_same(left: ndarray, right: ndarray) -> ndarray:
     return left == right if right.dtype == object else np.isclose(left, right, rtol=1e-4, atol=1e-6)
 
 
-def _describe(logs: Logs, tables: list[Table]) -> None:
+def _add_notes(logs: Logs, tables: list[Table]) -> None:
     """Say what was assumed of the logs, and what in them looks wrong."""
     if "terminated" not in logs.roles and "truncated" not in logs.roles:
         logs.notes.append(
@@ -231,7 +231,7 @@ def _describe(logs: Logs, tables: list[Table]) -> None:
             else "The logs have no episode or ending flags, so each row is an episode of one step."
         )
     done = logs.roles.get("terminated", [""])[0]
-    if plain(done) in ("done", "dones") and "truncated" not in logs.roles:
+    if normalize(done) in ("done", "dones") and "truncated" not in logs.roles:
         logs.notes.append(f"'{done}' does not tell a time limit from an ending, and is taken as an ending.")
     if unused := list(dict.fromkeys(name for table in tables for name in table.unused)):
         more = f" and {len(unused) - 8} more" if len(unused) > 8 else ""

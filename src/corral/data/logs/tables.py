@@ -15,9 +15,9 @@ from numpy import ndarray
 
 from corral.core.errors import InputError, check_format, suggest
 from corral.core.log import log
-from corral.data import sheets
+from corral.data import csv_header
 from corral.data.logs import rllib
-from corral.data.logs.roles import NAMES, Roles
+from corral.data.logs.roles import NAMES, ColumnRoles
 
 LOG_FORMAT = 1
 FORMAT_KEY = "corral_log_format"
@@ -40,7 +40,7 @@ class Table(NamedTuple):
         raise InputError(f"{self.source}, row {self.rows[index]}, column '{column}': {problem}")
 
 
-def read_tables(logs: Any, roles: Roles, policy_batch: str | None) -> Iterator[Table]:
+def read_tables(logs: Any, roles: ColumnRoles, policy_batch: str | None) -> Iterator[Table]:
     """`logs` is a file, folder or pattern, a list of those, or what polars makes a table of."""
     paths = [logs] if isinstance(logs, str | os.PathLike) else logs
     if not (isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths)):
@@ -59,7 +59,7 @@ def read_tables(logs: Any, roles: Roles, policy_batch: str | None) -> Iterator[T
                 rllib.refuse_choice(policy_batch, file)
                 yield _READERS[file.suffix.lower()](file, roles)
         except UnicodeDecodeError as error:
-            raise InputError(f"{file} {sheets.NOT_UTF8}") from error
+            raise InputError(f"{file} {csv_header.NOT_UTF8}") from error
         except UnicodeEncodeError as error:
             raise InputError(f"{file} holds half of a character, such as a cut emoji. Remove it.") from error
         except (OSError, csv.Error, pl.exceptions.PolarsError) as error:
@@ -87,7 +87,7 @@ def _files(path: Path) -> list[Path]:
     raise InputError(f"There is no file {path}.{suggest(str(path), nearby)}")
 
 
-def _select(source: str, lazy: pl.LazyFrame, header: Sequence[str], roles: Roles) -> Table:
+def _select(source: str, lazy: pl.LazyFrame, header: Sequence[str], roles: ColumnRoles) -> Table:
     """`lazy` has a column for each of `header`, and then the rows' numbers."""
     assigned, stored = roles.assign(header, source), lazy.collect_schema().names()
     wanted = dict.fromkeys(chain(*assigned.values()))
@@ -101,7 +101,7 @@ def _numbered(lazy: pl.LazyFrame, first: int = 1) -> pl.LazyFrame:
     return lazy.with_row_index(_ROW, first).select(pl.exclude(_ROW), _ROW)
 
 
-def _from_memory(logs: Any, roles: Roles) -> Table:
+def _from_memory(logs: Any, roles: ColumnRoles) -> Table:
     try:
         if not isinstance(logs, pl.DataFrame):
             logs = pl.DataFrame(logs, strict=False, infer_schema_length=None)
@@ -110,7 +110,7 @@ def _from_memory(logs: Any, roles: Roles) -> Table:
     return _select("The table", _numbered(logs.lazy()), logs.columns, roles)
 
 
-def _read_parquet(file: Path, roles: Roles) -> Table:
+def _read_parquet(file: Path, roles: ColumnRoles) -> Table:
     with file.open("rb") as stream:
         version = pl.read_parquet_metadata(stream).get(FORMAT_KEY, str(LOG_FORMAT))
     check_format(int(version) if version.isdecimal() else version, LOG_FORMAT, file)
@@ -118,11 +118,11 @@ def _read_parquet(file: Path, roles: Roles) -> Table:
     return _select(str(file), _numbered(lazy), lazy.collect_schema().names(), roles)
 
 
-def _read_csv(file: Path, roles: Roles) -> Table:
+def _read_csv(file: Path, roles: ColumnRoles) -> Table:
     with file.open(encoding="utf-8-sig", newline="") as stream:
-        lines = sheets.top_lines(stream)
+        lines = csv_header.top_lines(stream)
     # With no header, the error lists the cells of the fullest line.
-    top = sheets.find_header(lines, roles.is_header) or max(lines, key=lambda line: line.filled)
+    top = csv_header.find_header(lines, roles.is_header) or max(lines, key=lambda line: line.filled)
     header = top.cells
     roles.assign(header, str(file))
     lazy = pl.scan_csv(
@@ -151,7 +151,7 @@ def _read_csv(file: Path, roles: Roles) -> Table:
     return _select(str(file), cells, header, roles)
 
 
-def _read_json(file: Path, roles: Roles, policy_batch: str | None) -> Table:
+def _read_json(file: Path, roles: ColumnRoles, policy_batch: str | None) -> Table:
     """Every value is read as text, as from a CSV file, so that one bad cell can be named."""
     first = [value for _, value in islice(_json_values(file), _LINES_FOR_NAMES)]
     if first and isinstance(first[0], dict) and rllib.is_batch(first[0]):
@@ -186,7 +186,7 @@ def _json_values(file: Path) -> Iterator[tuple[int, Any]]:
                 raise InputError(f"{place}: a value is too deep or too long to read.") from error
 
 
-def _from_rows(file: Path, numbered: Iterator[tuple[int, Any]], roles: Roles) -> Table:
+def _from_rows(file: Path, numbered: Iterator[tuple[int, Any]], roles: ColumnRoles) -> Table:
     numbers, rows = [], []
     for number, row in numbered:
         if not isinstance(row, dict):

@@ -12,9 +12,9 @@ from torch import nn
 
 from corral.control.learn.optimizer import FlatAdam
 from corral.ope.fqe.inputs import Problem
-from corral.ope.fqe.linear import Design, Solution, Sums, dots
-from corral.ope.fqe.network import FEATURES, Features
-from corral.ope.intervals import Figure
+from corral.ope.fqe.linear import Design, NormalEquations, RidgeSolution, dots
+from corral.ope.fqe.network import FEATURES, FeatureNetwork
+from corral.ope.intervals import Statistic
 from corral.ope.targets import chunks
 from corral.runtime.hardware import limit_threads
 
@@ -29,7 +29,7 @@ _MAX_DIRECT_RIDGE, _MAX_ONE_STEP_RIDGE = 100.0, 1.0
 
 
 @dataclass(frozen=True)
-class Curve:
+class TrainingCurve:
     """One network's training, an entry a round."""
 
     losses: list[float]
@@ -38,14 +38,14 @@ class Curve:
     converged: bool
 
 
-class Fit:
+class FoldFit:
     """A feature network and its last layer, trained on `rows` alone."""
 
     def __init__(self, problem: Problem, rows: ndarray, all_rows: ndarray, rng: np.random.Generator) -> None:
         self._problem, self._rows, self._all_rows, self._rng = problem, rows, all_rows, rng
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(int(rng.integers(2**62)))
-            self.network = Features(problem)
+            self.network = FeatureNetwork(problem)
             self._head = nn.Linear(FEATURES, _HEADS)
         self._optimizer = FlatAdam(nn.ModuleList([self.network, self._head]), 1e-8, 10.0)
         starts = np.intersect1d(problem.starts, rows)
@@ -54,7 +54,7 @@ class Fit:
         self._ridge = list(_RIDGES).index(10)
         self.curve = self._train()
 
-    def _train(self) -> Curve:
+    def _train(self) -> TrainingCurve:
         """Each round solves the last layer, and then trains the features on TD targets from that solution."""
         problem, losses, values = self._problem, [], []
         rows = self._rng.permutation(self._rows)
@@ -65,7 +65,8 @@ class Fit:
             chosen = self._rng.permutation(training)[:_ROUND_ROWS]
             design = Design.of(self.network, problem, chosen)
             start = self.network.expected(problem, self._starts)
-            loss, weights = self._choose_ridge(Sums([design]), Design.of(self.network, problem, held_out))
+            validation = Design.of(self.network, problem, held_out)
+            loss, weights = self._choose_ridge(NormalEquations([design]), validation)
             losses.append(loss)
             values.append(float(start.mean(0) @ weights[-1]))
             # The start's value has a standard error of about this, so smaller moves cannot matter.
@@ -75,14 +76,14 @@ class Fit:
             if converged or round_ == MAX_ROUNDS - 1:
                 break
             self._learn(chosen, design, weights, _LR * (1 - round_ / MAX_ROUNDS) ** 2)
-        return Curve(losses, values, bool(converged))
+        return TrainingCurve(losses, values, bool(converged))
 
-    def _choose_ridge(self, sums: Sums, held_out: Design) -> tuple[float, ndarray]:
+    def _choose_ridge(self, sums: NormalEquations, held_out: Design) -> tuple[float, ndarray]:
         """Move the ridge penalty while the held-out loss falls. Returns that loss, and the weights."""
 
         @cache
         def attempt(at: int) -> tuple[float, ndarray]:
-            weights = Solution(sums, _RIDGES[at], self._problem).weights
+            weights = RidgeSolution(sums, _RIDGES[at], self._problem).weights
             return held_out.loss(weights), weights
 
         for step in (-1, 1):
@@ -93,7 +94,7 @@ class Fit:
     def _learn(self, rows: ndarray, design: Design, weights: ndarray, lr: float) -> None:
         """Train the features, with one head for each of a few horizons so that they serve every horizon."""
         left = np.geomspace(1, self._problem.steps, _HEADS).round().astype(int)
-        targets = design.rewards[:, None] + design.later @ weights[left - 1].T
+        targets = design.rewards[:, None] + design.next_features @ weights[left - 1].T
         targets = targets.clip(self._lowest[left], self._highest[left])
         is_known = design.is_continued[:, None] | (left == 1)
         counts = np.maximum(is_known.sum(0), 1)
@@ -113,23 +114,24 @@ class Fit:
 
     @cached_property
     def _weights(self) -> ndarray:
-        return Solution(Sums(self._designs(self._rows)), _RIDGES[self._ridge], self._problem).weights
+        sums = NormalEquations(self._designs(self._rows))
+        return RidgeSolution(sums, _RIDGES[self._ridge], self._problem).weights
 
     def values(self, rows: ndarray) -> ndarray:
         """Q of each row's action and V of its state, [2, rows], with the steps that it has left."""
         problem, parts = self._problem, [np.zeros((2, 0))]
         for chunk in _chunked(rows):
             with torch.no_grad():
-                taken = self.network.of_rows(problem, chunk).numpy()
+                features = self.network.of_rows(problem, chunk).numpy()
             weights = self._weights[problem.steps_left[chunk]]
             parts.append(
-                np.array([dots(taken, weights), dots(self.network.expected(problem, chunk), weights)])
+                np.array([dots(features, weights), dots(self.network.expected(problem, chunk), weights)])
             )
         return np.concatenate(parts, axis=1)
 
     @cached_property
-    def _sums_of_all(self) -> Sums:
-        return Sums(self._designs(self._all_rows))
+    def _sums_of_all(self) -> NormalEquations:
+        return NormalEquations(self._designs(self._all_rows))
 
     def unsupported_share(self) -> float:
         """The share of the target's actions with a leverage above 1, which no fitted row can have.
@@ -145,25 +147,25 @@ class Fit:
         leverages = ((features @ inverse) * features).sum(2)
         return float((weights * (leverages > 1)).sum(1).mean())
 
-    def direct(self) -> Figure:
+    def direct(self) -> Statistic:
         """The start's value, with the last layer solved on all rows."""
         problem, starts, rows = self._problem, self._problem.starts, self._all_rows
         sums = [self.network.expected(problem, chunk).sum(0) for chunk in _chunked(starts)]
         start = np.sum(sums, axis=0) / len(starts)
         ridge = min(_RIDGES[self._ridge], _MAX_DIRECT_RIDGE if problem.steps > 1 else _MAX_ONE_STEP_RIDGE)
-        solution = Solution(self._sums_of_all, ridge, problem)
+        solution = RidgeSolution(self._sums_of_all, ridge, problem)
         weights = solution.weights[-1]
-        bias = float(start @ (weights - Solution(self._sums_of_all, ridge / 3, problem).weights[-1]))
+        bias = float(start @ (weights - RidgeSolution(self._sums_of_all, ridge / 3, problem).weights[-1]))
         values = np.concatenate(
             [self.network.expected(problem, chunk) @ weights for chunk in _chunked(starts)]
         )
         count = int(problem.clusters.max()) + 1
         of_starts = np.bincount(problem.clusters[starts], (values - values.mean()) / len(values), count)
         of_fit = np.bincount(problem.clusters[rows], solution.influences(start, self._designs(rows)), count)
-        return Figure(float(values.mean()), of_starts + of_fit, bias**2)
+        return Statistic(float(values.mean()), of_starts + of_fit, bias**2)
 
 
-class Model:
+class CrossFit:
     """Cross-fitted: the clusters are dealt into two halves, and a row's Q comes from the other half's fit."""
 
     def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
@@ -174,7 +176,7 @@ class Model:
         halves = (0, 1) if self.is_cross_fitted else (0, 0)  # With one cluster, both fits train on it.
         folds = [self._rows[self._halves[self._rows] == half] for half in halves]
         with limit_threads(1), torch.enable_grad():
-            self.fits = [Fit(problem, rows, self._rows, rng) for rows in folds]
+            self.fits = [FoldFit(problem, rows, self._rows, rng) for rows in folds]
 
     def values(self, rows: ndarray) -> tuple[ndarray, ndarray]:
         """Q and V of `rows`, each from the fit that never saw its cluster."""
@@ -189,14 +191,14 @@ class Model:
         with limit_threads(1):
             return self.fits[0].unsupported_share()
 
-    def direct(self) -> Figure:
+    def direct(self) -> Statistic:
         """The mean of both fits. Their gap, and their drift in the last rounds, add to the variance."""
         with limit_threads(1):
             first, second = (fit.direct() for fit in self.fits)
         drift = np.mean([np.var(fit.curve.values[-_STEADY_ROUNDS:], ddof=1) for fit in self.fits])
         variance = ((first.value - second.value) ** 2 + first.other_variance + second.other_variance) / 2
         value = min(max((first.value + second.value) / 2, self._lowest), self._highest)
-        return Figure(value, (first.influences + second.influences) / 2, variance + float(drift))
+        return Statistic(value, (first.influences + second.influences) / 2, variance + float(drift))
 
 
 def _chunked(rows: ndarray) -> Iterator[ndarray]:

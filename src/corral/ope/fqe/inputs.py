@@ -6,7 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from corral.data.logs import Logs
-from corral.ope.targets import Choices, Target, Unavailable, chunks
+from corral.ope.targets import Choices, Target, Unavailable, chunks_by_width
 
 MAX_INPUTS = 4096
 MAX_STEPS = 10_000
@@ -21,7 +21,7 @@ class Problem(NamedTuple):
     actions: ndarray
     sizes: tuple[int, ...]
     rewards: ndarray
-    following: ndarray
+    next_states: ndarray
     """Each row's next state, or -1 where the episode terminated or the logs do not show it."""
     is_continued: ndarray
     """Whether a row shows what comes after it: a next state, or an ending."""
@@ -52,7 +52,7 @@ class Problem(NamedTuple):
         return float((weights * ~is_seen).sum(1).mean())
 
 
-def pose(logs: Logs, target: Target, gamma: float, horizon: int, rng: np.random.Generator) -> Problem:
+def fqe_problem(logs: Logs, target: Target, gamma: float, horizon: int, rng: np.random.Generator) -> Problem:
     episodes, count = logs.episodes, len(logs.masks)
     target.choices(slice(0, 1), rng)  # The target's own reason, if it has one, comes first.
     if not logs.states:
@@ -68,16 +68,16 @@ def pose(logs: Logs, target: Target, gamma: float, horizon: int, rng: np.random.
     if steps > MAX_STEPS:
         raise Unavailable(f"FQE looks at most {MAX_STEPS:,} steps ahead. Lower --horizon or --gamma.")
     states = _encode(logs.states.values)
-    chunk_rows = max(2**22 // max(states.shape[1], *target.sizes, 512), 1)
-    choices = _join([target.choices(chunk, rng) for chunk in chunks(count, chunk_rows)])
-    following, ends = logs.following.copy(), episodes.lasts[episodes.is_ended]
-    is_continued = following >= 0
-    following[ends], is_continued[ends] = -1, True
+    parts = chunks_by_width(count, max(states.shape[1], *target.sizes, 1))
+    choices = _join([target.choices(part, rng) for part in parts])
+    next_states, ends = logs.next_states.copy(), episodes.lasts[episodes.is_ended]
+    is_continued = next_states >= 0
+    next_states[ends], is_continued[ends] = -1, True
     # Nothing after the horizon counts, and an ending on its last step may be only a time limit.
     is_continued &= episodes.t < horizon - 1
     actions = target.actions
     if not target.sizes:
-        center, scale = actions.mean(0), _spread(actions)
+        center, scale = actions.mean(0), _std_or_one(actions)
         actions = ((actions - center) / scale).astype(np.float32)
         choices = choices._replace(actions=((choices.actions - center) / scale).astype(np.float32))
     return Problem(
@@ -86,7 +86,7 @@ def pose(logs: Logs, target: Target, gamma: float, horizon: int, rng: np.random.
         actions=actions,
         sizes=target.sizes,
         rewards=logs.rewards,
-        following=following,
+        next_states=next_states,
         is_continued=is_continued,
         steps_left=np.clip(min(horizon, 2**62) - episodes.t, 0, steps),
         gamma=gamma,
@@ -128,11 +128,11 @@ def _encode_column(column: ndarray, most_numbers: int) -> list[ndarray]:
     distinct = np.unique(column) if (column % 1 == 0).all() else column[:0]
     if 0 < len(distinct) <= 2:
         return [column > distinct[0]]
-    standard = ((column - column.mean()) / _spread(column)).clip(-10, 10)
+    standard = ((column - column.mean()) / _std_or_one(column)).clip(-10, 10)
     one_hot = [column == value for value in distinct] if len(distinct) <= most_numbers else []
     return [standard, *one_hot]
 
 
-def _spread(values: ndarray) -> ndarray:
+def _std_or_one(values: ndarray) -> ndarray:
     std = values.std(0)
     return np.where(std > 0, std, 1)

@@ -9,7 +9,7 @@ from numpy import ndarray
 from scipy.linalg import eig
 
 from corral.ope.fqe.inputs import Problem
-from corral.ope.fqe.network import FEATURES, Features
+from corral.ope.fqe.network import FEATURES, FeatureNetwork
 
 _MAX_GROWTH = 3.0
 
@@ -17,48 +17,49 @@ _MAX_GROWTH = 3.0
 class Design(NamedTuple):
     """The design matrices of some rows of the logs."""
 
-    taken: ndarray
+    features: ndarray
     """The features of the logged state and action."""
-    later: ndarray
+    next_features: ndarray
     """gamma times the target's expected features of the next state."""
     rewards: ndarray
     is_continued: ndarray
     steps_left: ndarray
 
     @classmethod
-    def of(cls, network: Features, problem: Problem, rows: ndarray) -> "Design":
+    def of(cls, network: FeatureNetwork, problem: Problem, rows: ndarray) -> "Design":
         with torch.no_grad():
-            taken = network.of_rows(problem, rows).double().numpy()
+            features = network.of_rows(problem, rows).double().numpy()
         is_continued = problem.is_continued[rows]
-        later = problem.gamma * network.expected(problem, np.where(is_continued, problem.following[rows], -1))
-        return cls(taken, later, problem.rewards[rows], is_continued, problem.steps_left[rows])
+        next_states = np.where(is_continued, problem.next_states[rows], -1)
+        next_features = problem.gamma * network.expected(problem, next_states)
+        return cls(features, next_features, problem.rewards[rows], is_continued, problem.steps_left[rows])
 
     def loss(self, weights: ndarray) -> float:
         """The mean squared TD error, each row with the steps that it really had left."""
         left = np.where(self.is_continued, self.steps_left, 1)
-        errors = self.rewards + dots(self.later, weights[left - 1]) - dots(self.taken, weights[left])
-        return float(np.mean(errors**2))
+        targets = self.rewards + dots(self.next_features, weights[left - 1])
+        return float(np.mean((targets - dots(self.features, weights[left])) ** 2))
 
 
-class Sums:
+class NormalEquations:
     """The sums that least squares needs, gathered over any number of rows."""
 
     def __init__(self, designs: Iterable[Design]) -> None:
         self.gram, self.continued_gram, self.cross = np.zeros((3, FEATURES, FEATURES))
         self.rewards = np.zeros(FEATURES)
         for rows in designs:
-            continued, others = rows.taken[rows.is_continued], rows.taken[~rows.is_continued]
+            continued, others = rows.features[rows.is_continued], rows.features[~rows.is_continued]
             gram = continued.T @ continued
             self.continued_gram += gram
             self.gram += gram + others.T @ others
-            self.cross += continued.T @ rows.later[rows.is_continued]
-            self.rewards += rows.taken.T @ rows.rewards
+            self.cross += continued.T @ rows.next_features[rows.is_continued]
+            self.rewards += rows.features.T @ rows.rewards
 
 
-class Solution:
+class RidgeSolution:
     """w_0 = 0, so nothing is bootstrapped past the horizon, and w_h = reward + backup @ w_{h-1}."""
 
-    def __init__(self, sums: Sums, ridge: float, problem: Problem) -> None:
+    def __init__(self, sums: NormalEquations, ridge: float, problem: Problem) -> None:
         # The constant feature has no penalty, so values shrink towards their mean.
         penalty = np.diag([*[ridge] * (FEATURES - 1), 1e-9])
         self._inverse = np.linalg.inv(sums.gram + penalty)
@@ -92,8 +93,9 @@ class Solution:
         by_taken = by_backup @ self._fitted.T
         parts = []
         for rows in designs:
-            of_reward = (rows.taken @ by_reward) * (rows.rewards - rows.taken @ self._reward)
-            of_backup = dots(rows.taken @ by_backup, rows.later) - dots(rows.taken @ by_taken, rows.taken)
+            features = rows.features
+            of_reward = (features @ by_reward) * (rows.rewards - features @ self._reward)
+            of_backup = dots(features @ by_backup, rows.next_features) - dots(features @ by_taken, features)
             parts.append(of_reward + rows.is_continued * of_backup)
         return np.concatenate(parts)
 

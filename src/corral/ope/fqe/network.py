@@ -13,7 +13,7 @@ FEATURES = 2 * WIDTH + 1
 _PAIRS_AT_ONCE = 4096
 
 
-class Features(nn.Module):
+class FeatureNetwork(nn.Module):
     """An MLP whose features are the outputs of both hidden layers, and a constant."""
 
     def __init__(self, problem: Problem) -> None:

@@ -4,9 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from corral.regress.rllib.settings import Settings
-
-Recipe = dict[str, Any]
+from corral.regress.rllib.settings import Recipe, RLlibKeys
 
 _ACTIVATIONS = ("tanh", "relu")
 _OBSERVATION_FILTERS = ("NoFilter", "MeanStdFilter", "ConcurrentMeanStdFilter")
@@ -20,7 +18,7 @@ _FILTERS = {
 }
 
 
-def _a3c(config: Settings, side: int | None, is_synchronous: bool = False) -> Recipe:
+def _a3c(config: RLlibKeys, side: int | None, is_synchronous: bool = False) -> Recipe:
     recipe, envs = _sampling(config, workers=2)
     if is_synchronous:  # One batch from all envs, which Corral steps in one process.
         recipe |= {"workers.count": 0, "env.num_envs": envs}
@@ -42,7 +40,7 @@ def _a3c(config: Settings, side: int | None, is_synchronous: bool = False) -> Re
     }
 
 
-def _ppo(config: Settings, side: int | None) -> Recipe:
+def _ppo(config: RLlibKeys, side: int | None) -> Recipe:
     recipe, envs = _sampling(config, workers=2)
     recipe |= _actor_critic(config, side, lr=5e-5, entropy=0.0)
     config.match("kl_coeff", 0, 0.2)
@@ -61,7 +59,7 @@ def _ppo(config: Settings, side: int | None) -> Recipe:
     }
 
 
-def _dqn(config: Settings, side: int | None) -> Recipe:
+def _dqn(config: RLlibKeys, side: int | None) -> Recipe:
     recipe = _replay(config, workers=0, fragment="auto", batch=32, capacity=50_000, warmup=1_000, tau=1.0)
     recipe |= _network(config, side)
     recipe["model.hidden"] = [*recipe["model.hidden"], *config.take("hiddens", [256])]
@@ -86,7 +84,7 @@ def _dqn(config: Settings, side: int | None) -> Recipe:
     }
 
 
-def _sac(config: Settings, side: int | None) -> Recipe:
+def _sac(config: RLlibKeys, side: int | None) -> Recipe:
     recipe = _replay(config, workers=0, fragment="auto", batch=256, capacity=10**6, warmup=1_500, tau=5e-3)
     hidden = config.take("policy_model_config.fcnet_hiddens", [256, 256])
     activation = config.choose("policy_model_config.fcnet_activation", "relu", _ACTIVATIONS)
@@ -110,7 +108,7 @@ def _sac(config: Settings, side: int | None) -> Recipe:
     }
 
 
-def _maddpg(config: Settings, side: int | None) -> Recipe:
+def _maddpg(config: RLlibKeys, side: int | None) -> Recipe:
     recipe = _replay(config, workers=1, fragment=100, batch=1024, capacity=10**6, warmup=25_600, tau=0.01)
     hidden = config.take("actor_hiddens", [64, 64])
     activation = config.choose("actor_hidden_activation", "relu", _ACTIVATIONS)
@@ -129,7 +127,7 @@ def _maddpg(config: Settings, side: int | None) -> Recipe:
     }
 
 
-TRANSLATORS: dict[str, Callable[[Settings, int | None], Recipe]] = {
+TRANSLATORS: dict[str, Callable[[RLlibKeys, int | None], Recipe]] = {
     "A2C": lambda config, side: _a3c(config, side, is_synchronous=True),
     "A3C": _a3c,
     "DQN": _dqn,
@@ -140,7 +138,7 @@ TRANSLATORS: dict[str, Callable[[Settings, int | None], Recipe]] = {
 """Each takes the config, and the side of the env's images in pixels, if it is known to give images."""
 
 
-def _sampling(config: Settings, workers: int) -> tuple[Recipe, int]:
+def _sampling(config: RLlibKeys, workers: int) -> tuple[Recipe, int]:
     """Also gives the number of envs in all."""
     workers, envs = config.take("num_workers", workers), config.take("num_envs_per_worker", 1)
     recipe = {"workers.count": workers, "env.num_envs": envs, "gamma": config.take("gamma", 0.99)}
@@ -149,7 +147,7 @@ def _sampling(config: Settings, workers: int) -> tuple[Recipe, int]:
     return recipe, envs * max(workers, 1)
 
 
-def _actor_critic(config: Settings, side: int | None, lr: float, entropy: float) -> Recipe:
+def _actor_critic(config: RLlibKeys, side: int | None, lr: float, entropy: float) -> Recipe:
     has_lstm = config.take("model.use_lstm", False)
     lstm = {"model.lstm": config.take("model.lstm_cell_size", 256)} if has_lstm else {}
     return {
@@ -163,7 +161,7 @@ def _actor_critic(config: Settings, side: int | None, lr: float, entropy: float)
     }
 
 
-def _network(config: Settings, side: int | None) -> Recipe:
+def _network(config: RLlibKeys, side: int | None) -> Recipe:
     filters = config.take("model.conv_filters", _FILTERS.get(side or 0))
     if not (filters or side):
         hidden = config.take("model.fcnet_hiddens", [256, 256])
@@ -187,7 +185,14 @@ def _network(config: Settings, side: int | None) -> Recipe:
 
 
 def _replay(
-    config: Settings, *, workers: int, fragment: int | str, batch: int, capacity: int, warmup: int, tau: float
+    config: RLlibKeys,
+    *,
+    workers: int,
+    fragment: int | str,
+    batch: int,
+    capacity: int,
+    warmup: int,
+    tau: float,
 ) -> Recipe:
     recipe, envs = _sampling(config, workers)
     n_step = config.take("n_step", 1)
@@ -207,7 +212,7 @@ def _replay(
     }
 
 
-def _priorities(config: Settings, is_prioritized: bool) -> Recipe:
+def _priorities(config: RLlibKeys, is_prioritized: bool) -> Recipe:
     if not is_prioritized:
         return {}
     return {
@@ -217,7 +222,7 @@ def _priorities(config: Settings, is_prioritized: bool) -> Recipe:
     }
 
 
-def _scheduled(config: Settings, key: str, default: float) -> Any:
+def _scheduled(config: RLlibKeys, key: str, default: float) -> Any:
     schedule = config.take(f"{key}_schedule", None)
     match schedule:
         case [[0, start], [steps, end]]:

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from corral.core import references
-from corral.regress.rllib.settings import Settings
+from corral.regress.rllib.settings import Recipe, RLlibKeys
 
 _OLD_ATARI = re.compile(
     r"(?P<game>\w+?)(Deterministic|NoFrameskip)-v(?P<version>[04])|(?P<plain>Pong|Breakout|SpaceInvaders|Qbert|BeamRider|Seaquest|MsPacman)-v[04]"
@@ -18,7 +17,7 @@ _SUCCESSORS = {
 _OLD_MUJOCO = re.compile(r"(Ant|HalfCheetah|Hopper|Humanoid|Swimmer|Walker2d)-v[23]")
 
 
-def translate(name: str, config: Settings, factories: Mapping[str, str]) -> tuple[dict[str, Any], int | None]:
+def translate(name: str, config: RLlibKeys, factories: Mapping[str, str]) -> tuple[Recipe, int | None]:
     """The recipe's keys, and the side of the env's images in pixels, if it is known to give images."""
     if name not in factories and name.endswith("TwoStepGame"):
         return {"env.id": "two_step"}, None
@@ -38,7 +37,7 @@ def is_unknown(env_id: str) -> bool:
     return not (references.is_reference(env_id) or env_id == "two_step" or re.search(r"[-_]v\d+$", env_id))
 
 
-def _atari(name: str, config: Settings) -> tuple[dict[str, Any], int]:
+def _atari(name: str, config: RLlibKeys) -> tuple[Recipe, int]:
     old = _OLD_ATARI.fullmatch(name)
     is_deepmind = config.take("preprocessor_pref", "deepmind") == "deepmind"
     side = config.take("model.dim", 84)
@@ -57,7 +56,7 @@ def _atari(name: str, config: Settings) -> tuple[dict[str, Any], int]:
     return {"env.id": game, "env.kwargs": kwargs, **_clipping(config, is_deepmind)}, side
 
 
-def _clipping(config: Settings, default: bool) -> dict[str, bool]:
+def _clipping(config: RLlibKeys, default: bool) -> dict[str, bool]:
     clip = config.take("clip_rewards", None)
     if clip not in (None, True, False):
         config.leave("clip_rewards", clip)

@@ -13,7 +13,7 @@ from corral.core.errors import InputError, describe, suggest
 from corral.core.section import flattened
 from corral.regress.rllib import envs
 from corral.regress.rllib.algorithms import TRANSLATORS
-from corral.regress.rllib.settings import Settings
+from corral.regress.rllib.settings import RLlibKeys
 from corral.regress.suite import SUITE_FORMAT, Case
 from corral.runtime.storage import files
 
@@ -111,7 +111,7 @@ def _translate(experiment: Mapping[str, Any], factories: Mapping[str, str]) -> I
     if not isinstance(env, str):
         raise InputError("It names no env.")
     groups = ("config", "stop", "pass_criteria")
-    config, stop, criteria = (Settings(experiment.get(group), group) for group in groups)
+    config, stop, criteria = (RLlibKeys(experiment.get(group), group) for group in groups)
     config.take("env", None)
     recipe, side = envs.translate(env, config, factories)
     recipe |= TRANSLATORS[run](config, side)

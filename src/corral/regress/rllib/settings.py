@@ -6,6 +6,8 @@ from typing import Any
 from corral.core.errors import InputError
 from corral.core.section import flattened
 
+Recipe = dict[str, Any]
+
 _OTHER_NAMES = {
     "num_workers": ("num_rollout_workers", "num_env_runners"),
     "num_envs_per_worker": ("num_envs_per_env_runner",),
@@ -34,7 +36,7 @@ _OTHER_NAMES = {
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}  # RLlib reads YAML 1.1.
 
 
-class Settings:
+class RLlibKeys:
     def __init__(self, values: Any, name: str) -> None:
         if not isinstance(values, Mapping | None):
             raise InputError(f"{name} must hold `key: value` lines.")

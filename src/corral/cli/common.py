@@ -9,7 +9,7 @@ from typing import Any
 from corral.core.errors import InputError
 
 
-def keys(overrides: tuple[str, ...], reserved: list[str]) -> dict[str, Any]:
+def config_changes(overrides: tuple[str, ...], reserved: list[str]) -> dict[str, Any]:
     """Parse overrides, and refuse those that the Python call would take as its own `reserved` arguments."""
     from corral.core.recipes import parse_overrides
 
