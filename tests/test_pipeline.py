@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -6,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import toys
-from helpers import assert_same_state, small, snapshot, toy, weights
+from helpers import assert_same_state, python, small, snapshot, toy, weights
 
 import corral
 from corral import PPO, Callback, CorralError, InputError
@@ -50,6 +52,23 @@ def test_a_run_folder_holds_its_config_record_and_metrics():
         (96, 12, True),
     ]
     assert 0 < rows[0]["seconds"] < rows[1]["seconds"] and rows[0]["episode_return"] is None
+
+
+def test_the_code_digest_covers_the_whole_package_and_nothing_beside_it():
+    package = Path("copy/corral").absolute()
+    shutil.copytree(Path(corral.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+
+    def digest():
+        code = "from corral.runtime.storage.provenance import code_digest; print(code_digest({}))"
+        search_path = os.pathsep.join([str(package.parent), os.environ["PYTHONPATH"]])
+        return python(code, env={**os.environ, "PYTHONPATH": search_path})
+
+    before = digest()
+    Path("copy/neighbour.py").write_text("# Not Corral's.\n")
+    assert digest() == before
+    with (package / "functional/losses.py").open("a") as file:
+        file.write("# An edit.\n")
+    assert digest() != before
 
 
 def test_the_best_and_the_latest_few_are_kept(capsys):
