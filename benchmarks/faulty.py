@@ -12,7 +12,17 @@ LEAKED_BYTES_A_STEP = 4096
 _leaked: list[bytes] = []
 
 
+def _flipped(minibatch: Any) -> Any:
+    return minibatch._replace(batch=minibatch.batch._replace(advantages=-minibatch.batch.advantages))
+
+
 class PPO(corral.PPO):
+    def __init__(self, config: corral.PPOConfig) -> None:
+        super().__init__(config)
+        if FAULT == "flipped-advantage":
+            gradient = self.learner.gradient
+            self.learner.gradient = lambda minibatch: gradient(_flipped(minibatch))
+
     def step(self) -> dict[str, Any]:
         started, steps = time.perf_counter(), self.steps
         metrics = super().step()
@@ -26,7 +36,3 @@ class PPO(corral.PPO):
     def _follow_schedules(self) -> None:
         super()._follow_schedules()
         self.lr *= 1e-5 if FAULT == "tiny-lr" else 1
-
-    def _to_batch(self, *arguments: Any) -> Any:
-        batch = super()._to_batch(*arguments)
-        return batch._replace(advantages=-batch.advantages) if FAULT == "flipped-advantage" else batch

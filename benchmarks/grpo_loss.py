@@ -45,12 +45,12 @@ def with_corral(folder: Path) -> None:
             for prompt in ("25 + 6?", "What is 25 plus 6?")
             for text in texts
         ]
-        trainer._record_predictions(rows)
+        trainer.learner.record_predictions(rows)
         for row, advantage in zip(rows, (1.2, 0, -0.7, -1, 0.4, 0.9), strict=True):
             # As if the policy had moved since sampling, so that some ratios are clipped.
             row.log_probs, row.reference_log_probs = row.log_probs + 0.3 * torch.randn(2, len(row.tokens))
             row.advantages = torch.full((len(row.tokens),), float(advantage))
-        loss = trainer._gradient(trainer._weighted(rows))["loss"]
+        loss = trainer.learner.gradient(trainer._weighted(rows))["loss"]
         case = {"rows": list(map(vars, rows)), "loss": loss, "gradient": flat_gradient(trainer.policy.model)}
         torch.save(case, folder / f"{number}.pt")
 

@@ -54,6 +54,10 @@ def weights(policy):
     return torch.cat([weight.flatten() for weight in policy.network.state_dict().values()])
 
 
+def optimizer_of(algorithm, network="policy"):
+    return algorithm.learner.optimizers[network]
+
+
 def python(code, *arguments, **options):
     """The stdout of `code` in a fresh process."""
     done = subprocess.run(

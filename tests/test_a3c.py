@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import small_a3c, toy, weights
+from helpers import optimizer_of, small_a3c, toy, weights
 from test_engines import ENVS
 from toys import ContrarianA3C
 
@@ -32,7 +32,7 @@ def test_the_loss_is_the_papers(engine):
     env = {**toy("Counter"), "num_envs": 1}
     settings = {"gamma": 0.5, "gae_lambda": 1, "entropy_coef": 0.1, "normalize_rewards": False}
     algorithm = small_a3c(env=env, engine=engine, rollout_steps=3, report_steps=3, **settings).build()
-    algorithm._optimizer.parameters.zero_()
+    optimizer_of(algorithm).parameters.zero_()
     returns, metrics = np.array([1 + 2 / 2 + 3 / 4, 2 + 3 / 2, 3]), algorithm.step()
     assert metrics["policy_loss"] == pytest.approx(np.log(2) * returns.mean())
     assert metrics["value_loss"] == pytest.approx(0.5 * (returns**2).mean())
@@ -52,7 +52,7 @@ def test_a_time_limit_is_no_ending(terminate, value):
 def test_clipped_rewards_are_learned_from_and_not_reported():
     env = toy("Constant", reward=7, limit=1, terminate=True)
     algorithm = small_a3c(env=env, clip_rewards=True, normalize_rewards=False, lr=0).build()
-    algorithm._optimizer.parameters.zero_()
+    optimizer_of(algorithm).parameters.zero_()
     metrics = algorithm.step()
     assert (metrics["value_loss"], metrics["episode_return"]) == (0.5, 7)
 
@@ -89,7 +89,7 @@ def test_no_worker_waits_for_another_and_a_stale_gradient_is_dropped():
         while not (row := a3c.step())["dropped_gradients"]:
             pass
         assert row["largest_staleness"] >= 20 and row["staleness_counts"][str(row["largest_staleness"])] == 1
-        assert a3c.updates == a3c._optimizer.count == a3c.steps // 16 - 1
+        assert a3c.updates == optimizer_of(a3c).count == a3c.steps // 16 - 1
 
 
 def test_workers_train_on_a_subclasss_loss_and_the_run_resumes():

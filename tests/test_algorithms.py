@@ -92,7 +92,8 @@ for name, (observation, action, _) in pickle.load(open("cases", "rb")).items():
     policy = corral.load_policy(name)
     sampled = policy.act(observation, deterministic=False, rng=np.random.default_rng(0))
     print(repr((policy.act(observation), sampled, policy.log_prob(observation, action))))
-assert not [name for name in sys.modules if name.startswith(("corral.algorithms", "pettingzoo", "toys"))]
+assert not [name for name in sys.modules if "algorithms." in name and name.endswith(".algorithm")]
+assert not [name for name in sys.modules if name.startswith(("pettingzoo", "toys"))]
 """
     assert python(code).splitlines() == [expected for *_, expected in cases.values()]
 
@@ -195,7 +196,7 @@ def test_clipped_rewards_are_stored_and_not_reported(name):
         name, env=on_toy(name, "Constant", reward=7), clip_rewards=True, replay={"n_step": 1}
     ).build()
     assert algorithm.step()["episode_return"] == 35
-    assert (algorithm._replay.sample(algorithm.rng, 9, 1)[1].rewards == 1).all()
+    assert (algorithm.replay.sample(algorithm.rng, 9, 1)[1].rewards == 1).all()
 
 
 @pytest.mark.parametrize("mode", ["NEXT_STEP", "SAME_STEP", "DISABLED"])

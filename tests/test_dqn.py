@@ -7,7 +7,7 @@ from toys import Masked
 import corral
 from corral import DQN, InputError
 from corral.algorithms.dqn import algorithm as dqn_module
-from corral.control.replay import Transitions
+from corral.control.batches import Transitions
 
 
 @pytest.mark.parametrize(
@@ -19,10 +19,13 @@ def test_targets_by_hand(double, legal, later, engine):
         "dqn", env=toy("Masked", sizes=[3]), model={"hidden": []}, double=double, engine=engine
     )
     dqn = config.build()
-    for network, outputs in ((dqn.policy.network, [2, 5, 2, 1]), (dqn._q.target, [0, -10, 10, 20])):
+    for network, outputs in (
+        (dqn.policy.network, [2, 5, 2, 1]),
+        (dqn.learner.targets["q"], [0, -10, 10, 20]),
+    ):
         network.head.layers[0].bias.data[:] = torch.tensor(outputs)
     zeros, masks, column = np.zeros((1, 2), np.float32), np.array([legal], bool), np.ones(1, np.float32)
-    metrics, errors = dqn._gradient(
+    metrics, errors = dqn.learner.gradient(
         Transitions(zeros, masks, column[None], 2 * column, column / 2, zeros, masks, column / 4)
     )
     assert errors == pytest.approx([error := 3 - (2 + later / 2)])
@@ -70,9 +73,8 @@ def test_dqn_learns_from_pixels():
 def test_the_target_network_starts_from_the_policy_that_it_was_given():
     class Watching(DQN):
         def loss(self, batch, prediction):
-            assert torch.equal(self._q.target_parameters, self._q.optimizer.parameters) == (
-                self.updates % 5 == 0
-            )
+            pairs = zip(self.learner.targets["q"].parameters(), self.policy.network.parameters(), strict=True)
+            assert all(torch.equal(*pair) for pair in pairs) == (self.updates % 5 == 0)
             return super().loss(batch, prediction)
 
     corral.train(small_replay("dqn", seed=1), "first")

@@ -10,12 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import python, small, small_replay, toy, weights
+from helpers import optimizer_of, python, small, small_replay, toy, weights
 from toys import ACTION_SPACES, Contrarian, Gated
 
 import corral
 from corral import PPO
 from corral.algorithms.ppo import algorithm as ppo_module
+from corral.control.batches import Minibatch
 from corral.control.learn.optimizer import FlatAdam
 
 ENVS = {name: toy("strict", actions=name) for name in ACTION_SPACES} | {
@@ -63,16 +64,17 @@ def test_training_agrees(env, option):
 
 @every_case
 def test_gradients_agree_far_from_the_policy_that_acted(env, option):
-    algorithm, _ = pair(env, option)
-    batch = algorithm._to_batch(algorithm._sampler.collect(algorithm._engine, 32)[0], 1)
-    algorithm._optimizer.parameters.add_(0.2 * torch.randn_like(algorithm._optimizer.parameters))
-    rows = np.random.default_rng(0).permutation(64)[:50]
-    expected = algorithm._torch_gradient(batch, rows)
-    reference = algorithm._optimizer.gradients.clone()
-    assert algorithm._fused_gradient(batch, rows) == pytest.approx(expected, rel=1e-4, abs=1e-6)
+    algorithm = small(env=ENVS[env], rollout_steps=32).replace(**OPTIONS[option]).build()
+    learner, rollout = algorithm.learner, algorithm.collector.collect()
+    batch = rollout.to_batch(learner.advantages(rollout, 0.9, 0.9), normalize=True)
+    optimizer_of(algorithm).parameters.add_(0.2 * torch.randn_like(optimizer_of(algorithm).parameters))
+    minibatch = Minibatch(batch, np.random.default_rng(0).permutation(64)[:50])
+    expected = learner.torch_gradient(minibatch).metrics
+    reference = optimizer_of(algorithm).gradients.clone()
+    assert learner.kernel.gradient(minibatch).metrics == pytest.approx(expected, rel=1e-4, abs=1e-6)
     assert expected["clip_fraction"] > 0
     tolerance = 1e-5 * reference.abs().max().item()
-    torch.testing.assert_close(algorithm._optimizer.gradients, reference, rtol=1e-4, atol=tolerance)
+    torch.testing.assert_close(optimizer_of(algorithm).gradients, reference, rtol=1e-4, atol=tolerance)
 
 
 @pytest.mark.parametrize("max_norm", [None, 0.1])
@@ -95,9 +97,9 @@ def test_flat_adam_is_torchs_adam(max_norm):
 def test_a_gradient_that_is_not_finite_is_not_applied(engine):
     algorithm = small(engine=engine).build()
     before = weights(algorithm.policy)
-    algorithm._optimizer.gradients[3] = float("nan")
-    assert np.isnan(algorithm._optimizer.step(0.1))
-    assert torch.equal(weights(algorithm.policy), before) and algorithm._optimizer.count == 0
+    optimizer_of(algorithm).gradients[3] = float("nan")
+    assert np.isnan(optimizer_of(algorithm).step(0.1))
+    assert torch.equal(weights(algorithm.policy), before) and optimizer_of(algorithm).count == 0
 
 
 @pytest.mark.parametrize(("algorithm", "action", "used"), [("ppo", 1, "fused"), (Contrarian, 0, "torch")])
@@ -234,5 +236,5 @@ def test_sacs_gradients_agree_where_actions_saturate_and_deviations_are_clamped(
     sac = small_replay("sac", env=toy("Target")).build()
     sac.step()
     sac.policy.network.actor.layers[-1].bias.data[:] = torch.tensor([9, 0.5, -30, 3])
-    assert sac._kernel_mismatch(sac._replay.sample(sac.rng, 16, 1)[1]) is None
-    assert sac._choice.is_fused and sac._actor.optimizer.gradients.any()
+    assert sac.learner.kernel_agrees(sac.replay.sample(sac.rng, 16, 1)[1].jittered())
+    assert sac.learner.engine == "fused" and sac.learner.optimizers["actor"].gradients.any()

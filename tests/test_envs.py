@@ -10,7 +10,7 @@ from helpers import small, toy
 
 import corral
 from corral import CorralError, InputError
-from corral.control.envs import make_envs
+from corral.control.envs.make import make_local_envs
 from corral.control.spaces.observations import ObservationCodec
 
 MODES = ["NEXT_STEP", "SAME_STEP", "DISABLED"]
@@ -30,7 +30,7 @@ def counter_transitions(length, count):
     + [(toy("counters", mode=mode, processes=True), [2, 3]) for mode in MODES],
 )
 def test_every_kind_of_env_gives_the_same_transitions(env, lengths):
-    with closing(make_envs(small(env=env).env, 2, seed=0)) as envs:
+    with closing(make_local_envs(small(env=env).env, 2, seed=0)) as envs:
         steps = [(envs.observations, envs.step(np.zeros(2, int))) for _ in range(20)]
     for index, length in enumerate(lengths):
         seen = [
@@ -76,11 +76,11 @@ def test_a_batch_of_only_reset_steps_is_never_logged():
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_time_limit_bootstraps_from_the_final_observation(mode, engine):
-    algorithm = small(env=toy("counters", mode=mode), engine=engine).build()
-    rollout, _ = algorithm._sampler.collect(algorithm._engine, 12)
+    algorithm = small(env=toy("counters", mode=mode), engine=engine, rollout_steps=12).build()
+    rollout = algorithm.collector.collect()
     goes_on = rollout.valid & ~rollout.terminated
-    expected = algorithm._torch.values(
-        rollout.observations[goes_on] + np.float32([0, 1]), rollout.memory[goes_on]
+    expected = algorithm.policy.values(
+        rollout.observations[goes_on] + np.float32([0, 1]), rollout.recurrent_states[goes_on]
     )
     assert (rollout.ended & goes_on).any()
     np.testing.assert_allclose(rollout.next_values[goes_on], expected, atol=1e-5)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import small_replay, toy, weights
+from helpers import optimizer_of, small_replay, toy, weights
 from hypothesis import given
 from hypothesis import strategies as st
 from pettingzoo.test import parallel_api_test
@@ -14,7 +14,7 @@ from pettingzoo.utils.conversions import parallel_to_aec
 from toys import Party
 
 import corral
-from corral import InputError
+from corral import InputError, preflight
 from corral.control.envs.teams.two_step import TwoStep
 from corral.functional.distributions import Categorical
 
@@ -32,29 +32,36 @@ def party(**changes):
 
 
 def stored(maddpg):
-    rows = maddpg._replay._is_transition.nonzero()[0]
-    return maddpg._replay.transitions(rows, np.ones(len(rows), np.float32))
+    rows = maddpg.replay._is_transition.nonzero()[0]
+    return maddpg.replay.transitions(rows, np.ones(len(rows), np.float32))
+
+
+def targets(maddpg, batch):
+    preprocessor = maddpg.policy.preprocessor
+    return maddpg._targets(batch.normalized(preprocessor).to_tensors(preprocessor))
 
 
 def gradients(maddpg, batch):
     maddpg.rng = np.random.default_rng(0)
-    metrics, errors = maddpg._gradient(batch)
+    metrics, errors = maddpg.learner.gradient(batch.normalized(maddpg.policy.preprocessor))
     return (
         metrics,
         errors.tolist(),
-        [trainee.optimizer.gradients.tolist() for trainee in maddpg._trainees.values()],
+        [optimizer.gradients.tolist() for optimizer in maddpg.learner.optimizers.values()],
     )
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=3), st.floats(0.3, 3), st.integers(0, 99))
 def test_a_relaxed_sample_is_one_hot_with_the_gradient_of_its_softmax(sizes, temperature, seed):
     torch.manual_seed(seed)
-    logits, noise, slopes = torch.randn(3, 5, sum(sizes))
+    logits, noise, upstream = torch.randn(3, 5, sum(sizes))
     sample = Categorical(logits.requires_grad_(), sizes).relaxed_sample(noise, temperature)
     parts = (logits + noise).split(sizes, 1)
     assert torch.equal(sample, torch.cat([part == part.amax(1, keepdim=True) for part in parts], 1).float())
     soft = torch.cat([(part / temperature).softmax(1) for part in parts], 1)
-    torch.testing.assert_close(*(torch.autograd.grad((way * slopes).sum(), logits) for way in (sample, soft)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad((way * upstream).sum(), logits) for way in (sample, soft))
+    )
 
 
 @pytest.mark.parametrize("n_step", [1, 3])
@@ -65,7 +72,7 @@ def test_who_is_paid_and_who_bootstraps(n_step):
     assert {name: metrics[f"episode_return_{name}"] for name in shares} == shares and metrics[
         "episode_return"
     ] == 26
-    present = maddpg._team.flags(batch.masks).present
+    present = maddpg.envs.spec.split_masks(batch.masks).present
     assert present.astype(int).tolist() == [[1, 1, 0, 1], [1, 1, 0, 1], [1, 0, 1, 1], [1, 0, 1, 0]]
     first = {1: ([1, 2, 0, 4], [0.5, 0.5, 0, 0.5]), 3: ([1.5, 3, 0, 6], [0.25, 0, 0, 0.25])}[n_step]
     assert batch.rewards.tolist() == [first[0], [1, 2, 0, 4], [1, 0, 3, 4], [1, 0, 3, 0]]
@@ -75,7 +82,7 @@ def test_who_is_paid_and_who_bootstraps(n_step):
         [0.5, 0, 0.5, 0.5],
         [0.5, 0, 0.5, 0],
     ]
-    assert maddpg._team.split(batch.next_observations)[3][2, 0] == 3  # The cook's final observation.
+    assert maddpg.envs.spec.split(batch.next_observations)[3][2, 0] == 3  # The cook's final observation.
     assert maddpg.policy.agents["guest_1"].normalizer.mean[0] == 2.5
 
 
@@ -84,25 +91,25 @@ def test_no_loss_target_or_critic_input_uses_an_absent_agent(option, engine):
     maddpg = party(**OPTIONS[option], engine=engine).build()
     maddpg.step(), maddpg.step()
     maddpg.updates += 1  # So that delayed actors have their turn.
-    team, batch = maddpg._team, stored(maddpg)
+    team, batch = maddpg.envs.spec, stored(maddpg)
     expected = gradients(maddpg, batch)
     assert "policy_loss" in expected[0]
-    now, then = team.flags(batch.masks), team.flags(batch.next_masks)
-    actions = np.split(batch.actions, np.cumsum(maddpg._widths), axis=1)
+    now, then = team.split_masks(batch.masks), team.split_masks(batch.next_masks)
+    actions = np.split(batch.actions, np.cumsum(team.action_widths), axis=1)
     for agent, (present, known) in enumerate(
-        zip(now.present.T, (then.present | then.cut_off).T, strict=True)
+        zip(now.present.T, (then.present | then.truncated).T, strict=True)
     ):
         team.split(batch.observations)[agent][~present] = actions[agent][~present] = 7
         team.split(batch.next_observations)[agent][~known] = batch.rewards[~present, agent] = 7
     assert gradients(maddpg, batch) == expected
 
-    before = maddpg._targets(batch)
-    team.split(batch.next_observations)[3][then.cut_off[:, 3]] = 7
+    before = targets(maddpg, batch)
+    team.split(batch.next_observations)[3][then.truncated[:, 3]] = 7
     maddpg.rng = np.random.default_rng(0)
-    moved = maddpg._targets(batch)
-    team.split(batch.next_observations)[3][then.cut_off[:, 3]] = 0
+    moved = targets(maddpg, batch)
+    team.split(batch.next_observations)[3][then.truncated[:, 3]] = 0
     maddpg.rng = np.random.default_rng(0)
-    assert (moved != maddpg._targets(batch)).any(dim=1).tolist() == [False, False, False, True]
+    assert (moved != targets(maddpg, batch)).any(dim=1).tolist() == [False, False, False, True]
     assert before.isfinite().all()
 
 
@@ -127,9 +134,9 @@ def test_what_each_critic_sees(option, part, affected):
     maddpg = party(algorithm=Watching, **OPTIONS[option]).build()
     maddpg.step()
     batch = stored(maddpg)
-    maddpg._gradient(batch)
-    maddpg._team.split(batch.observations)[part][:] += 1
-    maddpg._gradient(batch)
+    maddpg.learner.gradient(batch.normalized(maddpg.policy.preprocessor))
+    maddpg.envs.spec.split(batch.observations)[part][:] += 1
+    maddpg.learner.gradient(batch.normalized(maddpg.policy.preprocessor))
     (agents, before), (_, after) = seen
     assert agents[before != after].unique().tolist() == affected
 
@@ -141,24 +148,26 @@ def test_an_actor_learns_only_through_its_own_critic():
 
     maddpg = party(algorithm=OnlyHost).build()
     before = {name: weights(policy)[1:] for name, policy in maddpg.policy.agents.items()}
-    critics = maddpg._critics.optimizer.parameters.clone()
+    critics = optimizer_of(maddpg, "critics").parameters.clone()
     maddpg.step(), maddpg.step()
     assert [n for n, p in maddpg.policy.agents.items() if not torch.equal(weights(p)[1:], before[n])] == [
         "host"
     ]
-    assert torch.equal(critics, maddpg._critics.optimizer.parameters)
+    assert torch.equal(critics, optimizer_of(maddpg, "critics").parameters)
 
 
 def test_matd3_delays_its_actors_and_takes_the_lower_target():
     maddpg = party(**OPTIONS["matd3"], gamma=0.5).build()
     maddpg.step(), maddpg.step()
-    assert (maddpg._critics.optimizer.count, maddpg._actors.optimizer.count) == (8, 4)
-    maddpg._critics.target_parameters.zero_()
-    for twin, value in zip(maddpg._critics.target.twins, (5, 3), strict=True):
+    assert (optimizer_of(maddpg, "critics").count, optimizer_of(maddpg, "actors").count) == (8, 4)
+    target = maddpg.learner.targets["critics"]
+    for parameter in target.parameters():
+        parameter.zero_()
+    for twin, value in zip(target.twins, (5, 3), strict=True):
         for critic in twin:
             critic.layers[-1].bias.fill_(value)
     batch = stored(maddpg)
-    np.testing.assert_allclose(maddpg._targets(batch).T, batch.rewards + 3 * batch.discounts)
+    np.testing.assert_allclose(targets(maddpg, batch).T, batch.rewards + 3 * batch.discounts)
 
 
 def test_a_group_shares_one_policy_when_loaded_too():
@@ -185,12 +194,14 @@ def test_eval_gives_each_agents_return_and_a_chosen_sum(cli):
 def test_memory_stays_flat_over_10000_episodes():
     maddpg = party(env={"id": "two_step", "num_envs": 100}, report_steps=2000, updates_per_step=1e-3).build()
     maddpg.step()
-    while maddpg._episodes.count < 9_000:
+    while maddpg.collector.episodes.count < 9_000:
         maddpg.step()
     tracemalloc.start()
     sizes = [(maddpg.step(), tracemalloc.get_traced_memory()[0])[1] for _ in range(2)]
     tracemalloc.stop()
-    assert maddpg._episodes.count > 10_000 and sizes[1] - sizes[0] < 20_000  # Under 20 bytes an episode.
+    assert (
+        maddpg.collector.episodes.count > 10_000 and sizes[1] - sizes[0] < 20_000
+    )  # Under 20 bytes an episode.
 
 
 def test_the_two_step_game():
@@ -274,7 +285,7 @@ def taking_turns():
 )
 def test_what_cannot_work_is_refused(changes, message):
     with pytest.raises(InputError, match=message):
-        party(**changes).check()
+        preflight.check(party(**changes))
 
 
 def test_a_teams_success_can_be_the_metric():

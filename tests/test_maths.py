@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, stats
 
-from corral.control.policies.normalizers import Moments, ObservationNormalizer, RewardScaler
+from corral.control.spaces.normalizers import Moments, ObservationNormalizer, RewardScaler
 from corral.functional import losses, returns
 from corral.functional.distributions import Categorical, Gaussian
 from corral.functional.intervals import mean_interval

@@ -13,7 +13,7 @@ from toys import Recall
 
 import corral
 from corral import InputError
-from corral.control.networks.lstm import Memory
+from corral.control.networks.lstm import OptionalLSTM
 from corral.runtime.updates import shuffled_minibatches
 
 MODES = ["NEXT_STEP", "SAME_STEP", "DISABLED"]
@@ -23,7 +23,7 @@ flags = st.lists(st.booleans(), max_size=30).map(lambda rest: np.array([False, *
 @given(flags)
 def test_sequences_give_what_one_step_at_a_time_gives(follows):
     torch.manual_seed(0)
-    memory = Memory(3, 4)
+    memory = OptionalLSTM(3, 4)
     inputs, states = torch.randn(len(follows), 3), torch.randn(len(follows), 8)
     expected, state = [], None
     for row, is_carried in enumerate(follows):
@@ -60,7 +60,9 @@ def test_memory_starts_blank_with_each_episode_and_updates_see_the_policy_that_a
         algorithm.step()
     for batch, prediction in seen:
         times = batch.observations[:, 1]
-        assert torch.equal(batch.memory.any(dim=1), times > 0) and not batch.follows[times == 0].any()
+        assert (
+            torch.equal(batch.recurrent_states.any(dim=1), times > 0) and not batch.follows[times == 0].any()
+        )
         assert not (batch.follows[2:] & batch.follows[1:-1] & batch.follows[:-2]).any()
         torch.testing.assert_close(prediction.values, batch.values)
         torch.testing.assert_close(prediction.log_probs, batch.log_probs)
@@ -71,7 +73,7 @@ def test_memory_starts_blank_with_each_episode_and_updates_see_the_policy_that_a
 def test_a_time_limit_bootstraps_with_the_episodes_memory(mode):
     env = {**toy("counters", mode=mode), "num_envs": 1}
     algorithm = small(env=env, model={"lstm": 5}, normalize_observations=False).build()
-    rollout, _ = algorithm._collect()
+    rollout, _ = algorithm.collector.sample()
     network, second_episode = algorithm.policy.network, torch.tensor([[1.0, 0], [1, 1], [1, 2]])
     expected = network.values(network.memory.lstm(second_episode)[0])[-1].item()
     assert rollout.next_values[rollout.ended & ~rollout.terminated][0] == pytest.approx(expected, abs=1e-6)
@@ -125,7 +127,7 @@ def test_probabilities_of_logged_episodes_are_those_that_acted():
     algorithm = small(env=env, model={"lstm": 4}, normalize_observations=False).build()
     policy = algorithm.policy
     torch.nn.init.normal_(policy.network.actor.layers[-1].weight)
-    rollout, _ = algorithm._collect()
+    rollout, _ = algorithm.collector.sample()
     observations, actions = rollout.observations[:, 0], rollout.actions[:, 0, 0]
     log_probs = policy.log_prob(observations, actions, starts=np.arange(16) % 4 == 0)
     np.testing.assert_allclose(log_probs, rollout.log_probs[:, 0], atol=1e-5)

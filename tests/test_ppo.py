@@ -96,7 +96,7 @@ def test_episodes_differ_between_envs_seeds_and_resumes():
     algorithms = [small(seed=seed).build() for seed in (0, 1, 0)]
     algorithms[2].step()
     algorithms[2].load_state_dict(algorithms[2].state_dict())
-    starts = np.concatenate([algorithm._sampler.envs.observations for algorithm in algorithms])
+    starts = np.concatenate([algorithm.envs.observations for algorithm in algorithms])
     assert len(np.unique(starts, axis=0)) == 6
     assert len(set(algorithms[0].evaluate(12, seed=0)["return"])) == 12
 
@@ -104,10 +104,10 @@ def test_episodes_differ_between_envs_seeds_and_resumes():
 def test_evaluation_changes_nothing():
     algorithm = small(eval={"deterministic": False}).build()
     algorithm.step()
-    before, observations = algorithm.state_dict(), algorithm._sampler.envs.observations.copy()
+    before, observations = algorithm.state_dict(), algorithm.envs.observations.copy()
     assert algorithm.evaluate(2, seed=0) == algorithm.evaluate(2, seed=0)
     assert_same_state(algorithm.state_dict(), before)
-    np.testing.assert_array_equal(algorithm._sampler.envs.observations, observations)
+    np.testing.assert_array_equal(algorithm.envs.observations, observations)
 
 
 @pytest.mark.parametrize(

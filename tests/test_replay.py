@@ -10,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import corral
-from corral import InputError
-from corral.control.config import EnvConfig, ReplayConfig
-from corral.control.envs import make_envs
-from corral.control.replay import Frames, Replay, buffer
+from corral import InputError, preflight
+from corral.control.config.base import EnvConfig
+from corral.control.envs.make import make_local_envs
+from corral.control.replay import buffer
+from corral.control.replay.buffer import ReplayBuffer
 from corral.control.replay.priorities import SumTree
 
 ENVS = [toy("stacked"), toy("Frames"), toy("Masked")] + [
@@ -23,13 +24,16 @@ ENVS = [toy("stacked"), toy("Frames"), toy("Masked")] + [
 
 def filled(env, steps, depth=None, **config):
     """A buffer, and each env's transitions. An action is stored as the number of its transition there."""
-    with closing(make_envs(EnvConfig(**env), 2, seed=0)) as envs:
-        frames = Frames.of(envs.observation_codec, depth or envs.frame_stack)
-        replay, history = Replay(ReplayConfig(**config), 0.5, 2, envs.no_step(), 1, frames), [[], []]
+    with closing(make_local_envs(EnvConfig(**env), 2, seed=0)) as envs:
+        stated = {"frame_stack": depth} if envs.observation_codec.has_pixels else {}
+        replay = ReplayBuffer(
+            envs, corral.DQNConfig(env=env, gamma=0.5, replay={"n_step": 1, **config, **stated})
+        )
+        history = [[], []]
         for _ in range(steps):
             observations, masks = envs.observations, envs.masks
             step = envs.step(masks.argmax(axis=1) if masks.size else np.zeros(2, int))
-            replay.add(observations, masks, np.float32([[len(own)] for own in history]), step, step.ended)
+            replay.add(observations, masks, np.float32([[len(own)] for own in history]), step)
             for index in step.valid.nonzero()[0]:
                 history[index].append(
                     (
@@ -60,10 +64,12 @@ def test_every_transition_is_what_happened(env, steps, size, n_step, prioritized
         steps = steps[: next((n + 1 for n, step in enumerate(steps) if step.ended), None)]
         assert got.rewards == pytest.approx(sum(0.5**n * step.rewards for n, step in enumerate(steps)))
         assert got.discounts == (0 if steps[-1].terminated else 0.5 ** len(steps))
+        legal = steps[-1].next_masks
+        next_mask = (
+            legal if legal.any() else ~legal
+        )  # Where a final state allows nothing, all counts as legal.
         arrays = got.observations, got.masks, got.next_observations, got.next_masks
-        np.testing.assert_equal(
-            arrays, (observation, mask, steps[-1].next_observations, steps[-1].next_masks)
-        )
+        np.testing.assert_equal(arrays, (observation, mask, steps[-1].next_observations, next_mask))
 
 
 def test_every_transition_is_drawn_equally_often_until_it_makes_way():
@@ -81,7 +87,7 @@ def test_every_transition_is_drawn_equally_often_until_it_makes_way():
 def test_each_frame_is_stored_once(env, row_bytes):
     replay, history = filled(env, 40, size=400)
     episodes = sum(1 + sum(step.ended for *_, step in own[:-1]) for own in history)
-    (shard,) = replay.state_dict()["shards"]
+    (shard,) = replay.state_dict()["replay"]["shards"]
     assert shard["observations"][0].nbytes == row_bytes and replay._written.sum() == 80 + 4 * episodes
 
 
@@ -103,7 +109,7 @@ def test_priorities_and_weights_are_the_papers():
     rows, batch = replay.sample(np.random.default_rng(0), 8000, beta=0.5)
     assert (rows == 0).mean() == pytest.approx(3 / 4, abs=0.02)
     np.testing.assert_allclose(batch.weights, np.where(rows == 0, 3**-0.5, 1), rtol=1e-5)
-    assert replay.state_dict()["top_priority"] == pytest.approx(3)
+    assert replay.state_dict()["replay"]["top_priority"] == pytest.approx(3)
 
 
 @pytest.mark.parametrize("env", [toy("stacked"), toy("Counter")])
@@ -156,4 +162,4 @@ def test_a_run_on_a_large_vector_env_of_its_own_size_is_evaluated():
 )
 def test_a_buffer_that_cannot_work_is_refused_at_the_start(changes, message):
     with pytest.raises(InputError, match=message):
-        small_replay("dqn", **changes).check()
+        preflight.check(small_replay("dqn", **changes))

@@ -6,6 +6,7 @@ from gymnasium import spaces
 from helpers import TOYS, small_replay
 
 import corral
+from corral import preflight
 from corral.regress import suite
 
 PONG = """
@@ -115,7 +116,7 @@ def test_grids_are_written_out_and_other_algorithms_are_named(imported):
     ]
     assert (configs["sac"].env.id, configs["a2c"].lr.steps) == ("Pendulum-v1", 1000)
     for config in configs.values():
-        config.check()
+        preflight.check(config)
 
 
 @pytest.mark.parametrize(

@@ -12,14 +12,15 @@ import torch
 from helpers import CORRAL, small
 
 import corral
-from corral.control.config import EnvConfig
-from corral.control.envs import make_envs, maniskill
+from corral.control.config.base import EnvConfig
+from corral.control.envs import maniskill
+from corral.control.envs.make import make_local_envs
 
 
 @pytest.fixture(scope="module")
 def simulator():
     try:
-        make_envs(EnvConfig(id="PushCube-v1"), 1, 0).close()
+        make_local_envs(EnvConfig(id="PushCube-v1"), 1, 0).close()
     except corral.InputError as error:
         if os.environ.get("CORRAL_TEST_ALL"):
             raise
@@ -42,7 +43,7 @@ def put_cube_on_goal(envs, index):
     ],
 )
 def test_success_resets_only_its_own_env(simulator, keys, ends, terminates):
-    with closing(make_envs(EnvConfig(id="PushCube-v1", **keys), 2, 0)) as envs:
+    with closing(make_local_envs(EnvConfig(id="PushCube-v1", **keys), 2, 0)) as envs:
         put_cube_on_goal(envs, 1)
         step = envs.step(np.zeros((2, 8), np.float32))
     assert step.ended.tolist() == [False, ends] and step.terminated.tolist() == [False, terminates]
@@ -52,7 +53,7 @@ def test_success_resets_only_its_own_env(simulator, keys, ends, terminates):
 
 
 def test_evaluation_plays_on_after_success_and_tells_the_two_kinds_apart(simulator):
-    with closing(make_envs(EnvConfig(id="PushCube-v1", kwargs={"max_episode_steps": 4}), 3, 0)) as envs:
+    with closing(make_local_envs(EnvConfig(id="PushCube-v1", kwargs={"max_episode_steps": 4}), 3, 0)) as envs:
         envs.prepare_to_evaluate()
         task = envs.first_env()._simulators[1].unwrapped
         start, still = (
@@ -97,9 +98,9 @@ def test_a_camera_is_read_as_an_image(simulator):
     cameras = {"obs_mode": "rgb", "sensor_configs": {"width": 32, "height": 32, "shader_pack": "minimal"}}
     config = small(env={"id": "PushCube-v1", "num_envs": 1, "kwargs": cameras}, rollout_steps=3)
     with closing(config.build()) as algorithm:
-        (image,) = algorithm.policy.reader.codec.images
+        (image,) = algorithm.policy.preprocessor.codec.images
         assert image[1:] == (32, 32, 3, 255) and algorithm.step()["updates"] == 2
-        assert algorithm._sampler.envs.rows[0, -3072:].float().std() > 10
+        assert algorithm.envs.rows[0, -3072:].float().std() > 10
 
 
 @pytest.mark.slow
@@ -117,7 +118,7 @@ def test_maniskills_own_wrappers_are_understood(simulator, task, wrapper, width)
     from mani_skill.utils import wrappers
 
     make = maniskill.maker(gymnasium.spec(task), 1, {"max_episode_steps": 2}, "cpu")
-    with closing(make_envs(EnvConfig(id=lambda: getattr(wrappers, wrapper)(make())), 1, 0)) as envs:
+    with closing(make_local_envs(EnvConfig(id=lambda: getattr(wrappers, wrapper)(make())), 1, 0)) as envs:
         steps = [envs.step(np.zeros((1, width), np.float32)) for _ in range(2)]
     assert envs.action_codec.width == width and [step.ended[0] for step in steps] == [False, True]
 
@@ -130,7 +131,7 @@ def test_missing_assets_get_the_command_that_downloads_them(simulator, monkeypat
     monkeypatch.delenv("MS_SKIP_ASSET_DOWNLOAD_PROMPT", raising=False)  # It would download without asking.
     monkeypatch.setattr("sys.stdin", io.StringIO())
     with pytest.raises(corral.InputError, match="download_asset PickSingleYCB-v1"):
-        make_envs(EnvConfig(id="PickSingleYCB-v1"), 1, 0)
+        make_local_envs(EnvConfig(id="PickSingleYCB-v1"), 1, 0)
 
 
 def test_partial_resets_are_only_for_robots():

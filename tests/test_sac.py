@@ -74,16 +74,16 @@ def test_each_term_trains_only_its_own_part_and_targets_are_the_papers():
             terms = super().loss(batch, prediction)
             network = self.policy.network
             parts = {
-                "value": self._critics.network,
+                "value": self._critics,
                 "policy": network.actor,
                 "entropy_coef": torch.nn.ParameterList([self.log_entropy_coef]),
             }
             for name, term in terms.items():
                 for owner, part in parts.items():
-                    slopes = torch.autograd.grad(
+                    gradients = torch.autograd.grad(
                         term.mean(), list(part.parameters()), retain_graph=True, allow_unused=True
                     )
-                    assert {slope is not None for slope in slopes} == {name == owner}
+                    assert {gradient is not None for gradient in gradients} == {name == owner}
 
             self.rng.bit_generator.state, state = self.before, self.rng.bit_generator.state
             noise = torch.from_numpy(self.rng.standard_normal((16, 1), np.float32))
@@ -93,7 +93,7 @@ def test_each_term_trains_only_its_own_part_and_targets_are_the_papers():
             log_probs = TransformedDistribution(Normal(mean, log_std.exp()), TanhTransform()).log_prob(
                 actions
             )
-            target = self._critics.target
+            target = self.learner.targets["critics"]
             inputs = torch.cat([target.vision(batch.next_observations), actions], 1)
             later = torch.min(*(twin(inputs) for twin in target.twins)) - self.entropy_coef * log_probs
             torch.testing.assert_close(
@@ -101,9 +101,9 @@ def test_each_term_trains_only_its_own_part_and_targets_are_the_papers():
             )
             return terms
 
-        def _gradient(self, arrays):
+        def _objective(self, batch):
             self.before = self.rng.bit_generator.state
-            return super()._gradient(arrays)
+            return super()._objective(batch)
 
     sac = small_replay(
         "sac", env=toy("boxed", name="Frames"), algorithm=Watching, model={"image_features": 4}

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from toys import ACTION_SPACES, OBSERVATION_SPACES
 
 import corral
+from corral import preflight
 from corral.control.envs.tensors import TensorEnvs
 from corral.control.spaces.actions import action_codec
 from corral.control.spaces.observations import ObservationCodec
@@ -42,8 +43,8 @@ CASES += [("board", {"mode": mode}, {"image_features": 8, "lstm": 4}) for mode i
 def test_the_tensor_path_gives_the_rollouts_of_the_numpy_path(name, kwargs, model):
     tensors, arrays = both_paths(small, name, kwargs, model=model, rollout_steps=25)
     for _ in range(2):  # The second is normalised by the first.
-        (rollout, seen), (expected, expected_seen) = tensors._collect(), arrays._collect()
-        tensors._note(seen), arrays._note(expected_seen)
+        (rollout, seen), (expected, expected_seen) = tensors.collector.sample(), arrays.collector.sample()
+        tensors.collector.record(seen), arrays.collector.record(expected_seen)
         assert rollout.valid.tolist() == expected.valid.tolist()
         assert (expected.ended & ~expected.terminated).any() and (
             name == "reach" or expected.terminated.any()
@@ -91,13 +92,14 @@ def test_no_step_waits_for_the_host_and_nothing_becomes_numpy(name, kwargs, monk
             patches.setattr(torch.Tensor, "numpy", lambda *_, **__: pytest.fail("a tensor became an array"))
             assert algorithm.step()["engine"] == "torch"
             with Waits() as waits:
-                rollout, _ = algorithm._collect()
+                rollout, _ = algorithm.collector.sample()
         counts.append(waits.count)
         assert isinstance(algorithm.policy.normalizer.mean, torch.Tensor)
     assert counts[0] == counts[1] > 0
-    batch = algorithm._to_batch(rollout, 1)
+    batch = rollout.to_batch(algorithm.learner.advantages(rollout, 0.9, 0.9), normalize=True)
+    inputs = batch._replace(observations=algorithm.policy.preprocessor.to_tensor(batch.observations))
     with Waits() as waits:  # A CUDA graph can hold only what never waits.
-        algorithm._backward(algorithm.policy.reader.inputs(batch.observations), *batch[1:])
+        algorithm.learner._backward(inputs)
     assert waits.count == 0
 
 
@@ -147,7 +149,8 @@ def test_a_fault_is_blamed_on_its_source(fault, message):
 def test_success_can_be_bootstrapped(in_numpy):
     settings = {**env("reach", in_numpy=in_numpy), "num_envs": 64}
     plain, hopeful = (
-        small(env={**settings, "bootstrap_on_success": flag}).build()._collect()[0] for flag in (False, True)
+        small(env={**settings, "bootstrap_on_success": flag}).build().collector.sample()[0]
+        for flag in (False, True)
     )
     assert plain.terminated.any() and not hopeful.terminated.any()
     assert hopeful.ended.tolist() == plain.ended.tolist()
@@ -175,7 +178,7 @@ def test_tensors_become_actions_as_arrays_do(name):
 
 def test_cuda_graphs_are_refused_where_they_cannot_run():
     with pytest.raises(corral.InputError, match="needs device=cuda"):
-        small(cuda_graphs=True, device="cpu").check()
+        preflight.check(small(cuda_graphs=True, device="cpu"))
     with pytest.raises(corral.InputError, match="lstm"):
         small(cuda_graphs=True, model={"lstm": 4})
 
@@ -185,7 +188,7 @@ def test_graphs_take_the_updates_of_the_eager_run():
     config = small(env=env("reach", device="cuda"), lr=0.05, target_kl=0.02, clip={"start": 0.3, "end": 0.1})
     pair = [config.replace(cuda_graphs=flag).build() for flag in (False, True)]
     eager, graphed = ([algorithm.step()["batch_updates"] for _ in range(3)] for algorithm in pair)
-    assert eager == graphed and isinstance(pair[1]._sampler.envs, TensorEnvs)
+    assert eager == graphed and isinstance(pair[1].envs, TensorEnvs)
     torch.testing.assert_close(*(weights(algorithm.policy) for algorithm in pair))
 
 

@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 from toys import Spot, Strict
 
 import corral
-from corral import InputError
-from corral.control.config import ModelConfig
-from corral.control.envs import make_envs
-from corral.control.networks.vision import Vision, _FoldedConv2d, unpack_pixels
+from corral import InputError, preflight
+from corral.control.config.model import ModelConfig
+from corral.control.envs.make import make_local_envs
+from corral.control.networks.vision import Vision, _FoldedConv2d
 from corral.control.spaces.observations import ObservationCodec
+from corral.control.spaces.preprocessor import unpack_pixels
 
 
 def picture(*shape):
@@ -95,7 +96,7 @@ def test_the_default_for_atari_is_the_nature_network_channels_last():
     network = algorithm.policy.network
     assert sum(p.numel() for p in network.parameters()) == 8_224 + 32_832 + 36_928 + 1_606_144 + 7 * 513
     assert network.vision.stacks[0][2].weight.is_contiguous(memory_format=torch.channels_last)
-    assert algorithm._collect()[0].observations.dtype == np.uint8
+    assert algorithm.collector.sample()[0].observations.dtype == np.uint8
 
 
 @pytest.mark.parametrize(("flip", "steps"), [(False, 2_000), (True, 6_000)])
@@ -110,11 +111,11 @@ def test_ppo_learns_from_pixels(flip, steps):
 
 def test_pixels_lose_their_own_mean_and_share_one_scale():
     algorithm = small(env=toy("Spot", flip=True), model={"image_features": 4}).build()
-    rollout, sightings = algorithm._collect()
-    algorithm._note(sightings)
-    algorithm._update_normalizer()
+    rollout, sightings = algorithm.collector.sample()
+    algorithm.collector.record(sightings)
+    algorithm.collector._update_normalizer()
     rows = rollout.observations.reshape(32, -1)
-    inputs, pixels = algorithm.policy.reader.inputs(rows).numpy(), rows[:, 4:] / 255
+    inputs, pixels = algorithm.policy.preprocessor.to_tensor(rows).numpy(), rows[:, 4:] / 255
     expected = (pixels - pixels.mean(axis=0)) / np.sqrt(pixels.var(axis=0).mean() + 1e-4)
     np.testing.assert_allclose(inputs[:, 1:], expected.clip(-10, 10), atol=1e-4)
     assert (inputs[:, 0].mean(), inputs[:, 0].std()) == pytest.approx((0, 1), abs=1e-4)
@@ -144,12 +145,12 @@ def test_a3c_reads_images_flat_or_with_memory(model):
 )
 def test_a_dry_run_refuses_what_cannot_work(changes, message):
     with pytest.raises(InputError, match=message):
-        small(**changes).check()
+        preflight.check(small(**changes))
 
 
 def test_a_games_autoreset_mode_does_not_reach_other_vector_envs():
     config = small(env={"id": "ALE/Pong-v5", "kwargs": {"autoreset_mode": "SameStep"}})
-    with closing(make_envs(config.env, 1, seed=0)) as envs:
+    with closing(make_local_envs(config.env, 1, seed=0)) as envs:
         assert envs.first_env().metadata["autoreset_mode"] == gym.vector.AutoresetMode.SAME_STEP
         assert "autoreset_mode" not in gym.vector.VectorEnv().metadata
 
@@ -160,7 +161,7 @@ def test_atari_reports_the_score_of_the_whole_game(episodic_life):
 
     settings = {"noop_max": 0, "repeat_action_probability": 0, "use_fire_reset": False}
     env = {"id": "ALE/SpaceInvaders-v5", "kwargs": {**settings, "episodic_life": episodic_life}}
-    with closing(make_envs(small(env=env).env, 1, seed=0)) as envs:
+    with closing(make_local_envs(small(env=env).env, 1, seed=0)) as envs:
         assert envs.observations.shape == (1, 84 * 84 * 4) and envs.observations.dtype == np.uint8
         steps = [envs.step(np.ones(1, int))]
         while not steps[-1].episodes:

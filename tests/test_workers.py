@@ -149,7 +149,10 @@ def test_ppo_merges_its_workers_rollouts_and_statistics():
         np.testing.assert_allclose(ppo.policy.normalizer.mean, seen.mean(axis=0))
         np.testing.assert_allclose(ppo.policy.normalizer.variance, seen.var(axis=0))
 
-        first, second = (rollout.actions for rollout, _ in ppo._workers.map("_collect_for", ppo._snapshot()))
+        first, second = (
+            rollout.actions
+            for rollout, _ in ppo.collector.workers.map("collector.sample_for", ppo.collector.snapshot())
+        )
         assert not np.array_equal(first, second)
 
 

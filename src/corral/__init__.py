@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from corral.core.errors import has_extra, require_extra
-from corral.core.registry import EXTRA_OF
+from corral.core.registry import ALGORITHMS, EXTRA_OF
 
 if TYPE_CHECKING:
     from corral.algorithms.a3c.algorithm import A3C as A3C
@@ -39,20 +39,8 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that configs and `--help` never wait for torch.
 _MODULES = {
-    "A3C": "algorithms.a3c.algorithm",
-    "A3CConfig": "algorithms.a3c.config",
-    "DQN": "algorithms.dqn.algorithm",
-    "DQNConfig": "algorithms.dqn.config",
-    "GRPO": "algorithms.grpo.algorithm",
-    "GRPOConfig": "algorithms.grpo.config",
-    "LMPPO": "algorithms.lm_ppo.algorithm",
-    "LMPPOConfig": "algorithms.lm_ppo.config",
-    "MADDPG": "algorithms.maddpg.algorithm",
-    "MADDPGConfig": "algorithms.maddpg.config",
-    "PPO": "algorithms.ppo.algorithm",
-    "PPOConfig": "algorithms.ppo.config",
-    "SAC": "algorithms.sac.algorithm",
-    "SACConfig": "algorithms.sac.config",
+    **{name: f"algorithms.{folder}.algorithm" for folder, name in ALGORITHMS.items()},
+    **{f"{name}Config": f"algorithms.{folder}.config" for folder, name in ALGORITHMS.items()},
     "Algorithm": "runtime.algorithm",
     "RunConfig": "core.config",
     "Callback": "runtime.monitoring.callbacks",
@@ -73,9 +61,8 @@ _MODULES = {
 
 def _extra_of(name: str) -> str | None:
     module = _MODULES[name]
-    return (
-        None if module.endswith(".config") else EXTRA_OF.get(module.removeprefix("algorithms.").split(".")[0])
-    )
+    package = module.removeprefix("algorithms.").split(".")[0]
+    return None if module.endswith(".config") else EXTRA_OF.get(package)
 
 
 _MISSING = {extra for extra in set(EXTRA_OF.values()) if not has_extra(extra)}

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from corral.core import references
 from corral.core.config import RunConfig
 from corral.core.errors import CorralError, InputError, Interrupted
-from corral.core.log import figure, log
+from corral.core.log import log, rounded, warn_once
 from corral.core.protocols import Metrics, Outcomes, outcomes_of
 from corral.runtime import ranks
 from corral.runtime.monitoring.callbacks import Callback
@@ -24,6 +24,7 @@ from corral.runtime.monitoring.trackers import trackers
 from corral.runtime.signals import StopSignals
 from corral.runtime.storage.checkpoints import Checkpoint
 from corral.runtime.storage.run import PathLike, Run, RunFolder, unused_path
+from corral.scoring import training_evaluator
 
 if TYPE_CHECKING:
     from corral.runtime.algorithm import Algorithm
@@ -37,11 +38,11 @@ def train(config: RunConfig, out: PathLike | None = None, *, callbacks: Sequence
         )
     config = config.replace(name=config.label())
     if out is not None:
-        ranks.lead(RunFolder(out).refuse_if_occupied)
+        ranks.on_leader(RunFolder(out).refuse_if_occupied)
     hooks = _hooks(config, callbacks)
     # Building comes first, so that bad input leaves no folder behind.
     with StopSignals() as signals, closing(config.build()) as algorithm, ExitStack() as lock:
-        evaluate = config.evaluator(algorithm)
+        evaluate = training_evaluator(config, algorithm)
 
         def create() -> Path:
             folder = RunFolder(unused_path(config.label()) if out is None else out)
@@ -50,7 +51,7 @@ def train(config: RunConfig, out: PathLike | None = None, *, callbacks: Sequence
             folder.write_start(config, steps=0)
             return folder.path
 
-        path = ranks.lead(create)
+        path = ranks.on_leader(create)
         log.info(f"Training {config.label()} in {path}")
         _Loop(RunFolder(path), config, algorithm, evaluate, hooks, signals, None).run()
     return Run(path)
@@ -60,9 +61,9 @@ def resume(run: PathLike, /, *, callbacks: Sequence[Callback] = (), **overrides:
     """Go on from a run's latest whole checkpoint. Overrides become part of its config."""
     folder = RunFolder.open(run)
     with StopSignals() as signals, ExitStack() as lock:
-        ranks.lead(lambda: lock.enter_context(folder.locked()))
+        ranks.on_leader(lambda: lock.enter_context(folder.locked()))
         config = folder.read_config(overrides)
-        start, damaged = ranks.lead(folder.checkpoints.survey)
+        start, damaged = ranks.on_leader(folder.checkpoints.latest_and_damaged)
         if start:
             _review_changes(folder, config)
             score = start.manifest.score if start.manifest.task == config.task_digest() else None
@@ -72,9 +73,9 @@ def resume(run: PathLike, /, *, callbacks: Sequence[Callback] = (), **overrides:
         hooks = _hooks(config, callbacks)
         with closing((config.replace(init_from=None) if start else config).build()) as algorithm:
             ranks.gather(lambda: algorithm.load_state_dict(start.read_all()) if start else None)
-            evaluate = config.evaluator(algorithm)
+            evaluate = training_evaluator(config, algorithm)
             # Only now that the run can go on is anything in its folder changed.
-            ranks.lead(lambda: folder.rewind(config, start, damaged))
+            ranks.on_leader(lambda: folder.rewind(config, start, damaged))
             origin = f"checkpoint {start.path.name}" if start else "the start, as it has no checkpoint"
             log.info(f"Resuming {folder.path} from {origin}")
             _Loop(folder, config, algorithm, evaluate, hooks, signals, start).run()
@@ -101,7 +102,7 @@ class _Loop:
     def run(self) -> None:
         try:
             with ExitStack() as endings:
-                ranks.lead(lambda: self.recorder.open(endings))
+                ranks.on_leader(lambda: self.recorder.open(endings))
                 reason = self._advance_until_stopped()
         except Exception as error:
             if ranks.is_leader():
@@ -126,22 +127,24 @@ class _Loop:
         except BaseException:
             if self.algorithm.failed_intact and ranks.is_leader():
                 self.recorder.save()
-            # A signal to the whole process group kills an env's processes too, and that is no failure.
+            # Ctrl-C also kills an env's own processes. The error that follows is then no failure.
             if self.algorithm.failed_intact and self.signals.received:
                 return None
             raise
-        ranks.lead(self.recorder.save)
+        ranks.on_leader(self.recorder.save)
         return reason
 
     def _advance(self) -> str | None:
         algorithm, every_steps = self.algorithm, self.config.eval.every_steps
-        evaluations_before = algorithm.steps // every_steps
+        before = algorithm.steps
         row = self._row(algorithm.step())
-        if ranks.lead(lambda: self.recorder.review(row)):
+        if algorithm.steps == before:
+            warn_once("step() did not advance self.steps, so stop.steps and evaluations come no nearer.")
+        if ranks.on_leader(lambda: self.recorder.on_step(row)):
             reason: str | None = "a callback's request"
         else:
             reason = _stop_rule(self.config, algorithm.steps, self.seconds, None)
-        return self._conclude(row, reason, is_due=algorithm.steps // every_steps > evaluations_before)
+        return self._conclude(row, reason, is_due=algorithm.steps // every_steps > before // every_steps)
 
     def _conclude(self, row: Metrics, reason: str | None, is_due: bool) -> str | None:
         """Evaluate if it is time, record the row, and return any reason to stop."""
@@ -155,7 +158,7 @@ class _Loop:
                 self.recorder.record(row, None, is_last=False)
             raise
         reason = reason or _stop_rule(self.config, self.algorithm.steps, self.seconds, score)
-        ranks.lead(lambda: self.recorder.record(row, score, is_last=reason is not None))
+        ranks.on_leader(lambda: self.recorder.record(row, score, is_last=reason is not None))
         return reason
 
     def _evaluate(self, row: Metrics) -> float:
@@ -170,15 +173,11 @@ class _Loop:
         return score
 
     def _row(self, metrics: Metrics) -> Metrics:
-        return {
-            "steps": self.algorithm.steps,
-            "updates": self.algorithm.updates,
-            "seconds": self._tick(),
-            **metrics,
-        }
+        counters = {"steps": self.algorithm.steps, "updates": self.algorithm.updates}
+        return {**counters, "seconds": self._tick(), **metrics}
 
     def _tick(self) -> float:
-        self.seconds = ranks.lead(self.recorder.seconds)
+        self.seconds = ranks.on_leader(self.recorder.seconds)
         return self.seconds
 
     def _is_signalled(self) -> bool:
@@ -195,9 +194,8 @@ class _Loop:
 
     def _describe_best(self) -> str:
         best = self.recorder.best
-        return (
-            f" Best {self.config.eval.metric}: {figure(best.score)}, at {best.steps:,} steps." if best else ""
-        )
+        metric = self.config.eval.metric
+        return f" Best {metric}: {rounded(best.score)}, at {best.steps:,} steps." if best else ""
 
 
 def _stop_rule(config: RunConfig, steps: int, seconds: float, score: float | None) -> str | None:
@@ -213,7 +211,7 @@ def _hooks(config: RunConfig, callbacks: Sequence[Callback]) -> list[Callback]:
     if not isinstance(callbacks, Sequence) or not all(isinstance(item, Callback) for item in callbacks):
         raise InputError("callbacks must be a list of instances of corral.Callback.")
     for key, value in config.to_dict().items():
-        # Only a live object turns into that mark. One that is already stored is an error, when it is needed.
+        # Warn only of a live object. A stored run that already has the mark fails when it needs the code.
         if references.UNIMPORTABLE in repr(value) and references.UNIMPORTABLE not in repr(
             getattr(config, key)
         ):

@@ -1,14 +1,18 @@
-"""The score of a stored run on fresh episodes, with its interval."""
+"""Scoring a policy: during training, and afterwards on fresh episodes, with an interval."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from corral.core.errors import InputError
-from corral.core.protocols import outcomes_of
+from corral.control.config.base import ControlConfig
+from corral.core.config import RunConfig
+from corral.core.errors import InputError, require_extra
+from corral.core.protocols import Outcomes, outcomes_of
 from corral.functional.intervals import mean_interval
+from corral.runtime.parts import parts_of
 from corral.runtime.seeds import derive_seed
 from corral.runtime.storage.policies import restored
 from corral.runtime.storage.run import PathLike, RunFolder
@@ -51,11 +55,27 @@ def evaluate(
     with restored(config, run, checkpoint) as (algorithm, found):
         seed = derive_seed(config.seed, "held out")
         if video is not None:
-            algorithm.film(Path(video).expanduser(), seed)
+            _record_video(algorithm, Path(video).expanduser(), seed)
         outcomes = algorithm.evaluate(episodes, seed)
     metric = config.eval.metric
     low, high = mean_interval(outcomes_of(metric, outcomes))
     means = {name: fmean(values) for name, values in outcomes.items()}
-    return Score(
-        means[metric], low, high, len(outcomes[metric]), metric, means, str(found.path), found.manifest.steps
-    )
+    count, steps = len(outcomes[metric]), found.manifest.steps
+    return Score(means[metric], low, high, count, metric, means, str(found.path), steps)
+
+
+def training_evaluator(config: RunConfig, algorithm: Any) -> Callable[[int, int], Outcomes]:
+    """What judges the policy during training, given a number of episodes and a seed."""
+    if not (isinstance(config, ControlConfig) and config.eval.logs.path):
+        return algorithm.evaluate
+    require_extra("ope", "eval.logs")
+    from corral.ope.during_training import LogEvaluator
+
+    return LogEvaluator(config, algorithm.policy)
+
+
+def _record_video(algorithm: Any, path: Path, seed: int) -> None:
+    evaluators = [part for part in parts_of(algorithm) if hasattr(part, "record_video")]
+    if not evaluators:
+        raise InputError(f"{type(algorithm).__name__} has no env to make a video of.")
+    evaluators[0].record_video(path, seed)

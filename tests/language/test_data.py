@@ -176,7 +176,7 @@ def test_overlong_prompts_are_counted_and_never_cut(llama, capsys):
     data = {"path": write_lines("a.jsonl", [*rows(), {"prompt": "a" * 84}]), "holdout": 0}
     trainer = small(llama, data=data).build()
     assert "1 of 21 prompts have more than 84 tokens" in capsys.readouterr().err
-    assert trainer.step()["overlong_prompts"] == 1 and len(trainer._sampler.prompts.training) == 20
+    assert trainer.step()["overlong_prompts"] == 1 and len(trainer.collector.prompts.training) == 20
     with pytest.raises(InputError, match="21 of 21 prompts"):
         small(llama, data={**data, "max_prompt_tokens": 2}).build()
 

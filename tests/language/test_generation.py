@@ -39,7 +39,7 @@ def test_batched_generation_is_plain_sampling(model_of, architecture, budget):
 
 def test_every_end_token_stops_a_row_and_is_kept_for_training(llama):
     trainer = small(llama, prompts_per_step=12, group_size=8, temperature=2).build()
-    batch = [item for group in trainer._collect()[1] for item in group]
+    batch = [item for group in trainer.collector.collect() for item in group]
     assert {item.tokens[-1] for item in batch if not item.is_truncated} == {END, TURN_END}
     assert not any({END, TURN_END} & set(item.tokens[:-1]) for item in batch)
     assert {len(item.tokens) for item in batch if item.is_truncated} == {12}

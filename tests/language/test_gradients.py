@@ -32,25 +32,27 @@ def stock_copy(language_model):
 
 def second_update(trainer):
     """Learn from one batch for two epochs. Returns it, the models at each update, and the last gradient."""
-    jolt(trainer._optimizer.param_groups[0]["params"], 0.03)  # Away from the reference, and LoRA away from 0.
+    jolt(
+        trainer.learner.optimizer.param_groups[0]["params"], 0.03
+    )  # Away from the reference, and LoRA away from 0.
     jolt(getattr(trainer, "_value_head", torch.nn.Identity()).parameters(), 0.1)
-    seen, inner = [], trainer._gradient
+    seen, inner = [], trainer.learner.gradient
 
     def watching(rows):
         critic = getattr(trainer, "_critic", None)
         copies = (
-            stock_copy(trainer._model),
+            stock_copy(trainer.policy.language_model),
             critic and stock_copy(critic),
             copy.deepcopy(getattr(trainer, "_value_head", None)),
         )
         for part in filter(None, copies):
             part.zero_grad()
         metrics = inner(rows)
-        seen.append((copies, metrics, torch.cat([p.grad.flatten() for p in trainer._parameters()])))
+        seen.append((copies, metrics, torch.cat([p.grad.flatten() for p in trainer.learner.parameters()])))
         return metrics
 
-    trainer._gradient = watching
-    _, groups = trainer._collect()
+    trainer.learner.gradient = watching
+    groups = trainer.collector.collect()
     summary = trainer._learn(groups)
     (old, _, _), (new, metrics, gradient) = seen
     assert len({len(item.tokens) for group in groups for item in group}) > 2
@@ -97,7 +99,7 @@ def test_grpo(model_of, architecture, variant, option, monkeypatch):
         rewards=f"{TINY}:only_even", prompts_per_step=8, sampling_rounds=1, **OPTIONS[option]
     )
     trainer = config.build()
-    assert trainer._model.shares_prompts == (architecture in ("llama", "gpt2", "qwen2"))
+    assert trainer.policy.language_model.shares_prompts == (architecture in ("llama", "gpt2", "qwen2"))
     groups, (old, *_), (new, *_), metrics, gradient = second_update(trainer)
     reference = transformers.AutoModelForCausalLM.from_pretrained(model_of(architecture))
 
@@ -228,7 +230,7 @@ def test_each_prompt_is_computed_once_and_skipped_rows_never(llama):
     trainer.policy.model.get_input_embeddings().register_forward_hook(
         lambda _, ids, __: passes.append(ids[0].numel())
     )
-    _, groups = trainer._collect()
+    groups = trainer.collector.collect()
     lengths = [len(item.tokens) for group in groups for item in group]
     prompt_tokens = sum(len(group[0].prompt.tokens) for group in groups)
     assert passes == [prompt_tokens, *(sum(n > step for n in lengths) for step in range(1, max(lengths)))]

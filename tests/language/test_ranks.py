@@ -47,8 +47,8 @@ GRADIENTS = """
 import corral, os, sys, torch
 for name in sys.argv[1:]:
     trainer, seen = corral.load_config(name + ".yaml").build(), []
-    trainer._optimizer.register_step_pre_hook(
-        lambda optimizer, *_: seen.append(torch.cat([p.grad.flatten() for p in trainer._parameters()]))
+    trainer.learner.optimizer.register_step_pre_hook(
+        lambda optimizer, *_: seen.append(torch.cat([p.grad.flatten() for p in trainer.learner.parameters()]))
     )
     metrics = trainer.step()
     torch.save((seen, metrics["early_stop"], metrics["loss"]), f"{name}-{os.environ.get('RANK', 'alone')}.pt")
@@ -61,7 +61,7 @@ def test_two_ranks_give_one_ranks_gradient(llama, monkeypatch):
         "def reward(answer, completion_ids):\n"
         "    rows = zip(answer, completion_ids)\n"
         "    return [sum(ids) if n == FIRST else 0.35 for n, ids in rows]\n"
-        f"FIRST = {small(llama).build()._sampler.prompts.at(0).columns['answer']}\n"
+        f"FIRST = {small(llama).build().collector.prompts.at(0).columns['answer']}\n"
     )
     configs = {
         "uneven": small(

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import make_model, small
 
-from corral import CorralError, InputError
+from corral import CorralError, InputError, preflight
 from corral.language import arithmetic
 from corral.language.rewards import answers, exact_match, length, math_answer, pattern
 
@@ -162,7 +162,7 @@ def test_none_is_not_counted_as_0(llama, algorithm):
         return [1, 1, 1, None] * 4
 
     trainer = small(llama, algorithm, rewards=[first, second]).build()
-    assert [item.reward for item in trainer._collect()[1][0]] == [5, 5, 5, None]
+    assert [item.reward for item in trainer.collector.collect()[0]] == [5, 5, 5, None]
     metrics = trainer.step()
     assert [metrics[key] for key in ("reward", "reward_first", "unscored_fraction")] == [5, 4, 0.25]
     assert (metrics["grad_norm"] == 0) == (algorithm == "grpo")
@@ -204,14 +204,14 @@ def test_a_broken_reward_names_itself_and_the_row(llama, reward, message):
 )
 def test_a_wrong_entry_is_refused_before_the_model_loads(rewards, message):
     with pytest.raises(InputError, match=message):
-        small("no-model-is-loaded", rewards=rewards).check()
+        preflight.check(small("no-model-is-loaded", rewards=rewards))
 
 
 def test_a_reward_model_by_name(llama, tmp_path):
     auto = transformers.AutoModelForSequenceClassification
     name = make_model(tmp_path / "critic", "llama", auto, id2label={0: "bad", 1: "good"})
     trainer = small(llama, rewards=[{"model": name, "kwargs": {"label": "good"}}]).build()
-    item = trainer._collect()[1][0][0]
+    item = trainer.collector.collect()[0][0]
     inputs = trainer.policy.tokenizer(item.prompt.content + item.text, return_tensors="pt")
     assert item.scores == {"critic": pytest.approx(auto.from_pretrained(name)(**inputs).logits[0, 1].item())}
     for entry, message in (({"model": name}, "one of: bad, good"), ({"model": llama}, "no trained")):

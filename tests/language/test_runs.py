@@ -1,5 +1,6 @@
 import json
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -87,7 +88,7 @@ def test_dynamic_sampling_fills_the_batch_and_is_bounded(llama):
     assert len(sampled) > 4 and [group[0].prompt.columns["answer"] % 2 for group in kept] == [0] * 4
     hopeless = config.replace(rewards=lambda completions: [0] * len(completions), sampling_rounds=3).build()
     metrics = hopeless.step()
-    assert (metrics["groups"], metrics["updates"], hopeless._position) == (0, 0, 12)
+    assert (metrics["groups"], metrics["updates"], hopeless.collector.position) == (0, 0, 12)
 
 
 def test_a_policy_loads_alone_and_asks_as_training_did(llama, tmp_path):
@@ -104,7 +105,7 @@ def test_a_policy_loads_alone_and_asks_as_training_did(llama, tmp_path):
 def test_lora_trains_only_adapters_and_keeps_no_second_model(llama):
     trainer = small(llama, model={"lora": {"rank": 2, "modules": ["q_proj"]}}, kl_coef=0.1).build()
     metrics = [trainer.step() for _ in range(2)]
-    assert metrics[0]["kl_loss"] == 0 < metrics[1]["kl_loss"] and trainer._reference is None
+    assert metrics[0]["kl_loss"] == 0 < metrics[1]["kl_loss"] and trainer.learner.reference is None
     assert weights(trainer.policy).numel() == 2 * 2 * (16 + 16)
 
 
@@ -196,9 +197,9 @@ def test_real_models_share_prompts_and_agree_with_transformers(recipe, model):
         recipe, model=model, prompts_per_step=2, group_size=2, max_new_tokens=4, kl_coef=0
     )
     trainer = config.replace(data={"system_prompt": "Be brief." if model == SMOL else None}).build()
-    rows = [Row(item.prompt.tokens, item.tokens) for group in trainer._collect()[1] for item in group]
+    rows = [Row(item.prompt.tokens, item.tokens) for group in trainer.collector.collect() for item in group]
     stock = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    assert trainer._model.shares_prompts
+    assert trainer.policy.language_model.shares_prompts
     with torch.no_grad():
         for row, got in zip(rows, trainer._predict(rows).log_probs, strict=True):
             expected = plain_log_probs(stock, row.prompt, row.tokens)
@@ -227,3 +228,15 @@ def test_keys_that_one_update_a_batch_leaves_idle_draw_a_warning(llama, capfd):
     assert "nothing comes of" not in capfd.readouterr().err
     small(llama, clip_high=0.3).build()
     assert "nothing comes of clip_high" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "lm_ppo"])
+def test_a_finished_runs_model_is_freed_without_waiting_for_the_garbage_collector(llama, algorithm):
+    models = []
+
+    class Watching(corral.Callback):
+        def on_start(self, run, trainer):
+            models.append(weakref.ref(trainer.policy))
+
+    corral.train(small(llama, algorithm, stop={"steps": 1}), callbacks=[Watching()])
+    assert models[0]() is None

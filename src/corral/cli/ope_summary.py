@@ -3,7 +3,7 @@
 import textwrap
 
 from corral.cli.common import table
-from corral.core.log import figure
+from corral.core.log import rounded
 from corral.ope.results import Assessment, Ranking, cells, estimates_table, logged_interval
 
 _WIDTH = 110
@@ -35,12 +35,12 @@ def summary(ranking: Ranking) -> list[str]:
 def _section(result: Assessment, shared_notes: list[str]) -> list[str]:
     lines = [_wrapped("Note", note) for note in result.notes if note not in shared_notes]
     if result.ess is not None:
-        ess, mean = figure(result.ess), figure(result.mean_weight)
+        ess, mean = rounded(result.ess), rounded(result.mean_weight)
         lines.append(f"Weights   effective sample size {ess}, mean {mean}")
     for number, curve in enumerate(result.fqe, start=1):
         losses = curve["losses"]
         state = "converged" if curve["converged"] else "still moving"
-        fall = f"held-out loss {figure(losses[0])} to {figure(losses[-1])}"
+        fall = f"held-out loss {rounded(losses[0])} to {rounded(losses[-1])}"
         lines.append(f"FQE {number}     {state} after {len(losses)} rounds, {fall}")
     if result.estimates:
         lines += ["", *table(estimates_table(result.to_dict()["estimates"])), ""]

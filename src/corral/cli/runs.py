@@ -6,7 +6,7 @@ from pathlib import Path
 
 from corral.cli.common import config_changes, stdout_to_stderr
 from corral.core.errors import InputError
-from corral.core.log import figure
+from corral.core.log import rounded
 from corral.runtime import ranks
 
 
@@ -22,7 +22,7 @@ def train(
         seeds: Train once for each, as in 0,1,2, into OUT/seed-N.
         dry_run: Check the config and the env, print the resolved config, and write nothing.
     """
-    from corral import pipeline
+    from corral import pipeline, preflight
     from corral.core.recipes import load_config, parse_overrides
     from corral.runtime.monitoring.trackers import trackers
     from corral.runtime.storage.run import RunFolder, unused_path
@@ -42,7 +42,7 @@ def train(
     if dry_run:
         with stdout_to_stderr():
             trackers(config.log)
-            config.check()
+            preflight.check(config)
         print("---\n".join(planned.replace(name=planned.label()).to_yaml() for planned, _ in plans), end="")
         return
     for planned, folder in plans:
@@ -93,13 +93,13 @@ def evaluate(
     if json:
         print(json_format.dumps(dataclasses.asdict(score)))
     elif score.low is None:
-        print(f"{score.metric} {figure(score.mean)} in one episode")
+        print(f"{score.metric} {rounded(score.mean)} in one episode")
     else:
-        interval = f"95% interval {figure(score.low)} to {figure(score.high)}"
-        print(f"{score.metric} {figure(score.mean)} ({interval}) over {score.episodes} episodes")
+        interval = f"95% interval {rounded(score.low)} to {rounded(score.high)}"
+        print(f"{score.metric} {rounded(score.mean)} ({interval}) over {score.episodes} episodes")
     returns = [name for name in score.means if name.startswith("return")]
     if len(returns) > 1 and not json:
-        print(", ".join(f"{name} {figure(score.means[name])}" for name in returns if name != score.metric))
+        print(", ".join(f"{name} {rounded(score.means[name])}" for name in returns if name != score.metric))
 
 
 def export(run: Path, /, *, out: Path, checkpoint: str = "best", merge_lora: bool = False) -> None:

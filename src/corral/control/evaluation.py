@@ -2,26 +2,25 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any, NamedTuple, Protocol
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from corral.control.config import ControlConfig
-from corral.control.envs import Episode, LocalEnvs, Maker, Step
-from corral.core.log import warn_once
+from corral.control.config.base import ControlConfig
+from corral.control.envs.base import Episode, LocalEnvs, Step
+from corral.control.envs.make import Maker, maker_for
+from corral.control.export import video
+from corral.control.networks.base import thread_count
+from corral.core.log import log, warn_once
+from corral.core.protocols import Outcomes
+from corral.runtime.hardware import limit_threads
+from corral.runtime.parts import AlgorithmPart
 from corral.runtime.seeds import derive_seed
 
 
-class Player(Protocol):
-    def blank_memory(self, count: int) -> ndarray: ...
-
-    def act_flat(
-        self, observations: ndarray, masks: ndarray, memory: ndarray, rng: np.random.Generator | None
-    ) -> tuple[Any, ndarray]: ...
-
-
-class Turn(NamedTuple):
+class EvaluationStep(NamedTuple):
     """One step of all the envs."""
 
     observations: ndarray
@@ -33,68 +32,77 @@ class Turn(NamedTuple):
     first_episode: int
 
 
-def evaluate_policy(
-    policy: Player,
-    make_envs: Maker,
-    config: ControlConfig,
-    episodes: int,
-    seed: int,
-    watch: Callable[[Turn], None] = lambda turn: None,
-    look: Callable[[LocalEnvs], None] = lambda envs: None,
-) -> dict[str, list[float]]:
-    """`look` is called before each step, and `watch` after it."""
-    rng = None if config.eval.deterministic else np.random.default_rng(derive_seed(seed, "actions"))
-    played: list[Episode] = []
-    with closing(make_envs(config.env, min(episodes, config.eval.num_envs), seed)) as envs:
-        envs.prepare_to_evaluate()
-        while True:
-            played += _one_episode_each(
-                policy, envs, range(len(played), episodes), config.eval.max_episode_steps, rng, watch, look
-            )
-            if len(played) == episodes:
-                break
-            envs.reset(derive_seed(seed, len(played)))
+class EnvEvaluator(AlgorithmPart):
+    """Plays whole episodes on new envs, always through torch, as a loaded policy does."""
 
+    def __init__(self, algorithm: Any, make: Maker | None = None) -> None:
+        super().__init__(algorithm)
+        self._make = make or maker_for(self.config)
+
+    def evaluate(self, episodes: int, seed: int) -> Outcomes:
+        policy, config = self._algorithm.policy, self.config
+        with limit_threads(thread_count(config, policy.network, min(episodes, config.eval.num_envs))):
+            return self.play(policy, config, episodes, seed)
+
+    def record_video(self, path: Path, seed: int) -> None:
+        policy, config = self._algorithm.policy, self.config
+        with limit_threads(thread_count(config, policy.network, 1)), video.recording(path) as add_frame:
+            if video.takes_render_mode(config.env):
+                config = config.replace(env={"kwargs": {"render_mode": "rgb_array"}})
+            outcomes = self.play(policy, config, 1, seed, before_step=add_frame)
+        length, reward = outcomes["length"][0], outcomes["return"][0]
+        log.info(f"Wrote {path}: one episode of {length:,.0f} steps, with a return of {reward:.4g}")
+
+    def play(
+        self,
+        policy: Any,
+        config: ControlConfig,
+        episodes: int,
+        seed: int,
+        before_step: Callable[[LocalEnvs], None] = lambda envs: None,
+        after_step: Callable[[EvaluationStep], None] = lambda step: None,
+    ) -> Outcomes:
+        """`policy` is one agent's or a team's. It needs only `initial_state` and `act_flat`."""
+        rng = None if config.eval.deterministic else np.random.default_rng(derive_seed(seed, "actions"))
+        played: list[Episode] = []
+        limit = config.eval.max_episode_steps
+        with closing(self._make(config.env, min(episodes, config.eval.num_envs), seed)) as envs:
+            envs.prepare_to_evaluate()
+            # Only each env's first episode counts. Taking the first episodes to end would favour short ones.
+            for first in range(0, episodes, envs.count):
+                if first:
+                    envs.reset(derive_seed(seed, first))
+                waiting = set(range(min(episodes - first, envs.count)))
+                state = policy.initial_state(envs.count)
+                for _ in range(limit):
+                    before_step(envs)
+                    observations, masks = envs.observations, envs.masks
+                    actions, state = policy.act_flat(observations, masks, state, rng)
+                    step = envs.step(actions)
+                    after_step(EvaluationStep(observations, masks, actions, step, sorted(waiting), first))
+                    played += [episode for episode in step.episodes if episode.env in waiting]
+                    waiting -= {episode.env for episode in step.episodes}
+                    if not waiting:
+                        break
+                if waiting:
+                    warn_once(
+                        f"An evaluation episode was cut off at eval.max_episode_steps={limit}. If the env "
+                        "has no time limit, give it one: in Gymnasium, env.kwargs.max_episode_steps=N."
+                    )
+                    played += [envs.episode_so_far(env, None) for env in sorted(waiting)]
+        return _outcomes(played, config.eval.metric)
+
+
+def _outcomes(played: list[Episode], metric: str) -> dict[str, list[float]]:
     outcomes = {"return": [e.reward for e in played], "length": [float(e.length) for e in played]}
     for name in played[0].shares:
         outcomes[f"return_{name}"] = [episode.shares[name] for episode in played]
     # Many envs mention success only when there was one.
     is_mentioned = any(episode.success is not None or episode.success_once for episode in played)
-    if is_mentioned or config.eval.metric.startswith("success"):
+    if is_mentioned or metric.startswith("success"):
         outcomes["success_at_end"] = [float(bool(episode.success)) for episode in played]
         if not played[0].shares:
             outcomes["success_once"] = [float(episode.success_once) for episode in played]
         if not is_mentioned:
             warn_once("No episode gave info['is_success'] or info['success'], so success counts as 0.")
     return outcomes
-
-
-def _one_episode_each(
-    policy: Player,
-    envs: LocalEnvs,
-    wanted: range,
-    max_steps: int,
-    rng: np.random.Generator | None,
-    watch: Callable[[Turn], None],
-    look: Callable[[LocalEnvs], None],
-) -> list[Episode]:
-    """Each env's first episode. Taking the first episodes to end instead would favour short ones."""
-    waiting = set(range(min(len(wanted), envs.count)))
-    played, memory = [], policy.blank_memory(envs.count)
-    for _ in range(max_steps):
-        look(envs)
-        observations, masks = envs.observations, envs.masks
-        actions, memory = policy.act_flat(observations, masks, memory, rng)
-        step = envs.step(actions)
-        watch(Turn(observations, masks, actions, step, sorted(waiting), wanted.start))
-        for episode in step.episodes:
-            if episode.env in waiting:
-                waiting.remove(episode.env)
-                played.append(episode)
-        if not waiting:
-            return played
-    warn_once(
-        f"An evaluation episode was cut off at eval.max_episode_steps={max_steps}. "
-        "If the env has no time limit, give it one: in Gymnasium, env.kwargs.max_episode_steps=N."
-    )
-    return played + [envs.episode_so_far(env, None) for env in sorted(waiting)]

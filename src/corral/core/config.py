@@ -2,20 +2,16 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from corral.core import references, registry, yaml
-from corral.core.errors import InputError, require_extra
+from corral.core.errors import InputError
 from corral.core.fields import AbsolutePath, Count, NameOrCode, NonNegative, Positive, at_least, between
-from corral.core.protocols import Outcomes
 from corral.core.schedule import Schedule, Scheduled
 from corral.core.section import Section
-
-if TYPE_CHECKING:
-    from corral.runtime.algorithm import Algorithm
 
 CONFIG_FORMAT = 1
 
@@ -82,10 +78,6 @@ class WorkersConfig(Section):
 
     def how_to_go_without(self) -> str:
         return "workers.count=0" + " workers.backend=process workers.address=null" * (self.backend == "ray")
-
-    def check(self) -> None:
-        if self.backend == "ray":
-            require_extra("ray", "workers.backend=ray")
 
 
 class RunConfig(Section):
@@ -189,28 +181,9 @@ class RunConfig(Section):
         """A validated copy. A group is merged: `replace(stop={"steps": 9})` keeps `stop.seconds`."""
         return self.from_dict(self.layered(dict(self), changes))
 
-    def build(self) -> "Algorithm":
-        """The algorithm, ready for `step()`."""
-        return self.algorithm_class().build(self)
-
-    def algorithm_class(self) -> "type[Algorithm]":
-        found = registry.algorithm_class(self.algorithm)
-        wanted = found.config_class
-        if not isinstance(self, wanted) or type(self).model_fields.keys() != wanted.model_fields.keys():
-            raise InputError(
-                f"algorithm: {found.__name__} takes a {wanted.__name__}, not a {type(self).__name__}. "
-                "Set `algorithm` to a class whose `config_class` is this config's."
-            )
-        return found
-
-    def evaluator(self, algorithm: "Algorithm") -> Callable[[int, int], Outcomes]:
-        """What judges the policy during training, given a number of episodes and a seed."""
-        return algorithm.evaluate
-
-    def check(self) -> None:
-        """For a dry run: try what validation cannot see, such as whether the env exists."""
-        if references.is_code(self.algorithm):
-            self.algorithm_class()
+    def build(self) -> Any:
+        """The `Algorithm`, ready for `step()`."""
+        return registry.algorithm_for(self).build(self)
 
     def fixed_values(self) -> dict[str, Any]:
         return {key: value for key, value in self.dotted_values() if key in self.fixed_keys}

@@ -28,7 +28,7 @@ def warn_once(message: str) -> None:
     log.warning(message)
 
 
-def figure(value: float | None) -> str:
+def rounded(value: float | None) -> str:
     """A number to four significant digits, or from 1,000 up as a whole number."""
     if value is None:
         return "-"

@@ -20,15 +20,14 @@ ALGORITHMS = {
 """Name to class. `algorithms/<name>/` holds the class in algorithm.py and `<class>Config` in config.py."""
 
 POLICIES = {
-    "actor_critic": "corral.control.policies.base:ActorCriticPolicy",
-    "q_network": "corral.control.policies.base:QPolicy",
-    "squashed_actor": "corral.control.policies.base:SquashedPolicy",
-    "team": "corral.control.policies.team:TeamPolicy",
+    "actor_critic": "corral.control.policies.actor_critic:ActorCriticPolicy",
+    "noisy_actor": "corral.control.policies.deterministic:DeterministicPolicy",
+    "q_network": "corral.algorithms.dqn.policy:QPolicy",
+    "squashed_actor": "corral.algorithms.sac.policy:SquashedPolicy",
+    "team": "corral.algorithms.maddpg.policy:MADDPGPolicy",
     "language": "corral.language.policy:LanguagePolicy",
 }
 """The kinds of policy that load without `trust_code`. Checkpoints store these names."""
-
-LOG_EVALUATOR = "corral.ope.during_training:LogEvaluator"
 
 EXTRA_OF = {"maddpg": "multiagent", "grpo": "llm", "lm_ppo": "llm", "language": "llm", "ope": "ope"}
 """What an algorithm, a kind of policy or a package needs."""
@@ -57,7 +56,21 @@ def algorithm_class(algorithm: Any) -> Any:
     else:
         raise InputError(f"Unknown algorithm '{algorithm}'.{suggest(algorithm, algorithm_names())}")
     if not hasattr(found, "config_class"):
-        raise InputError(f"algorithm: {to_text(algorithm)} must be a subclass of an algorithm, such as PPO.")
+        raise InputError(
+            f"algorithm: {to_text(algorithm)} must be a subclass of an algorithm, with a config_class."
+        )
+    return found
+
+
+def algorithm_for(config: Any) -> Any:
+    """The class that a config names, which must take that kind of config."""
+    found = algorithm_class(config.algorithm)
+    wanted = found.config_class
+    if not isinstance(config, wanted) or type(config).model_fields.keys() != wanted.model_fields.keys():
+        raise InputError(
+            f"algorithm: {found.__name__} takes a {wanted.__name__}, not a {type(config).__name__}. "
+            "Set `algorithm` to a class whose `config_class` is this config's."
+        )
     return found
 
 

@@ -41,6 +41,14 @@ class Section(BaseModel):
     shorthand: ClassVar[str | None] = None
     """The key that a bare value sets, as `env=X` sets `env.id`."""
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **settings: Any) -> None:
+        """A key that is declared again, only to change its default, keeps its help."""
+        inherited = getattr(cls.__base__, "model_fields", {})
+        for name in cls.model_fields.keys() & inherited.keys():
+            field = cls.model_fields[name]
+            field.description = field.description or inherited[name].description
+
     @field_validator("*", mode="before")
     @classmethod
     def _refuse_bool_as_number(cls, value: Any, info: ValidationInfo) -> Any:

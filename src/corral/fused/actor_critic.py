@@ -7,16 +7,14 @@ from numpy import ndarray
 
 from corral.fused import distributions, mlp
 from corral.fused.jit import kernel
+from corral.fused.mlp import FlatNetwork
 
 
 class Network(NamedTuple):
-    """Views of a torch network's own memory, and where each layer lies in it."""
+    """Views of a torch network's own memory."""
 
-    parameters: ndarray
-    gradients: ndarray
-    actor: ndarray
-    critic: ndarray
-    relu: bool
+    actor: FlatNetwork
+    critic: FlatNetwork
     sizes: ndarray
     log_std: ndarray
     log_std_gradient: ndarray
@@ -36,22 +34,23 @@ class Pass(NamedTuple):
 @kernel
 def act(network: Network, observations: ndarray, masks: ndarray, noise: ndarray) -> tuple[ndarray, ...]:
     """Sampled actions, their log-probabilities, and the values of the observations."""
-    outputs = mlp.forward(network.parameters, network.actor, network.relu, observations)[-1]
+    outputs = mlp.forward(network.actor, observations)[-1]
     distributions.normalize(outputs, network.sizes, masks)
     actions = distributions.sample(outputs, network.sizes, network.log_std, noise)
     log_probs, _ = distributions.log_probs_and_entropies(outputs, network.sizes, network.log_std, actions)
-    values = mlp.forward(network.parameters, network.critic, network.relu, observations)[-1]
+    values = mlp.forward(network.critic, observations)[-1]
     return actions, log_probs, values.reshape(len(values))
 
 
 @kernel
-def forward(network: Network, observations: ndarray, masks: ndarray, actions: ndarray) -> Pass:
-    actor = mlp.forward(network.parameters, network.actor, network.relu, observations)
-    critic = mlp.forward(network.parameters, network.critic, network.relu, observations)
-    distributions.normalize(actor[-1], network.sizes, masks)
-    log_probs, entropies = distributions.log_probs_and_entropies(
-        actor[-1], network.sizes, network.log_std, actions
-    )
+def forward(network: Network, observations: ndarray, masks: ndarray, actions: ndarray, rows: ndarray) -> Pass:
+    """The pass over those `rows` of a batch."""
+    observations, masks, actions = _take(observations, rows), _take(masks, rows), _take(actions, rows)
+    actor = mlp.forward(network.actor, observations)
+    critic = mlp.forward(network.critic, observations)
+    outputs, sizes = actor[-1], network.sizes
+    distributions.normalize(outputs, sizes, masks)
+    log_probs, entropies = distributions.log_probs_and_entropies(outputs, sizes, network.log_std, actions)
     return Pass(actions, log_probs, entropies, critic[-1].reshape(len(actions)), actor, critic)
 
 
@@ -59,7 +58,8 @@ def forward(network: Network, observations: ndarray, masks: ndarray, actions: nd
 def backward(
     network: Network, seen: Pass, by_log_prob: ndarray, by_entropy: float, by_value: ndarray
 ) -> None:
-    """Write `network.gradients`, given the loss's slope by each row's log-probability, entropy and value."""
+    """Write `network.gradients`, from the gradient at each row's log-probability, entropy and value."""
+    log_std_gradient = network.log_std_gradient
     at_actor = distributions.backward(
         seen.actor[-1],
         network.sizes,
@@ -67,15 +67,15 @@ def backward(
         seen.actions,
         by_log_prob,
         by_entropy,
-        network.log_std_gradient,
+        log_std_gradient,
     )
     at_critic = by_value.reshape(len(by_value), 1)
-    mlp.backward(network.parameters, network.gradients, network.actor, network.relu, seen.actor, at_actor)
-    mlp.backward(network.parameters, network.gradients, network.critic, network.relu, seen.critic, at_critic)
+    mlp.backward(network.actor, seen.actor, at_actor)
+    mlp.backward(network.critic, seen.critic, at_critic)
 
 
 @kernel
-def take(table: ndarray, rows: ndarray) -> ndarray:
+def _take(table: ndarray, rows: ndarray) -> ndarray:
     """`table[rows]`, which as a loop compiles and runs several times faster."""
     taken = np.empty((len(rows), table.shape[1]), table.dtype)
     for index in range(len(rows)):

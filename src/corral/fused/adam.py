@@ -1,4 +1,4 @@
-"""The kernels behind `control.optimizer` and target networks, each a pass or two over memory."""
+"""The kernels behind the optimiser and target networks, each a pass or two over memory."""
 
 import math
 
@@ -15,7 +15,7 @@ _NEGLIGIBLE = float32(1e-30)
 def clipped_step(
     state: ndarray, count: int, lr: float, beta1: float, beta2: float, epsilon: float, max_norm: float
 ) -> float:
-    """Take step number `count`, unless the gradient's norm, which is returned, is not finite.
+    """Return the gradient's norm, and take step number `count` if that is finite.
 
     The rows of `state` are the parameters, their gradients, and Adam's two moments.
     """

@@ -83,24 +83,24 @@ def backward(
     by_entropy: float,
     log_std_gradient: ndarray,
 ) -> ndarray:
-    """From the loss's slopes by each row's log-probability and entropy, its gradient at the outputs."""
+    """The loss's gradient at the outputs, from that at each row's log-probability and entropy."""
     gradient = np.zeros(outputs.shape, float32)
     inverse_std = _inverse_std(log_std)
     log_std_gradient[:] = by_entropy * len(outputs)
     for row in range(len(outputs)):
-        slope = by_log_prob[row]
+        upstream = by_log_prob[row]
         for column in range(len(log_std)):
             score = (actions[row, column] - outputs[row, column]) * inverse_std[column]
-            gradient[row, column] = slope * score * inverse_std[column]
-            log_std_gradient[column] += slope * (score * score - 1)
+            gradient[row, column] = upstream * score * inverse_std[column]
+            log_std_gradient[column] += upstream * (score * score - 1)
         start = 0
         for choice in range(len(sizes)):
             entropy = _entropy(outputs, row, start, sizes[choice]) if by_entropy else 0.0
             for option in range(start, start + sizes[choice]):
                 log_prob = outputs[row, option]
                 if log_prob != -np.inf:
-                    gradient[row, option] = -np.exp(log_prob) * (slope + by_entropy * (log_prob + entropy))
-            gradient[row, start + int(actions[row, choice])] += slope
+                    gradient[row, option] = -np.exp(log_prob) * (upstream + by_entropy * (log_prob + entropy))
+            gradient[row, start + int(actions[row, choice])] += upstream
             start += sizes[choice]
     return gradient
 

@@ -23,9 +23,11 @@ def kernel(function: Function) -> Function:
     """Compile on first use, and keep the machine code on disk.
 
     A kernel calls other kernels by name, from its own file or from this package. Numba would not notice
-    an edit to a callee in another file, so a digest of all those sources goes into the name of the cache.
+    an edit to a callee in another file, or to the fields of a named tuple that the kernel takes. So a digest
+    of both goes into the name of the cache.
     """
-    function.__qualname__ += f"_{_digest(Path(inspect.getfile(function)))}"
+    fields = repr([getattr(kind, "_fields", None) for kind in function.__annotations__.values()])
+    function.__qualname__ += f"_{_digest(Path(inspect.getfile(function)), fields)}"
     compiled = numba.njit(fastmath=_FAST_MATH, error_model="numpy", nogil=True)(function)
     with suppress(RuntimeError):  # No folder is writable, so each process compiles for itself.
         compiled.enable_caching()
@@ -34,9 +36,9 @@ def kernel(function: Function) -> Function:
 
 
 @cache
-def _digest(own_file: Path) -> str:
+def _digest(own_file: Path, fields: str) -> str:
     files = [own_file, *sorted(Path(__file__).parent.glob("*.py"))]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+    return hashlib.sha256(fields.encode() + b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 
 class _CompileNotice(event.Listener):  # type: ignore[misc]

@@ -1,14 +1,24 @@
-"""Forward and backward passes of an MLP whose parameters lie in one flat float32 vector.
+"""Forward and backward passes of an MLP whose parameters lie in one flat float32 vector."""
 
-`layers` has a row for each linear layer: (weight's offset, bias's offset, inputs, outputs).
-A weight is [outputs, inputs], as in torch.
-"""
+from typing import NamedTuple
 
 import numpy as np
 from numpy import float32, ndarray
 from numpy.polynomial import Polynomial
 
 from corral.fused.jit import kernel
+
+
+class FlatNetwork(NamedTuple):
+    """An MLP as kernels see it: views of the flat vectors that hold it, and where its layers lie in them."""
+
+    parameters: ndarray
+    gradients: ndarray
+    target: ndarray
+    """The parameters of its target network."""
+    layers: ndarray
+    """For each: the offsets of its weight and bias, its inputs and its outputs. Weights lie as in torch."""
+    relu: bool
 
 
 def _tanh_fraction(depth: int) -> tuple[tuple[float32, ...], tuple[float32, ...]]:
@@ -44,8 +54,9 @@ def _weight_and_bias(vector: ndarray, layer: ndarray) -> tuple[ndarray, ndarray]
 
 
 @kernel
-def forward(parameters: ndarray, layers: ndarray, relu: bool, inputs: ndarray) -> list[ndarray]:
+def forward(network: FlatNetwork, inputs: ndarray) -> list[ndarray]:
     """The inputs and each layer's activations, [batch, width]. The last are the network's outputs."""
+    parameters, layers, relu = network.parameters, network.layers, network.relu
     activations = [inputs]
     for index in range(len(layers)):
         weight, bias = _weight_and_bias(parameters, layers[index])
@@ -60,15 +71,15 @@ def forward(parameters: ndarray, layers: ndarray, relu: bool, inputs: ndarray) -
 
 
 @kernel
-def backward(
-    parameters: ndarray,
-    gradients: ndarray,
-    layers: ndarray,
-    relu: bool,
-    activations: list[ndarray],
-    upstream: ndarray,
-) -> None:
-    """From the loss's gradient at the outputs, `upstream`, write the layers' share of `gradients`."""
+def target_outputs(network: FlatNetwork, inputs: ndarray) -> ndarray:
+    target = FlatNetwork(network.target, network.gradients, network.target, network.layers, network.relu)
+    return forward(target, inputs)[-1]
+
+
+@kernel
+def backward(network: FlatNetwork, activations: list[ndarray], upstream: ndarray) -> None:
+    """From the loss's gradient at the outputs, `upstream`, write the layers' share of the gradients."""
+    parameters, gradients, layers, relu = network.parameters, network.gradients, network.layers, network.relu
     for index in range(len(layers) - 1, -1, -1):
         inputs = activations[index]
         weight_gradient, bias_gradient = _weight_and_bias(gradients, layers[index])
@@ -79,18 +90,17 @@ def backward(
                 bias_gradient[column] += upstream[row, column]
         if index > 0:
             upstream = np.dot(upstream, _weight_and_bias(parameters, layers[index])[0])
-            _scale_by_slope(upstream.reshape(upstream.size), inputs.reshape(inputs.size), relu)
+            _scale_by_derivative(upstream, inputs, relu)
 
 
 @kernel
-def backward_to_inputs(
-    parameters: ndarray, layers: ndarray, relu: bool, activations: list[ndarray], upstream: ndarray
-) -> ndarray:
+def backward_to_inputs(network: FlatNetwork, activations: list[ndarray], upstream: ndarray) -> ndarray:
     """The loss's gradient at the inputs, and at no parameter."""
+    parameters, layers, relu = network.parameters, network.layers, network.relu
     for index in range(len(layers) - 1, -1, -1):
         upstream = np.dot(upstream, _weight_and_bias(parameters, layers[index])[0])
         if index > 0:
-            _scale_by_slope(upstream.reshape(upstream.size), activations[index].reshape(upstream.size), relu)
+            _scale_by_derivative(upstream, activations[index], relu)
     return upstream
 
 
@@ -105,7 +115,8 @@ def _activate(values: ndarray, relu: bool) -> None:
 
 
 @kernel
-def _scale_by_slope(gradients: ndarray, activated: ndarray, relu: bool) -> None:
+def _scale_by_derivative(upstream: ndarray, outputs: ndarray, relu: bool) -> None:
+    gradients, activated = upstream.reshape(upstream.size), outputs.reshape(outputs.size)
     if relu:
         for i in range(len(gradients)):
             gradients[i] = gradients[i] if activated[i] > 0 else float32(0)

@@ -145,16 +145,13 @@ class LanguageStopConfig(StopConfig):
 
 class LanguageCheckpointConfig(CheckpointConfig):
     every_seconds: NonNegative = 900.0
-    """Time between checkpoints. A new best and the end are always saved."""
     keep: Count = 2
-    """How many of the latest checkpoints to keep, beside the best."""
 
 
 class LanguageEvalConfig(EvalConfig):
     metric: str = "reward"
     """What decides the best checkpoint and stop.reward: reward, pass@K or reward_NAME."""
     every_steps: Count = 20
-    """Steps between evaluations. The end is always evaluated."""
     episodes: Annotated[int, at_least(0)] = 32
     """Held-out prompts in each evaluation during training; 0 for no evaluation."""
     samples: Annotated[int, between(1, 4096)] = 4
@@ -231,13 +228,6 @@ class LanguageConfig(RunConfig):
     def longest_completion(self) -> int:
         return max(value for _, value in stages(self.max_new_tokens))
 
-    def check(self) -> None:
-        """Local data and reward functions are tried. Nothing is downloaded."""
-        from corral.language.preflight import check_without_model
-
-        super().check()
-        check_without_model(self)
-
     def fixed_values(self) -> dict[str, Any]:
         # The model may move, but not change: it is also the reference and the tokenizer.
         return {**super().fixed_values(), "model.name": Path(self.model.name).name}
@@ -248,9 +238,8 @@ class LanguageConfig(RunConfig):
     def _task_settings(self) -> list[Any]:
         rewards = [(reward.label(), reward.weight, reward.kwargs) for reward in self.rewards]
         data = {**dict(self.data), "path": None, "eval_path": None}
-        sources = [
-            Path(references.name_of(source)).name for source in (self.data.path, self.data.eval_path or "")
-        ]
+        paths = self.data.path, self.data.eval_path or ""
+        sources = [Path(references.name_of(path)).name for path in paths]
         sampling = self.eval.temperature, self.temperature, self.max_new_tokens, self.eval.pass_reward
         return [*super()._task_settings(), rewards, data, sources, sampling, self.eval.episodes]
 

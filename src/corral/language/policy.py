@@ -12,12 +12,15 @@ import transformers
 from torch import Tensor, nn
 
 from corral.core.errors import InputError
+from corral.core.log import log
 from corral.core.protocols import State
-from corral.language.config import LanguageModelConfig, LoraConfig
+from corral.language.config import LanguageConfig, LanguageModelConfig, LoraConfig
+from corral.language.data.prompt_set import prompt_format
 from corral.language.data.prompts import PromptFormat, Tokens, encode
 from corral.language.model import loading
 from corral.language.model.causal import LanguageModel
 from corral.language.model.generation import Generator, LocalGenerator, Request
+from corral.runtime.hardware import choose_device
 
 _MOVED_BASE = "The adapters need their base model (in Python, pass model= if it has moved)"
 
@@ -33,23 +36,27 @@ class LanguagePolicy:
         tokenizer: Any,
         config: LanguageModelConfig,
         prompt_format: PromptFormat,
-        *,
-        max_new_tokens: int,
-        temperature: float,
+        sampling: Mapping[str, Any],
         generation_tokens: int = 16_384,
     ) -> None:
         self.language_model = language_model
         self.model, self.tokenizer = language_model.module, tokenizer
-        self.max_new_tokens, self.temperature = max_new_tokens, temperature
+        self.max_new_tokens, self.temperature = sampling["max_new_tokens"], sampling["temperature"]
         self._config, self._format = config, prompt_format
-        sources = (
-            language_model.inner.generation_config,
-            language_model.inner.config.get_text_config(),
-            tokenizer,
-        )
+        inner = language_model.inner
+        sources = inner.generation_config, inner.config.get_text_config(), tokenizer
         ends = (getattr(source, "eos_token_id", None) for source in sources)
         self.end_tokens = frozenset(int(token) for end in ends if end is not None for token in np.ravel(end))
         self.generator: Generator = LocalGenerator(language_model, self.end_tokens, generation_tokens)
+
+    @classmethod
+    def for_training(cls, config: LanguageConfig, tokenizer: Any) -> Self:
+        model = build_model(config.model, choose_device(config.device))
+        if not model.shares_prompts:
+            log.info(f"{type(model.inner).__name__} cannot share a prompt between rows, so it runs slower")
+        sampling = {"max_new_tokens": config.longest_completion(), "temperature": config.temperature}
+        template = prompt_format(config.data)
+        return cls(model, tokenizer, config.model, template, sampling, config.generation_tokens)
 
     def act(
         self,
@@ -69,9 +76,8 @@ class LanguagePolicy:
             raise InputError(f"max_new_tokens must be at least 1 (got {max_new_tokens}).")
         request = Request(prompt, int(np.random.default_rng(rng).integers(2**63)))
         limit = min(max_new_tokens or self.max_new_tokens, room)
-        return self.decode(
-            self.generator.generate([request], limit, 0 if deterministic else self.temperature)[0]
-        )
+        temperature = 0 if deterministic else self.temperature
+        return self.decode(self.generator.generate([request], limit, temperature)[0])
 
     def decode(self, tokens: Tokens) -> str:
         text = tokens[:-1] if tokens[-1] in self.end_tokens else tokens
@@ -92,11 +98,8 @@ class LanguagePolicy:
             for part in (self.tokenizer, self.language_model.inner.config):
                 part.save_pretrained(folder)
             self.language_model.inner.generation_config.to_json_file(Path(folder, "generation_config.json"))
-            files = {
-                file.name: np.fromfile(file, np.uint8)
-                for file in sorted(Path(folder).iterdir())
-                if file.is_file()
-            }
+            paths = sorted(filter(Path.is_file, Path(folder).iterdir()))
+            files = {path.name: np.fromfile(path, np.uint8) for path in paths}
         return {
             "name": self._config.name,
             "lora": dict(self._config.lora),
@@ -129,26 +132,22 @@ class LanguagePolicy:
                 module = loading.add_lora(loading.load_model(config.name, key=_MOVED_BASE), config.lora)
             else:
                 architecture = loading.load_config(folder)
-                module = transformers.AutoModelForCausalLM.from_config(
-                    architecture, dtype=torch.float32, trust_remote_code=False
-                ).eval()
+                build = transformers.AutoModelForCausalLM.from_config
+                module = build(architecture, dtype=torch.float32, trust_remote_code=False).eval()
                 module.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         load_trained_weights(module, state["weights"])
-        return cls(
-            LanguageModel(module), tokenizer, config, PromptFormat(**state["format"]), **state["sampling"]
-        )
+        template = PromptFormat(**state["format"])
+        return cls(LanguageModel(module), tokenizer, config, template, state["sampling"])
 
 
 def build_model(config: LanguageModelConfig, device: torch.device) -> LanguageModel:
     # Weights that train stay in float32, where a small update does not round away. Frozen ones need not.
-    module = loading.load_model(
-        config.name, torch.bfloat16 if config.bf16 and config.lora.rank else torch.float32
-    )
+    dtype = torch.bfloat16 if config.bf16 and config.lora.rank else torch.float32
+    module = loading.load_model(config.name, dtype)
     if config.lora.rank:
         module = loading.add_lora(module, config.lora)
-    return LanguageModel(
-        module.to(device), bf16=config.bf16, gradient_checkpointing=config.gradient_checkpointing
-    )
+    module = module.to(device)
+    return LanguageModel(module, bf16=config.bf16, gradient_checkpointing=config.gradient_checkpointing)
 
 
 def context_length(config: Any) -> int:
@@ -164,11 +163,8 @@ def trained_weights(module: nn.Module) -> dict[str, Tensor]:
     if hasattr(module, "peft_config"):
         return {name: weight.detach() for name, weight in module.named_parameters() if "lora_" in name}
     stored = module.state_dict().keys()
-    return {
-        name: tensor.detach()
-        for name, tensor in (*module.named_parameters(), *module.named_buffers())
-        if name in stored
-    }
+    tensors = *module.named_parameters(), *module.named_buffers()
+    return {name: tensor.detach() for name, tensor in tensors if name in stored}
 
 
 def load_trained_weights(module: nn.Module, saved: Mapping[str, Tensor]) -> None:

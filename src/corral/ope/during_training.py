@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from corral.control.config import ControlConfig
+from corral.control.config.base import ControlConfig
 from corral.core.errors import CorralError, InputError
 from corral.core.log import log, warn_once
 from corral.core.protocols import Outcomes

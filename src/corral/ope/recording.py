@@ -10,9 +10,9 @@ import torch
 from gymnasium import spaces
 from numpy import ndarray
 
-from corral.control.config import ControlConfig
-from corral.control.envs import maker_for
-from corral.control.evaluation import Turn, evaluate_policy
+from corral.control.config.base import ControlConfig
+from corral.control.envs.make import maker_for
+from corral.control.evaluation import EnvEvaluator, EvaluationStep
 from corral.control.policies.base import ControlPolicy
 from corral.control.spaces import log_values
 from corral.core.errors import InputError
@@ -55,16 +55,11 @@ def record(
     with restored(config, run, checkpoint) as (algorithm, _):
         policy = require_single_agent(algorithm.policy)
         refuse_unfit_mode(policy, sampling)
-        turns: list[dict[str, ndarray]] = []
-        evaluate_policy(
-            _Explorer(policy, sampling),
-            maker_for(config),
-            config.replace(eval={"deterministic": False}),
-            episodes,
-            derive_seed(config.seed, "record"),
-            lambda turn: turns.append(_columns(policy, turn)),
-        )
-        frame = _frame(turns)
+        turns: list[EvaluationStep] = []
+        evaluator = EnvEvaluator(algorithm, maker_for(config))
+        sampled, seed = config.replace(eval={"deterministic": False}), derive_seed(config.seed, "record")
+        evaluator.play(_Explorer(policy, sampling), sampled, episodes, seed, after_step=turns.append)
+        frame = _frame([_columns(policy, turn) for turn in turns])
         logs = read_logs(frame, {})
         probabilities = np.exp(RunTarget(str(run), policy, sampling, logs).log_probs())
     if policy.actions.sizes and probabilities.min() > 0.999:
@@ -85,25 +80,24 @@ class _Explorer:
     """Samples as the policy does or, with an epsilon, takes a uniform legal action that often."""
 
     def __init__(self, policy: ControlPolicy[Any], mode: Mode) -> None:
-        self._policy, self._epsilon, self.blank_memory = policy, mode.epsilon, policy.blank_memory
+        self._policy, self._epsilon, self.initial_state = policy, mode.epsilon, policy.initial_state
 
     def act_flat(
-        self, observations: ndarray, masks: ndarray, memory: ndarray, rng: np.random.Generator | None
+        self, observations: ndarray, masks: ndarray, state: ndarray, rng: np.random.Generator | None
     ) -> tuple[Any, ndarray]:
         assert rng
-        actions, memory = self._policy.act_flat(
-            observations, masks, memory, rng if self._epsilon is None else None
-        )
+        sampling = rng if self._epsilon is None else None
+        actions, state = self._policy.act_flat(observations, masks, state, sampling)
         if self._epsilon:
             codec, explores = self._policy.actions, rng.random(len(masks)) < self._epsilon
             legal = masks if masks.shape[1] else np.ones((len(masks), codec.outputs), bool)
             rows = uniform_over(legal, codec.sizes).sample(torch.from_numpy(codec.noise(rng, len(masks))))
             actions[explores] = codec.to_env(rows.numpy())[explores]
-        return actions, memory
+        return actions, state
 
 
-def _columns(policy: ControlPolicy[Any], turn: Turn) -> dict[str, ndarray]:
-    step, codec, envs = turn.step, policy.reader.codec, np.array(turn.playing)
+def _columns(policy: ControlPolicy[Any], turn: EvaluationStep) -> dict[str, ndarray]:
+    step, codec, envs = turn.step, policy.preprocessor.codec, np.array(turn.playing)
 
     def shaped(rows: ndarray, space: spaces.Space) -> ndarray:
         return rows.reshape(len(envs)) if isinstance(space, spaces.Discrete) else rows.reshape(len(envs), -1)

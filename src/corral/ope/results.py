@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from corral.core.log import figure
+from corral.core.log import rounded
 from corral.ope.intervals import Interval
 
 RESULT_FORMAT = 1
@@ -65,7 +65,7 @@ def cells(interval: dict[str, Any] | None) -> list[str]:
     if interval is None:
         return ["-", "-"]
     low, high = interval["low"], interval["high"]
-    return [figure(interval["value"]), "-" if low is None else f"{figure(low)} to {figure(high)}"]
+    return [rounded(interval["value"]), "-" if low is None else f"{rounded(low)} to {rounded(high)}"]
 
 
 def logged_interval(result: dict[str, Any]) -> dict[str, Any] | None:

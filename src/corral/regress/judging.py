@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from statistics import fmean, median
 
-from corral.core.log import figure
+from corral.core.log import rounded
 from corral.functional.intervals import ratio_interval
 from corral.regress.results import WORST_FIRST, CaseResult, Check, CheckName, Result, Trial, Verdict
 from corral.regress.suite import Case
@@ -40,7 +40,7 @@ def judge(case: Case, result: CaseResult, baseline: Result | None) -> None:
 def learning(trials: Trials, bar: float | None, before: Trials | None, tolerance: float) -> Check:
     scores = _by_seed(trials)
     middle = median(scores)
-    detail = f"median {figure(middle)} of {' / '.join(map(figure, scores))}"
+    detail = f"median {rounded(middle)} of {' / '.join(map(rounded, scores))}"
     verdicts: list[Verdict] = []
     reference = bar
     if bar is not None:
@@ -52,7 +52,7 @@ def learning(trials: Trials, bar: float | None, before: Trials | None, tolerance
             verdicts.append("fine")
         else:
             verdicts.append("regressed" if _ranks_lower(scores, earlier) else "inconclusive")
-        detail += f", was {figure(reference)}"
+        detail += f", was {rounded(reference)}"
     elif before is not None:
         verdicts = verdicts or ["inconclusive"]
         detail += ", and the baseline has none"
@@ -95,7 +95,7 @@ def _compare(name: CheckName, now: Trials, before: Trials | None, by: str, allow
     if not new:
         return check
     check.value = median(getattr(trial, shown) for trial in new)
-    check.detail = f"{figure(check.value)} {unit}"
+    check.detail = f"{rounded(check.value)} {unit}"
     if not old:
         if before is not None:
             check.detail += ", and the baseline has none"
@@ -103,7 +103,7 @@ def _compare(name: CheckName, now: Trials, before: Trials | None, by: str, allow
     check.reference = median(getattr(trial, shown) for trial in old)
     compared = [getattr(trial, by) for trial in new], [getattr(trial, by) for trial in old]
     check.change, check.low, check.high = ratio_interval(*compared)
-    check.detail += f", was {figure(check.reference)}: {check.change:+.1%}"
+    check.detail += f", was {rounded(check.reference)}: {check.change:+.1%}"
     if check.low is None or check.high is None:
         check.detail += " in one trial, which has no interval"
         return check

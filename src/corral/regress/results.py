@@ -100,9 +100,8 @@ class Result(BaseModel):
             SubElement(test, tags.get(case.name, "system-out"), message).text = case.error or "\n".join(lines)
         indent(suite)
         xml = tostring(suite, "unicode", xml_declaration=True)
-        return (
-            re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f]", "", xml) + "\n"
-        )  # XML forbids a crash log's colour codes.
+        # XML forbids the colour codes that a crash log may hold.
+        return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f]", "", xml) + "\n"
 
 
 def read_json(path: Path) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from markupsafe import Markup
 
 from corral.core import yaml
-from corral.core.log import figure
+from corral.core.log import rounded
 from corral.ope.results import cells, estimates_table, logged_interval
 from corral.regress.results import Result
 from corral.report import charts
@@ -99,7 +99,8 @@ def _assessment(result: dict[str, Any]) -> Panel:
         f"{result['episodes']:,} usable episodes and {result['cut_off_episodes']:,} cut off. "
         f"The target is {result['target_mode']}."
     )
-    question += f" The effective sample size is {figure(result['ess'])}." if result["ess"] is not None else ""
+    if result["ess"] is not None:
+        question += f" The effective sample size is {rounded(result['ess'])}."
     missing = [f"{name} was not run: {reason}" for name, reason in result["unavailable"].items()]
     table = estimates_table(estimates)
     if logged:
@@ -112,7 +113,7 @@ def _assessment(result: dict[str, Any]) -> Panel:
 def _summary(groups: Sequence[Group]) -> Panel:
     rows = [["Name", "Algorithm", "Seeds", "Steps", "Seconds", "Last in training", "Last evaluation"]]
     for group in groups:
-        counts = [figure(median(group.finals(key) or [0])) for key in ("steps", "seconds")]
+        counts = [rounded(median(group.finals(key) or [0])) for key in ("steps", "seconds")]
         scores = [_spread(group.finals(key(group))) for key in (_training_metric, _eval_metric)]
         seeds = ", ".join(map(str, group.seeds))
         rows.append([group.label, str(group.config.get("algorithm")), seeds, *counts, *scores])
@@ -176,7 +177,7 @@ def _samples(group: Group) -> Panel:
     for index in np.unique(np.linspace(0, len(logged) - 1, 3).astype(int)):
         for sample in logged[index]["samples"][:_SAMPLES]:
             prompt, completion = _text(sample.get("prompt")), _text(sample.get("completion"))
-            table.append([figure(logged[index]["steps"]), prompt, completion, figure(sample.get("reward"))])
+            table.append([rounded(logged[index]["steps"]), prompt, completion, rounded(sample.get("reward"))])
     return Panel(f"Completions: {group.label}", table=table)
 
 
@@ -207,8 +208,8 @@ def _span(interval: dict[str, Any]) -> charts.Span:
 
 
 def _spread(values: Sequence[float]) -> str:
-    extremes = f" ({figure(min(values))} to {figure(max(values))})" if len(values) > 1 else ""
-    return figure(median(values)) + extremes if values else ""
+    extremes = f" ({rounded(min(values))} to {rounded(max(values))})" if len(values) > 1 else ""
+    return rounded(median(values)) + extremes if values else ""
 
 
 def _text(content: Any) -> str:

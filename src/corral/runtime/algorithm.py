@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -12,23 +12,26 @@ from corral.core.config import RunConfig
 from corral.core.errors import Diverged, InputError
 from corral.core.protocols import Metrics, Outcomes, Policy, State
 from corral.runtime import randomness, ranks
+from corral.runtime.parts import parts_of
 from corral.runtime.seeds import derive_seed
 from corral.runtime.storage.policies import find_policy, load_weights
 
 
 class Algorithm(ABC):
+    """A subclass builds its policy and its parts in `__init__`, and runs its own loop in `step`."""
+
     config_class: ClassVar[type[RunConfig]]
     is_data_parallel: ClassVar[bool] = False
     """Whether its ranks share the work under torchrun, and all hold the same state."""
 
-    _built_in_loss: ClassVar[Callable[..., Any]]
-    """The one `loss` that an algorithm's shortcuts, such as its kernel, stand for."""
+    _built_in_loss: ClassVar[Callable[..., Any] | None] = None
+    """The `loss` that the algorithm's kernel computes. Any other `loss` has to run on torch."""
 
     policy: Policy
     """What is being trained. It changes with every `step`."""
 
     def __init__(self, config: Any) -> None:
-        if ranks.count() > 1 and not self.is_data_parallel:
+        if ranks.world_size() > 1 and not self.is_data_parallel:
             raise InputError(f"{type(self).__name__} trains in one process. Run it without torchrun.")
         ranks.join()
         self.config = config
@@ -45,22 +48,35 @@ class Algorithm(ABC):
     @classmethod
     def build(cls, config: RunConfig) -> Self:
         """A new algorithm, with the policy of `config.init_from` if there is one."""
-        if config.init_from is None:
-            return cls(config)
         try:
-            start = find_policy(Path(config.init_from))
+            start = None if config.init_from is None else find_policy(Path(config.init_from))
         except InputError as error:
             raise InputError(f"init_from: {error}") from error
-        algorithm = cls(config)
-        try:
-            load_weights(algorithm.policy, start)
-        except BaseException:
-            algorithm.close()
-            raise
+        algorithm = cls.__new__(cls)
+        with ExitStack() as on_failure:
+            # If `__init__` fails halfway, the parts that it has built must still be closed.
+            on_failure.callback(Algorithm.close, algorithm)
+            cls.__init__(algorithm, config)
+            on_failure.callback(algorithm.close)
+            algorithm._check_parts()
+            if start:
+                load_weights(algorithm.policy, start)
+            on_failure.pop_all()
         return algorithm
 
-    def _has_built_in_loss(self) -> bool:
-        return getattr(getattr(self, "loss", None), "__func__", None) is type(self)._built_in_loss
+    def _check_parts(self) -> None:
+        name, kinds = type(self).__name__, [type(part).__name__ for part in parts_of(self)]
+        if repeated := [kind for kind in kinds if kinds.count(kind) > 1]:
+            raise InputError(f"{name} holds more than one {repeated[0]}, and a checkpoint has room for one.")
+        if type(self).evaluate is Algorithm.evaluate and not self._evaluators():
+            raise InputError(f"{name} must define evaluate(), or hold an evaluator as an attribute.")
+
+    def _evaluators(self) -> list[Any]:
+        return [part for part in parts_of(self) if hasattr(part, "evaluate")]
+
+    def has_built_in_loss(self) -> bool:
+        function = getattr(getattr(self, "loss", None), "__func__", None)
+        return function is not None and function is type(self)._built_in_loss
 
     @abstractmethod
     def step(self) -> Metrics:
@@ -68,36 +84,36 @@ class Algorithm(ABC):
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """Marks the part of `step` that has not yet changed the learner."""
+        """Wraps work that changes no weights, so that the run is still saved if that work fails."""
         try:
             yield
         except BaseException as error:
             self.failed_intact = not isinstance(error, Diverged)
             raise
 
-    @abstractmethod
     def evaluate(self, episodes: int, seed: int) -> Outcomes:
         """Judge the policy, leaving it and its training as they were."""
-
-    def film(self, path: Path, seed: int) -> None:
-        """Write a video of one episode."""
-        raise InputError(f"{type(self).__name__} has no env to make a video of.")
+        return self._evaluators()[0].evaluate(episodes, seed)
 
     def state_dict(self) -> State:
-        """All that training needs to go on. Subclasses add their own."""
-        return {
-            "policy": self.policy.state_dict(),
-            "steps": self.steps,
-            "updates": self.updates,
-            "rng": self.rng.bit_generator.state,
-            "global_rngs": randomness.global_state(),
-        }
+        """All that training needs to go on: the entries of each part, the policy and the counters."""
+        state: State = {}
+        for part in parts_of(self):  # Before the policy, since a collector first updates its normaliser.
+            state |= part.state_dict()
+        counters = {"steps": self.steps, "updates": self.updates}
+        generators = {"rng": self.rng.bit_generator.state, "global_rngs": randomness.global_state()}
+        return {"policy": self.policy.state_dict(), **counters, **generators, **state}
 
     def load_state_dict(self, state: State) -> None:
         self.policy.load_state_dict(state["policy"])
         self.steps, self.updates = state["steps"], state["updates"]
+        for part in parts_of(self):
+            part.load_state_dict(state)
+        # The generators come last, because an env may draw from the global ones as it resets.
         self.rng.bit_generator.state = state["rng"]
         randomness.restore_global_state(state["global_rngs"])
 
-    def close(self) -> None:  # noqa: B027 (not every algorithm holds anything)
+    def close(self) -> None:
         """Release envs and workers."""
+        for part in reversed(parts_of(self)):
+            part.close()

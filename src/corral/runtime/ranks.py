@@ -25,21 +25,21 @@ Result = TypeVar("Result")
 _TIMEOUT = timedelta(hours=12)
 
 
-def count() -> int:
+def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def index() -> int:
-    return int(os.environ.get("RANK", 0)) if count() > 1 else 0
+def rank() -> int:
+    return int(os.environ.get("RANK", 0)) if world_size() > 1 else 0
 
 
 def is_leader() -> bool:
-    return index() == 0
+    return rank() == 0
 
 
 def join() -> None:
     """Connect to the other ranks, once. From here on the ranks other than the leader log only errors."""
-    if count() == 1:
+    if world_size() == 1:
         return
     import torch
     from torch import distributed
@@ -59,12 +59,12 @@ def join() -> None:
 
 def gather(work: Callable[[], Result]) -> list[Result]:
     """What `work` returns on each rank."""
-    if count() == 1:
+    if world_size() == 1:
         return [work()]
     from torch import distributed
 
     join()
-    outcomes: list[Any] = [None] * count()
+    outcomes: list[Any] = [None] * world_size()
     try:
         result = work()
     except Exception as error:
@@ -76,14 +76,14 @@ def gather(work: Callable[[], Result]) -> list[Result]:
     return [result for result, _ in outcomes]
 
 
-def lead(work: Callable[[], Result]) -> Result:
+def on_leader(work: Callable[[], Result]) -> Result:
     """Only the leader does `work`, and every rank gets the result."""
     results: list[Any] = gather(lambda: work() if is_leader() else None)
     return results[0]
 
 
 def own_share(items: Sequence[Item]) -> Sequence[Item]:
-    return items[len(items) * index() // count() : len(items) * (index() + 1) // count()]
+    return items[len(items) * rank() // world_size() : len(items) * (rank() + 1) // world_size()]
 
 
 def share(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
@@ -91,9 +91,9 @@ def share(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item])
     return [result for results in gather(lambda: work(own_share(items))) for result in results]
 
 
-def add_up(tensors: Iterable["Tensor"]) -> None:
+def all_reduce(tensors: Iterable["Tensor"]) -> None:
     """Replace each tensor by its sum over the ranks."""
-    if count() > 1:
+    if world_size() > 1:
         from torch import distributed
 
         reductions = [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]
@@ -104,7 +104,7 @@ def add_up(tensors: Iterable["Tensor"]) -> None:
 def _portable(error: Exception) -> CorralError:
     """The error for the other ranks. Not every exception can be pickled."""
     kind = next((kind for kind in (InputError, Diverged) if isinstance(error, kind)), CorralError)
-    return kind(f"On rank {index()}: {error if isinstance(error, CorralError) else describe(error)}")
+    return kind(f"On rank {rank()}: {error if isinstance(error, CorralError) else describe(error)}")
 
 
 def _die_with_launcher(launcher: int) -> None:

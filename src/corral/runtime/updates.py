@@ -1,8 +1,9 @@
-"""The loop over a batch's minibatches, which every engine and on-policy algorithm shares."""
+"""What the learners of control and of language models share: minibatches, losses and the log of updates."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from corral.core.errors import Diverged, InputError
 from corral.core.protocols import Metrics
 from corral.runtime.algorithm import Algorithm
 
-Minibatch = TypeVar("Minibatch")
+LossTerms = Mapping[str, Tensor] | Tensor
+"""What a `loss` method returns: one tensor, or named terms whose means are summed."""
 
 
 def shuffled_minibatches(
@@ -32,45 +34,66 @@ def shuffled_minibatches(
             yield order[index * size // count : (index + 1) * size // count]
 
 
-def take_updates(
-    algorithm: Algorithm,
-    minibatches: Iterable[Minibatch],
-    gradient: Callable[[Minibatch], dict[str, float]],
-    step: Callable[[], float],
-    target_kl: float | None,
-) -> Metrics:
-    """Update on each minibatch of every epoch in turn, until one's KL is above `target_kl`.
+class UpdateLog:
+    """Counts updates, stops the run at a NaN, and gathers the metrics for the next row."""
 
-    `gradient` leaves the gradient in the parameters, and returns metrics that include `loss` and `kl`.
-    `step` returns the gradient's norm, and applies it only if that is finite.
-    """
-    seen, norms = [], []
-    for minibatch in minibatches:
-        metrics = gradient(minibatch)
-        seen.append(metrics)
-        check_finite(metrics["loss"], "loss", algorithm, metrics)
-        if target_kl is not None and metrics["kl"] > target_kl:
-            break
-        norms.append(step())
-        check_finite(norms[-1], "loss's gradient", algorithm, metrics)
-        algorithm.updates += 1
-    return {
-        **mean_metrics(seen),
-        "last_kl": seen[-1]["kl"] if seen else None,
-        "early_stop": len(norms) < len(seen),
-        "batch_updates": len(norms),
-        "grad_norm": sum(norms) / len(norms) if norms else None,
-    }
+    def __init__(self, algorithm: Algorithm) -> None:
+        self._algorithm = algorithm
+        self.gradients: list[Mapping[str, float]] = []
+        """The metrics of each gradient, whether or not it was applied."""
+        self.norms: list[float] = []
+        """The norm of each gradient that was applied."""
+
+    def add_gradient(self, metrics: Mapping[str, float]) -> None:
+        self.gradients.append(metrics)
+        self._check_finite(metrics["loss"], "loss")
+
+    def add_step(self, norm: float) -> None:
+        self._check_finite(norm, "loss's gradient")
+        self.norms.append(norm)
+        self._algorithm.updates += 1
+
+    def clear(self) -> None:
+        self.gradients, self.norms = [], []
+
+    def means(self) -> Metrics:
+        """Means over all the gradients. A term counts as 0 in a gradient that lacked it."""
+        means: Metrics = {name: sum(values) / len(self.gradients) for name, values in self._by_name().items()}
+        return {**means, "grad_norm": fmean(self.norms) if self.norms else None}
+
+    def means_where_present(self) -> Metrics:
+        """Each term's mean over the gradients that had it."""
+        columns = {**self._by_name(), "grad_norm": self.norms}
+        return {name: fmean(values) for name, values in columns.items() if values}
+
+    def batch_summary(self) -> Metrics:
+        """The means over one batch's updates, and whether the KL stop ended them."""
+        return {
+            "updates": self._algorithm.updates,
+            **self.means(),
+            "last_kl": self.gradients[-1].get("kl") if self.gradients else None,
+            "early_stop": len(self.norms) < len(self.gradients),
+            "batch_updates": len(self.norms),
+        }
+
+    def _by_name(self) -> dict[str, list[float]]:
+        columns = defaultdict(list)
+        for metrics in self.gradients:
+            for name, value in metrics.items():
+                columns[name].append(value)
+        return columns
+
+    def _check_finite(self, number: float, source: str) -> None:
+        if math.isfinite(number):
+            return
+        terms = (f"{name}={value:.3g}" for name, value in self.gradients[-1].items() if name.endswith("loss"))
+        raise Diverged(
+            f"The {source} is NaN or infinite at update {self._algorithm.updates + 1:,} "
+            f"({', '.join(terms)}). Try a lower lr, or check the loss and the scale of rewards."
+        )
 
 
-def mean_metrics(seen: Sequence[Mapping[str, float]]) -> Metrics:
-    names = dict.fromkeys(name for metrics in seen for name in metrics)
-    return {name: sum(metrics.get(name, 0.0) for metrics in seen) / len(seen) for name in names}
-
-
-def total_loss(
-    terms: Mapping[str, Tensor] | Tensor, average: Callable[[Tensor], Tensor]
-) -> tuple[Tensor, dict[str, Tensor]]:
+def total_loss(terms: LossTerms, average: Callable[[Tensor], Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
     """From what a `loss` method returned: the number to minimise, and the metrics that make it up."""
     named = terms if isinstance(terms, Mapping) else {"": terms}
     is_numeric = all(isinstance(term, Tensor | float | int) for term in named.values())
@@ -79,13 +102,3 @@ def total_loss(
     if not (isinstance(loss, Tensor) and loss.requires_grad):
         raise InputError("loss() must return a tensor, or a dict of them, that depends on the prediction.")
     return loss, {**{f"{name}_loss": mean for name, mean in means.items() if name}, "loss": loss}
-
-
-def check_finite(number: float, source: str, algorithm: Algorithm, metrics: Mapping[str, float]) -> None:
-    if math.isfinite(number):
-        return
-    terms = ", ".join(f"{name}={value:.3g}" for name, value in metrics.items() if name.endswith("loss"))
-    raise Diverged(
-        f"The {source} is NaN or infinite at update {algorithm.updates + 1:,} ({terms}). "
-        "Try a lower lr, or check the loss and the scale of rewards."
-    )

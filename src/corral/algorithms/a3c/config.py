@@ -2,7 +2,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from corral.control.config import OnPolicyConfig
+from corral.control.config.on_policy import OnPolicyConfig
 from corral.core.config import WorkersConfig
 from corral.core.fields import Count, NameOrCode, at_least, between
 from corral.core.schedule import Scheduled
@@ -20,7 +20,6 @@ class A3CConfig(OnPolicyConfig):
     """a3c, or your own subclass of A3C as file.py:Class."""
     workers: A3CWorkersConfig = Field(default_factory=A3CWorkersConfig)
     lr: Scheduled = 1e-3
-    """The learning rate: a number, or a schedule such as {start: 1e-3, end: 0}."""
     normalize_advantages: bool = False
     """Standardise the advantages of each gradient's rollout."""
     rollout_steps: Count = 20

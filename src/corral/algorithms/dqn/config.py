@@ -2,18 +2,23 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from corral.control.config import OffPolicyConfig, QNetworkConfig, ReplayConfig
+from corral.control.config.model import ReluModelConfig, Widths
+from corral.control.config.off_policy import OffPolicyConfig, ReplayConfig
 from corral.core.fields import Count, NameOrCode, Positive, between
 from corral.core.schedule import Scheduled, highest
 
 _EPSILON: Any = {"start": 1.0, "end": 0.05, "steps": 20_000}
 
 
+class QNetworkConfig(ReluModelConfig):
+    hidden: Widths = (128, 128)
+    dueling: bool = True
+    """Predict the state's value and each action's advantage, and add them."""
+
+
 class DQNReplayConfig(ReplayConfig):
     size: Count = 100_000
-    """How many observations the buffer holds. The oldest make way."""
     n_step: Annotated[int, between(1, 100)] = 3
-    """Steps of real rewards in each target, before a learned value takes over."""
 
 
 class DQNConfig(OffPolicyConfig):
@@ -24,11 +29,8 @@ class DQNConfig(OffPolicyConfig):
     model: QNetworkConfig = Field(default_factory=QNetworkConfig)
     replay: DQNReplayConfig = Field(default_factory=DQNReplayConfig)
     lr: Scheduled = 5e-4
-    """The learning rate: a number, or a schedule such as {start: 1e-3, end: 0}."""
     updates_per_step: Annotated[Positive, between(0, 1_000)] = 0.25
-    """Updates for each step after the warm-up, on average."""
     minibatch_size: Annotated[int, between(1, 2**20)] = 64
-    """Transitions in an update."""
     double: bool = True
     """Let the learned network choose the next action, and the target network value it."""
     epsilon: Scheduled = _EPSILON
@@ -38,7 +40,6 @@ class DQNConfig(OffPolicyConfig):
     tau: Annotated[Positive, between(0, 1)] = 1.0
     """The share of the way that the target network moves towards the learned one each time."""
     max_grad_norm: Positive | None = 10.0
-    """Scale longer gradients down to this norm; null for no limit."""
 
     @field_validator("epsilon", mode="before")
     @classmethod

@@ -7,8 +7,8 @@ from corral.core.schedule import stages
 from corral.language.config import LanguageConfig
 
 
-class Settings(NamedTuple):
-    """What the variants differ in, as GRPO has it."""
+class VariantSettings(NamedTuple):
+    """The settings in which the variants differ. The defaults are plain GRPO's."""
 
     baseline: str = "mean"
     normalize_advantages: bool = True
@@ -57,9 +57,10 @@ class GRPOConfig(LanguageConfig):
         return self
 
     def keys_for_later_updates(self) -> list[str]:
-        return ["variant=gspo"] * (self.variant == "gspo") + super().keys_for_later_updates()
+        keys = super().keys_for_later_updates()
+        return ["variant=gspo", *keys] if self.variant == "gspo" else keys
 
-    def settings(self, max_new_tokens: int) -> Settings:
+    def settings(self, max_new_tokens: int) -> VariantSettings:
         variants: dict[str, dict[str, Any]] = {
             "grpo": {},
             "dr_grpo": {"normalize_advantages": False, "loss_average": "constant"},
@@ -72,7 +73,8 @@ class GRPOConfig(LanguageConfig):
             "gspo": {"ratio": "sequence", "clip": 3e-4, "clip_high": 4e-4},
             "rloo": {"baseline": "leave_one_out", "normalize_advantages": False, "loss_average": "constant"},
         }
-        own = {name: getattr(self, name) for name in Settings._fields if getattr(self, name) is not None}
+        values = {name: getattr(self, name) for name in VariantSettings._fields}
+        own = {name: value for name, value in values.items() if value is not None}
         if "clip" in own and "clip_high" not in variants[self.variant]:
             own.setdefault("clip_high", own["clip"])
-        return Settings(**variants[self.variant] | own)
+        return VariantSettings(**variants[self.variant] | own)

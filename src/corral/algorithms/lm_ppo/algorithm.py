@@ -1,6 +1,6 @@
 """Proximal Policy Optimization over tokens (Ziegler et al. 2019). Each completion is an episode."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,58 +9,79 @@ from corral.algorithms.lm_ppo.config import LMPPOConfig
 from corral.core.protocols import Metrics, State
 from corral.functional.losses import clipped_surrogate_loss, is_clipped, value_loss
 from corral.functional.returns import explained_variance, generalized_advantages, standardized
-from corral.language.algorithm import LanguageAlgorithm, trainable
+from corral.language.collector import GroupCollector
 from corral.language.data.prompt_set import Group
-from corral.language.model.rows import Batch, Prediction, Row, column, padded, token_mask
-from corral.language.policy import build_model, load_trained_weights, trained_weights
+from corral.language.learner import LanguageLearner, trainable
+from corral.language.model.rows import Row, TokenBatch, TokenPrediction, column, padded, token_mask
+from corral.language.policy import LanguagePolicy, build_model, load_trained_weights, trained_weights
+from corral.runtime.algorithm import Algorithm
+from corral.runtime.hardware import limit_threads
+from corral.runtime.updates import LossTerms
 
 
-class LMPPO(LanguageAlgorithm):
+class LMPPO(Algorithm):
     config_class = LMPPOConfig
+    is_data_parallel = True
     config: LMPPOConfig
+    policy: LanguagePolicy
 
     def __init__(self, config: LMPPOConfig) -> None:
         super().__init__(config)
-        self._critic = build_model(config.model, self._device) if config.critic == "separate" else None
+        self._follow_schedules()
+        self.collector = GroupCollector(self)
+        self.policy = LanguagePolicy.for_training(config, self.collector.tokenizer)
+        self.learner = LanguageLearner(self)
+        model, optimizer = self.policy.language_model, self.learner.optimizer
+        self._critic = build_model(config.model, model.device) if config.critic == "separate" else None
         if self._critic:  # It follows the policy's learning rate.
-            self._optimizer.param_groups[0]["params"] += trainable(self._critic.inner.base_model)
-        self._value_head = nn.Linear(self._model.head.weight.shape[1], 1, device=self._device)
+            optimizer.param_groups[0]["params"] += trainable(self._critic.inner.base_model)
+        self._value_head = nn.Linear(model.head.weight.shape[1], 1, device=model.device)
         for parameter in self._value_head.parameters():
             nn.init.zeros_(parameter)
-        self._optimizer.add_param_group({"params": trainable(self._value_head), "lr": config.value_head_lr})
+        optimizer.add_param_group({"params": trainable(self._value_head), "lr": config.value_head_lr})
 
-    def loss(self, batch: Batch, prediction: Prediction) -> Mapping[str, Tensor] | Tensor:
-        config, clip = self.config, self.clip
+    def step(self) -> Metrics:
+        """Generate a batch and learn from it."""
+        self._follow_schedules()
+        with limit_threads(self.config.threads):
+            groups = self.collector.collect()
+            learning = self._learn(groups)
+        sampling = self.collector.finish_step(groups)
+        self.steps += 1
+        scheduled = {"lr": self.lr, "kl_coef": self.kl_coef, "clip": self.clip}
+        return {"steps": self.steps, **sampling, **learning, **scheduled}
+
+    def loss(self, batch: TokenBatch, prediction: TokenPrediction) -> LossTerms:
+        """Named terms, each [rows, tokens], averaged by `batch.token_weights`, summed and logged."""
+        config, log_ratios = self.config, prediction.log_probs - batch.log_probs
         value_errors = value_loss(prediction.values, batch.values, batch.returns, config.value_clip)
         return {
-            "policy": clipped_surrogate_loss(
-                prediction.log_probs - batch.log_probs, batch.advantages, clip, clip
-            ),
+            "policy": clipped_surrogate_loss(log_ratios, batch.advantages, self.clip, self.clip),
             "value": config.value_coef * value_errors,
         }
 
-    def _is_clipped(self, batch: Batch, prediction: Prediction) -> Tensor:
+    def _is_clipped(self, batch: TokenBatch, prediction: TokenPrediction) -> Tensor:
         return is_clipped(prediction.log_probs - batch.log_probs, self.clip, self.clip)
 
-    def _predict(self, rows: Sequence[Row]) -> Prediction:
-        log_probs, states = self._model.read(rows, self.config.temperature)
+    def _predict(self, rows: Sequence[Row]) -> TokenPrediction:
+        log_probs, states = self.policy.language_model.read(rows, self.config.temperature)
         values = self._value_head((self._critic.states(rows) if self._critic else states).float()).squeeze(-1)
-        return Prediction(padded(log_probs, rows), padded(values, rows))
+        return TokenPrediction(padded(log_probs, rows), padded(values, rows))
 
     def _learn(self, groups: list[Group]) -> Metrics:
-        # A completion that no reward had anything to say about has no return to learn.
+        # A completion without a reward has no return to learn.
         scored = [[item for item in group if item.reward is not None] for group in groups]
         grouped = [[Row(item.prompt.tokens, item.tokens) for item in group] for group in scored if group]
         rows = [row for group in grouped for row in group]
         if not rows:
-            return self._update(iter(()))
-        self._record_predictions(rows)
+            return self.learner.fit([], self.lr)
+        self.learner.record_predictions(rows)
         if self.kl_coef:
-            self._record_reference(rows)
-        metrics = self._estimate_advantages(
-            rows, torch.tensor([item.reward for group in scored for item in group])
-        )
-        return {**self._update(map(_weighted, self._minibatches(grouped)), self.config.target_kl), **metrics}
+            self.learner.record_reference(rows)
+        rewards = torch.tensor([item.reward for group in scored for item in group])
+        metrics = self._estimate_advantages(rows, rewards)
+        minibatches = map(_weighted, self.learner.minibatches(grouped))
+        return {**self.learner.fit(minibatches, self.lr, self.config.target_kl), **metrics}
 
     def _estimate_advantages(self, rows: list[Row], final_rewards: Tensor) -> Metrics:
         config, mask, values = self.config, token_mask(rows), column(rows, "values")
@@ -69,11 +90,10 @@ class LMPPO(LanguageAlgorithm):
         drift = column(rows, "log_probs") - column(rows, "reference_log_probs")
         if self.kl_coef:
             rewards -= self.kl_coef * drift
-        # A completion that was cut off has had its whole reward too, so nothing follows its last token.
+        # A truncated completion has had its whole reward too, so nothing follows its last token.
         ended = (is_last | ~mask).T
-        advantages = generalized_advantages(
-            rewards.T, values.T, values.roll(-1, 1).T, ended, ended, config.gamma, config.gae_lambda
-        ).T
+        by_time = rewards.T, values.T, values.roll(-1, 1).T, ended, ended
+        advantages = generalized_advantages(*by_time, config.gamma, config.gae_lambda).T
         returns = advantages + values
         if config.normalize_advantages:
             advantages[mask] = standardized(advantages[mask])
@@ -85,11 +105,9 @@ class LMPPO(LanguageAlgorithm):
         }
 
     def _follow_schedules(self) -> None:
-        super()._follow_schedules()
+        self.lr = self.config.scheduled(self.config.lr, self.steps)
+        self.kl_coef = self.config.scheduled(self.config.kl_coef, self.steps)
         self.clip = self.config.scheduled(self.config.clip, self.steps)
-
-    def _scheduled(self) -> Metrics:
-        return {**super()._scheduled(), "clip": self.clip}
 
     def state_dict(self) -> State:
         critic = trained_weights(self._critic.module) if self._critic else None

@@ -13,7 +13,6 @@ class LMPPOConfig(LanguageConfig):
     algorithm: NameOrCode = "lm_ppo"
     """lm_ppo, or your own subclass of LMPPO as file.py:Class."""
     group_size: Staged = 4
-    """Completions of each prompt: a number, or [step, value] pairs."""
     kl_coef: Scheduled = 0.02
     """What each token pays for its KL to the model as it was at first: a number or a schedule."""
     critic: Literal["head", "separate"] = "head"

@@ -1,7 +1,8 @@
 """MADDPG (Lowe et al. 2017), and with twin critics and delayed actors, MATD3 (Ackermann et al. 2019)."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,33 +12,31 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from corral.algorithms.maddpg.config import MADDPGConfig
-from corral.algorithms.maddpg.critics import TeamCritics, joint
-from corral.algorithms.maddpg.fused import FusedTeam, Moment
+from corral.algorithms.maddpg.critics import TeamCritics, joint, seen_in_targets
+from corral.algorithms.maddpg.kernel import MADDPGKernel
+from corral.algorithms.maddpg.policy import MADDPGPolicy
 from corral.algorithms.maddpg.roles import assign_roles
-from corral.control.collect.episodes import EpisodeStatistics
-from corral.control.envs import Maker, Step
-from corral.control.envs.teams.make import make_teams
-from corral.control.envs.teams.parallel import TeamEnvs
-from corral.control.envs.teams.spec import Flags, choose
-from corral.control.learn.engine import control_device
+from corral.control.batches import Transitions
+from corral.control.collect.transitions import TransitionCollector
+from corral.control.envs.teams.make import make_team_envs
+from corral.control.envs.teams.spec import TeamMasks, TeamSpec, choose
+from corral.control.envs.training import make_envs
+from corral.control.evaluation import EnvEvaluator
+from corral.control.learn.learner import Learner, Objective
+from corral.control.networks.base import masks_or_none
 from corral.control.networks.ensembles import run_together
-from corral.control.networks.mlp import given
 from corral.control.networks.vision import Vision
-from corral.control.off_policy import Gradient, OffPolicy
-from corral.control.policies.base import AgentPolicy, checked_actions
-from corral.control.policies.preprocessor import Reader
-from corral.control.policies.team import TeamPolicy
-from corral.control.replay import Transitions
-from corral.control.trainee import Trainee
+from corral.control.replay.buffer import ReplayBuffer
+from corral.control.spaces.actions import checked_actions
 from corral.core.errors import InputError
-from corral.core.log import log
 from corral.core.protocols import Metrics, Outcomes, State
+from corral.functional.arrays import like, on_host
 from corral.functional.distributions import Categorical
+from corral.runtime.algorithm import Algorithm
+from corral.runtime.updates import LossTerms
 
-_TARGET_NOISE_DEVIATIONS = 2.5  # TD3 clips noise of 0.2 at 0.5.
 
-
-class Batch(NamedTuple):
+class TeamBatch(NamedTuple):
     """An entry for each agent in each transition that it took part in."""
 
     agents: Tensor
@@ -46,7 +45,7 @@ class Batch(NamedTuple):
     weights: Tensor
 
 
-class Prediction(NamedTuple):
+class MADDPGPrediction(NamedTuple):
     """The last two are None in an update that `actor_delay` leaves to the critics."""
 
     values: Tensor
@@ -58,12 +57,56 @@ class Prediction(NamedTuple):
     """The mean square of that actor's outputs."""
 
 
-class MADDPG(OffPolicy):
+class MADDPG(Algorithm):
     config_class = MADDPGConfig
     config: MADDPGConfig
-    policy: TeamPolicy
+    policy: MADDPGPolicy
 
-    def loss(self, batch: Batch, prediction: Prediction) -> Mapping[str, Tensor] | Tensor:
+    def __init__(self, config: MADDPGConfig) -> None:
+        super().__init__(config)
+        self._follow_schedules()
+        make = partial(make_team_envs, with_state=config.critic_input == "state")
+        self.envs = make_envs(config, make)
+        self._team: TeamSpec = self.envs.spec
+        roles = assign_roles(self._team, config)
+        self._check_settings()
+        self.policy = MADDPGPolicy.for_envs(self._team, config, roles.leaders)
+        networks = [agent.network for agent in self.policy.agents.values()]
+        visions = [network.vision for network in networks]
+        if self._team.state:
+            visions.append(Vision(self._team.state, config.model))
+        twins = 2 if config.twin_critics else 1
+        self._critics = TeamCritics(visions, self._team.action_widths, roles, config.model, twins)
+        self._actors = nn.ModuleList(network.actor for network in networks)
+        self.replay = ReplayBuffer(self.envs, config)
+        self.learner = Learner(
+            self,
+            self._objective,
+            {"critics": self._critics, "actors": self._actors},
+            targets=["critics", "actors"],
+            target_every=config.actor_delay,
+            delays={"actors": config.actor_delay},
+            kernel=MADDPGKernel,
+        )
+        self._frozen_critics = self.learner.frozen("critics")
+        self.collector = TransitionCollector(self, self.envs, self.replay, self._explore)
+        self.evaluator = EnvEvaluator(self, make)
+
+    def step(self) -> Metrics:
+        """Act and learn in turns, for `report_steps` steps."""
+        with self.learner.training(self.config.minibatch_size):
+            for _ in self.collector.rounds():
+                self._follow_schedules()
+                updates = self.collector.collect()
+                self.learner.fit_replay(self.replay, updates, {"critics": self.critic_lr, "actors": self.lr})
+        scheduled = {"lr": self.lr, "critic_lr": self.critic_lr}
+        for agent in self.policy.agents.values():
+            agent.network.noise.fill_(self.noise)  # The policy samples as training last did.
+            if not agent.actions.sizes:
+                scheduled["noise"] = self.noise
+        return {**self.collector.metrics(), **self.learner.replay_metrics(), **scheduled}
+
+    def loss(self, batch: TeamBatch, prediction: MADDPGPrediction) -> LossTerms:
         """Named terms, whose means are summed and logged. Override this to change what MADDPG optimises."""
         terms = {"value": batch.weights * (prediction.values - prediction.targets).square()}
         if prediction.policy_values is None or prediction.output_squares is None:
@@ -73,218 +116,112 @@ class MADDPG(OffPolicy):
 
     _built_in_loss = loss
 
-    def _maker(self) -> Maker:
-        return partial(make_teams, with_state=self.config.critic_input == "state")
-
-    def _build(self, envs: TeamEnvs) -> None:
-        config, self._team = self.config, envs.layout
-        agents, (leaders, local) = self._team.agents, assign_roles(envs.layout, config)
-        self._names = [agent.name for agent in agents]
-        self._check_settings()
-        self._episodes = EpisodeStatistics(list(map(str, self._names)))
-        built = {leader: AgentPolicy.for_envs(agents[leader], config) for leader in dict.fromkeys(leaders)}
-        self._members = [built[leader] for leader in leaders]
-        self.policy = TeamPolicy(dict(zip(self._names, self._members, strict=True)))
-        device = control_device(config, self.policy.network)
-        log.info(f"Agents: {', '.join(map(str, self._names))}")
-        self._readers = [member.reader for member in self._members]
-        visions = [member.network.vision for member in self._members]
-        if state := self._team.state:
-            self._readers.append(Reader(state.space, config.normalize_observations, lambda: device))
-            visions.append(Vision(state, config.model))
-        self._widths = [agent.action_codec.outputs for agent in agents]
-        shapes = [
-            (agent.action_codec.sizes, agent.action_codec.outputs, not agent.mask_source) for agent in agents
-        ]
-        self._alike = [[i for i, own in enumerate(shapes) if own == shape] for shape in dict.fromkeys(shapes)]
-        """The agents whose actions are of one shape."""
-        self._action_width = sum(self._widths)
-        critics = TeamCritics(visions, self._widths, leaders, local, config.model, 1 + config.twin_critics)
-        actors = nn.ModuleList(member.network.to(device).actor for member in self._members)
-        self._critics = Trainee(critics.to(device), config.max_grad_norm, config.engine != "torch")
-        self._actors = Trainee(actors, config.max_grad_norm, config.engine != "torch")
-        self._trainees = {"critics": self._critics, "actors": self._actors}
-        self._choose_engine(envs, critics)
-
-    @torch.no_grad()
-    def _explore(self, observations: ndarray, masks: ndarray, is_warm_up: bool) -> tuple[ndarray, Any]:
-        """The buffer stores a choice as one-hot, and a Box action between -1 and 1."""
-        outputs = self._outputs(
-            self._actors.network, self._critics.network.features(self._read(observations))
-        )
-        legal, stored, actions = self._team.flags(masks).legal, [], []
-        for member, own, allowed in zip(self._members, outputs, legal, strict=True):
-            checked_actions(own.cpu().numpy())
-            noise = self._tensor(member.actions.noise(self.rng, len(own)))
-            if member.actions.sizes:
-                choices = Categorical(
-                    own * (not is_warm_up), member.actions.sizes, given(self._tensor(allowed))
-                )
-                rows = choices.sample(noise)
-                stored.append(choices.one_hot(rows))
-            else:
-                # erf makes normal noise uniform.
-                rows = (
-                    (noise / math.sqrt(2)).erf()
-                    if is_warm_up
-                    else (own.tanh() + self.noise * noise).clamp(-1, 1)
-                )
-                stored.append(rows)
-            actions.append(member.actions.to_env(rows.cpu().numpy()))
-        return torch.cat(stored, 1).cpu().numpy(), self._team.to_envs(actions, masks)
-
-    def _torch_gradient(self, arrays: Transitions[ndarray]) -> Gradient:
-        count, flags = len(self._members), self._team.flags(arrays.masks)
-        rewards, targets = self._tensor(arrays.rewards).T, self._targets(arrays)
-        seen = None if flags.present.all() else self._tensor(flags.present)[None]
-        features = self._critics.network.features(self._read(arrays.observations))
-        taken = joint(features, self._tensor(arrays.actions).split(self._widths, 1))
-        values = self._critics.network(taken.expand(count, -1, -1), seen)
-
-        agents, rows = map(self._tensor, flags.present.T.nonzero())
+    def _objective(self, batch: Transitions[Tensor]) -> Objective:
+        masks = self._team.split_masks(on_host(batch.masks))
+        targets = self._targets(batch)
+        seen = None if masks.present.all() else like(targets, masks.present)[None]
+        features = self._critics.features(batch.observations)
+        taken = joint(features, batch.actions.split(self._team.action_widths, 1))
+        values = self._critics(taken.expand(len(self._actors), -1, -1), seen)
+        agents, rows = (like(targets, indices) for indices in masks.present.T.nonzero())
 
         def entries(table: Tensor) -> Tensor:
+            """From [..., agents, batch], the entries of the agents that were present."""
             return table.flatten(-2) if seen is None else table[..., agents, rows]
 
-        prediction = Prediction(entries(values), entries(targets), None, None)
-        if self._is_actors_turn():
+        prediction = MADDPGPrediction(entries(values), entries(targets), None, None)
+        if self.learner.is_due("actors"):
             features = [own.detach() for own in features]
-            outputs = self._outputs(self._actors.network, features)
-            fresh = joint(features, self._actions(outputs, flags, self._noise(len(taken), 0)))
-            own_fresh = torch.where(self._critics.network.is_own_action, fresh, taken.detach())
+            outputs = run_together(list(self._actors), features)
+            fresh = joint(features, self._actions(outputs, masks, self.policy.noise(self.rng, len(taken), 0)))
+            own_fresh = torch.where(self._critics.is_own_action, fresh, taken.detach())
             prediction = prediction._replace(
-                policy_values=entries(self._critics.frozen(own_fresh, seen, only_first=True)[0]),
+                policy_values=entries(self._frozen_critics(own_fresh, seen, only_first=True)[0]),
                 output_squares=entries(torch.stack([own.square().mean(1) for own in outputs])),
             )
-        batch = Batch(agents, entries(rewards), self._tensor(arrays.weights)[rows])
-        metrics = self._backward(self.loss(batch, prediction), q=prediction.values)
-        errors = (values.detach() - targets).abs().mean(0).cpu().numpy()
-        return metrics, errors.mean(axis=0, where=flags.present.T)
+        terms = self.loss(TeamBatch(agents, entries(batch.rewards.T), batch.weights[rows]), prediction)
+        errors = on_host((values.detach() - targets).abs().mean(0)).mean(axis=0, where=masks.present.T)
+        return Objective(terms, {"q": prediction.values}, errors)
 
     @torch.no_grad()
-    def _targets(self, arrays: Transitions[ndarray]) -> Tensor:
+    def _targets(self, batch: Transitions[Tensor]) -> Tensor:
         """[agents, batch]"""
-        critics, flags = self._critics.target, self._team.flags(arrays.next_masks)
-        seen, noise = _seen_in_targets(flags), self._noise(len(arrays.weights), self.config.target_noise)
-        features = critics.features(self._read(arrays.next_observations))
-        actions = self._actions(self._outputs(self._actors.target, features), flags, noise)
+        critics, actors = self.learner.targets["critics"], self.learner.targets["actors"]
+        masks = self._team.split_masks(on_host(batch.next_masks))
+        seen = seen_in_targets(masks)
+        noise = self.policy.noise(self.rng, len(batch.weights), self.config.target_noise)
+        features = critics.features(batch.next_observations)
+        actions = self._actions(run_together(list(actors), features), masks, noise)
         rows = joint(features, actions).expand(len(seen), -1, -1)
-        later = critics(rows, None if seen.all() else self._tensor(seen)).amin(0)
-        return self._tensor(arrays.rewards).T + self._tensor(arrays.discounts).T * later
+        next_values = critics(rows, None if seen.all() else like(rows, seen)).amin(0)
+        return batch.rewards.T + batch.discounts.T * next_values
 
-    def _read(self, observations: ndarray) -> list[Tensor]:
-        parts = zip(self._readers, self._team.split(observations), strict=True)
-        return [reader.read(np.ascontiguousarray(own)) for reader, own in parts]
-
-    def _outputs(self, actors: nn.ModuleList, features: Sequence[Tensor]) -> list[Tensor]:
-        return run_together(list(actors), features[: len(actors)])
-
-    def _noise(self, rows: int, deviation: float) -> list[ndarray]:
-        """What each agent adds to its logits, or to its Box action, in an update."""
-        limit, codecs = _TARGET_NOISE_DEVIATIONS, [member.actions for member in self._members]
-        draws = [(codec, codec.noise(self.rng, rows)) for codec in codecs]
-        return [own if codec.sizes else deviation * own.clip(-limit, limit) for codec, own in draws]
-
-    def _actions(self, outputs: Sequence[Tensor], flags: Flags, noise: Sequence[ndarray]) -> list[Tensor]:
+    def _actions(self, outputs: Sequence[Tensor], masks: TeamMasks, noise: Sequence[ndarray]) -> list[Tensor]:
         """As critics read them, with a gradient: a one-hot sample of each choice, or a Box action."""
+        alike = defaultdict(list)  # Agents whose actions are of one shape are sampled as one batch.
+        for index, agent in enumerate(self._team.agents):
+            alike[agent.action_codec.sizes, agent.action_codec.outputs, not agent.mask_source].append(index)
         actions: dict[int, Tensor] = {}
-        for alike in self._alike:
-            codec, own = self._members[alike[0]].actions, torch.cat([outputs[agent] for agent in alike])
-            draws = self._tensor(np.concatenate([noise[agent] for agent in alike]))
-            if codec.sizes:
-                legal = self._tensor(np.concatenate([flags.legal[agent] for agent in alike]))
-                choices = Categorical(own, codec.sizes, given(legal))
+        for (sizes, _, _), agents in alike.items():
+            own = torch.cat([outputs[agent] for agent in agents])
+            draws = like(own, np.concatenate([noise[agent] for agent in agents]))
+            if sizes:
+                legal = like(own, np.concatenate([masks.legal[agent] for agent in agents]))
+                choices = Categorical(own, sizes, masks_or_none(legal))
                 together = choices.relaxed_sample(draws, self.config.gumbel_temperature)
             else:
                 together = (own.tanh() + draws).clamp(-1, 1)
-            actions |= zip(alike, together.chunk(len(alike)), strict=True)
+            actions |= zip(agents, together.chunk(len(agents)), strict=True)
         return [actions[agent] for agent in range(len(outputs))]
 
-    def _prepare_kernels(self) -> None:
-        self._fused = FusedTeam(self.config, self._team, self._actors, self._critics)
-
-    def _fused_gradient(self, batch: Transitions[ndarray]) -> Gradient:
-        def moment(observations: ndarray, masks: ndarray, deviation: float | None) -> Moment:
-            parts = zip(self._readers, self._team.split(observations), strict=True)
-            noise = None if deviation is None else self._noise(len(masks), deviation)
-            inputs = [reader.normalize(np.ascontiguousarray(own)) for reader, own in parts]
-            return Moment(inputs, self._team.flags(masks), noise)
-
-        then = moment(batch.next_observations, batch.next_masks, self.config.target_noise)
-        now = moment(batch.observations, batch.masks, 0 if self._is_actors_turn() else None)
-        return self._fused.gradient(
-            batch, now, self._fused.targets(batch, then, _seen_in_targets(then.flags))
-        )
-
-    def _prepared(self, batch: Transitions[ndarray]) -> Transitions[ndarray]:
-        """A team's rows are read an agent at a time."""
-        return batch
-
-    def _is_actors_turn(self) -> bool:
-        return self._is_probing or (self.updates + 1) % self.config.actor_delay == 0
-
-    def _apply(self) -> float:
-        norm = self._critics.step(self.critic_lr)
-        if self._is_actors_turn():
-            norm = math.hypot(norm, self._actors.step(self.lr))
-            self._critics.move_target(self.config.tau)
-            self._actors.move_target(self.config.tau)
-        return norm
-
-    def _is_last(self, step: Step) -> ndarray:
-        """A sum of rewards stops for everybody where anybody leaves."""
-        return (step.terminated | self._team.flags(step.next_masks).cut_off).any(axis=1)
-
-    def _learn_statistics(self, observations: ndarray, masks: ndarray, valid: ndarray) -> None:
-        present = [*self._team.flags(masks).present.T, valid]
-        for reader, own, is_present in zip(
-            self._readers, self._team.split(observations), present, strict=False
-        ):
-            reader.learn_from(own, valid & is_present)
+    @torch.no_grad()
+    def _explore(self, observations: Any, masks: ndarray, is_warm_up: bool) -> ndarray:
+        """Sampled choices, and Box actions with Gaussian noise. Both are uniform in the warm-up."""
+        features = self._critics.features(self.policy.preprocessor.to_tensor(observations))
+        outputs, legal = run_together(list(self._actors), features), self._team.split_masks(masks).legal
+        actions = []
+        for agent, own, own_masks in zip(self._team.agents, outputs, legal, strict=True):
+            checked_actions(on_host(own))
+            noise = like(own, agent.action_codec.noise(self.rng, len(own)))
+            if agent.action_codec.sizes:
+                logits = torch.zeros_like(own) if is_warm_up else own
+                choices = Categorical(logits, agent.action_codec.sizes, masks_or_none(like(own, own_masks)))
+                actions.append(choices.one_hot(choices.sample(noise)))
+            elif is_warm_up:
+                actions.append((noise / math.sqrt(2)).erf())  # erf makes normal noise uniform.
+            else:
+                actions.append((own.tanh() + self.noise * noise).clamp(-1, 1))
+        return on_host(torch.cat(actions, 1))
 
     def _follow_schedules(self) -> None:
-        super()._follow_schedules()
+        self.lr = self.config.scheduled(self.config.lr, self.steps)
         self.critic_lr = self.config.scheduled(self.config.critic_lr, self.steps)
         self.noise = self.config.scheduled(self.config.noise, self.steps)
 
-    def _settings(self) -> Metrics:
-        for member in self._members:
-            member.network.noise.fill_(self.noise)  # The policy samples as training last did.
-        has_boxes = not all(member.actions.sizes for member in self._members)
-        return {**super()._settings(), "critic_lr": self.critic_lr} | (
-            {"noise": self.noise} if has_boxes else {}
-        )
-
     def _check_settings(self) -> None:
         self._scored_agents()
-        kinds = {bool(agent.action_codec.sizes) for agent in self._team.agents}
-        for key, needs_choices in (("noise", False), ("target_noise", False), ("gumbel_temperature", True)):
-            if needs_choices not in kinds and self.config.changed_keys(key):
-                kind = "discrete" if needs_choices else "Box"
+        kinds = {"discrete" if agent.action_codec.sizes else "Box" for agent in self._team.agents}
+        for key, kind in {"noise": "Box", "target_noise": "Box", "gumbel_temperature": "discrete"}.items():
+            if kind not in kinds and self.config.changed_keys(key):
                 raise InputError(f"{key} is for {kind} actions, and no agent of this env has any.")
 
     def _scored_agents(self) -> list[int]:
         _, _, words = self.config.eval.metric.partition("return_")
-        return choose(self._names, words.split("+"), "eval.metric") if words else []
+        return choose(self._team.names, words.split("+"), "eval.metric") if words else []
 
     def evaluate(self, episodes: int, seed: int) -> Outcomes:
+        """Adds the summed return of the agents that `eval.metric` names."""
         outcomes = dict(super().evaluate(episodes, seed))
-        if chosen := [outcomes[f"return_{self._names[agent]}"] for agent in self._scored_agents()]:
+        if chosen := [outcomes[f"return_{self._team.names[agent]}"] for agent in self._scored_agents()]:
             outcomes[self.config.eval.metric] = np.sum(chosen, axis=0).tolist()
         return outcomes
 
     def state_dict(self) -> State:
-        state = super().state_dict()
-        normalizers = [reader.normalizer for reader in self._readers[len(self._members) :]]
-        return {**state, "state_normalizers": [each.state_dict() for each in normalizers if each]}
+        """Adds the normaliser of the env's state. Only critics read that, so the policy leaves it out."""
+        state, last = super().state_dict(), self.policy.preprocessor.parts[-1].normalizer
+        return {**state, "state_normalizers": [last.state_dict()] if self._team.state and last else []}
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        for saved in state["state_normalizers"]:
-            assert self._readers[-1].normalizer
-            self._readers[-1].normalizer.load_state_dict(saved)
-
-
-def _seen_in_targets(flags: Flags) -> ndarray:
-    """[agents, batch, agents]. Agents that met a time limit are seen only in each other's targets."""
-    return flags.present | (flags.cut_off & flags.cut_off.T[:, :, None])
+        if state["state_normalizers"] and (last := self.policy.preprocessor.parts[-1].normalizer):
+            last.load_state_dict(state["state_normalizers"][0])

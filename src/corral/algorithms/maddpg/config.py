@@ -3,7 +3,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from corral.control.config import ControlEvalConfig, LogsConfig, OffPolicyConfig, ReluModelConfig
+from corral.control.config.base import ControlEvalConfig, LogsConfig
+from corral.control.config.model import ReluModelConfig
+from corral.control.config.off_policy import OffPolicyConfig
 from corral.core.fields import Count, Fraction, NameOrCode, NonNegative, Positive, at_least, between
 from corral.core.schedule import Scheduled
 
@@ -41,9 +43,7 @@ class MADDPGConfig(OffPolicyConfig):
     model: ReluModelConfig = Field(default_factory=ReluModelConfig)
     eval: TeamEvalConfig = Field(default_factory=TeamEvalConfig)
     gamma: Fraction = 0.95
-    """The discount of each later step's reward."""
     normalize_observations: bool = True
-    """Standardise observations by their running mean and variance."""
     lr: Scheduled = 1e-3
     """The actors' learning rate: a number, or a schedule such as {start: 1e-3, end: 0}."""
     critic_lr: Scheduled = 3e-3
@@ -51,9 +51,7 @@ class MADDPGConfig(OffPolicyConfig):
     updates_per_step: Annotated[Positive, between(0, 1_000)] = 0.05
     """Updates for each step after the warm-up, on average. A step is one of the whole team."""
     warmup_steps: Annotated[int, at_least(0)] = 2_000
-    """Steps of random actions before the first update."""
     tau: Annotated[Positive, between(0, 1)] = 0.01
-    """The share of the way that target networks move towards the learned ones each time."""
     max_grad_norm: Positive | None = 0.5
     """Scale longer gradients, of all actors or of all critics, down to this norm; null for no limit."""
     critic_input: Literal["observations", "state"] = "observations"
@@ -67,9 +65,9 @@ class MADDPGConfig(OffPolicyConfig):
     actor_delay: Count = 1
     """Updates of the critics for each of the actors and the targets. MATD3 uses 2."""
     noise: Scheduled = 0.2
-    """The deviation with which Box actions explore, where -1 to 1 spans the range: a number or a schedule."""
+    """The std with which Box actions explore, where -1 to 1 spans the range: a number or a schedule."""
     target_noise: NonNegative = 0.0
-    """The deviation added to Box actions in targets. MATD3 uses 0.2."""
+    """The std of the noise added to Box actions in targets. MATD3 uses 0.2."""
     gumbel_temperature: Positive = 1.0
     """Of the softmax through which discrete actions get their gradient."""
     output_penalty: NonNegative = 1e-3

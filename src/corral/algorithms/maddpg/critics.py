@@ -1,12 +1,14 @@
 """A critic for each agent, and what it is allowed to see."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
-from corral.control.config import ModelConfig
+from corral.algorithms.maddpg.roles import Roles
+from corral.control.config.model import ModelConfig
+from corral.control.envs.teams.spec import TeamMasks
 from corral.control.networks.ensembles import run_together
 from corral.control.networks.mlp import build_network
 from corral.control.networks.vision import Vision
@@ -15,7 +17,7 @@ from corral.control.networks.vision import Vision
 class TeamCritics(nn.Module):
     """Every critic reads columns of one joint row: features, actions, and who is present.
 
-    They also own the agents' convolutions: trained by the actors too, features tend to collapse.
+    Only the critics train the agents' convolutions: if the actors did too, features would collapse.
     """
 
     owners: Tensor
@@ -24,41 +26,30 @@ class TeamCritics(nn.Module):
     """[agents, 1, columns]"""
 
     def __init__(
-        self,
-        visions: Sequence[Vision],
-        action_widths: Sequence[int],
-        leaders: Sequence[int],
-        local: Collection[int],
-        model: ModelConfig,
-        twins: int,
+        self, visions: Sequence[Vision], widths: list[int], roles: Roles, model: ModelConfig, twins: int
     ) -> None:
         """`visions` are each agent's, and then any state's. Agents with one leader share its critic."""
         super().__init__()
-        count = len(action_widths)
+        count, leaders, local = len(widths), roles.leaders, roles.local
         self.visions = nn.ModuleList(visions)
-        blocks = [[vision.outputs for vision in visions], action_widths, [1] * count]
-        columns = [
-            (block, owner)
-            for block, widths in enumerate(blocks)
-            for owner, n in enumerate(widths)
-            for _ in range(n)
-        ]
-        block, owners = torch.tensor(columns).T
+        blocks = [[vision.outputs for vision in visions], widths, [1] * count]
+        counts = torch.tensor([width for own in blocks for width in own])
+        block = torch.tensor([b for b, own in enumerate(blocks) for _ in own]).repeat_interleave(counts)
+        owners = torch.cat([torch.arange(len(own)) for own in blocks]).repeat_interleave(counts)
         agents = torch.arange(count)[:, None]
-        self.register_buffer("owners", owners.clone(), persistent=False)
+        self.register_buffer("owners", owners, persistent=False)
         self.register_buffer("is_own_action", ((owners == agents) & (block == 1))[:, None], persistent=False)
         # Beside the state, a centralised critic needs no observations.
         self._first_central = sum(blocks[0][:count]) if len(visions) > count else 0
         self._own_columns = {a: ((owners == a) & (block < 2)).nonzero()[:, 0].tolist() for a in local}
         self._named = {a for a in range(count) if leaders.count(leaders[a]) > 1 and a not in local}
-        """Those whose shared critic has to be told which agent it is valuing."""
+        """The agents that share a centralised critic, which is then told whose value it gives."""
         built = {}
         for agent in dict.fromkeys(leaders):
             width = self._view(agent, count, torch.zeros(1, len(owners))).shape[1]
             built[agent] = [build_network(model, width, 1, output_gain=1.0) for _ in range(twins)]
-        self.twins = nn.ModuleList(
-            nn.ModuleList(built[leader][twin] for leader in leaders) for twin in range(twins)
-        )
+        by_twin = [[built[leader][twin] for leader in leaders] for twin in range(twins)]
+        self.twins = nn.ModuleList(map(nn.ModuleList, by_twin))
 
     def features(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [vision(own) for vision, own in zip(self.visions, inputs, strict=True)]
@@ -92,3 +83,11 @@ class TeamCritics(nn.Module):
 def joint(features: Sequence[Tensor], actions: Sequence[Tensor]) -> Tensor:
     """[batch, columns], with everybody marked as present."""
     return torch.cat([*features, *actions, actions[0].new_ones(len(actions[0]), len(actions))], 1)
+
+
+def seen_in_targets(masks: TeamMasks) -> ndarray:
+    """[agents, batch, agents]: whom each agent's target critic sees in the next observation.
+
+    That is everybody who is still present. A truncated agent also sees all who were truncated with it.
+    """
+    return masks.present | (masks.truncated & masks.truncated.T[:, :, None])

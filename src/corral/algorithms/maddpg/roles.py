@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from corral.algorithms.maddpg.config import MADDPGConfig
-from corral.control.envs.teams.spec import TeamLayout, choose, group_of
+from corral.control.envs.teams.spec import TeamSpec, choose, group_of
 from corral.control.spaces.storage import layout
 from corral.core.errors import InputError
 
@@ -14,12 +14,14 @@ class Roles(NamedTuple):
     local: list[int]
 
 
-def assign_roles(team: TeamLayout, config: MADDPGConfig) -> Roles:
-    names = [agent.name for agent in team.agents]
+def assign_roles(team: TeamSpec, config: MADDPGConfig) -> Roles:
+    names = team.names
 
     def chosen(key: str) -> list[int]:
         setting = getattr(config, key)
-        return list(range(len(names) * setting)) if isinstance(setting, bool) else choose(names, setting, key)
+        if isinstance(setting, bool):
+            return list(range(len(names))) if setting else []
+        return choose(names, setting, key)
 
     sharing, local = chosen("share_parameters"), chosen("local_critics")
     first: dict[str, int] = {}

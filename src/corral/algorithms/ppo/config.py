@@ -2,7 +2,7 @@ from typing import Self
 
 from pydantic import model_validator
 
-from corral.control.config import OnPolicyConfig
+from corral.control.config.on_policy import OnPolicyConfig
 from corral.core.fields import Count, NameOrCode, Positive
 from corral.core.schedule import Scheduled
 

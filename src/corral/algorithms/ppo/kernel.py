@@ -1,21 +1,32 @@
-"""`PPO.loss` for the fused engine: its value, and its slopes at the network's outputs."""
+"""`PPO.loss` for the fused engine: its value, and its gradient at the network's outputs."""
 
 import math
 
 import numpy as np
 from numpy import float32, float64, ndarray
 
+from corral.control.batches import Minibatch, RolloutBatch
+from corral.control.learn.actor_critic import ActorCriticKernel
+from corral.control.learn.engine import Gradient
 from corral.fused import actor_critic
-from corral.fused.actor_critic import Network, take
+from corral.fused.actor_critic import Network
 from corral.fused.jit import kernel
 
 METRICS = ("policy_loss", "value_loss", "entropy_loss", "loss", "kl", "clip_fraction", "entropy")
 
 
+class PPOKernel(ActorCriticKernel):
+    def gradient(self, minibatch: Minibatch) -> Gradient:
+        ppo, config = self.algorithm, self.algorithm.config
+        settings = ppo.clip, config.value_clip or math.inf, config.value_coef, ppo.entropy_coef
+        values = _gradient(self.network, minibatch.batch, minibatch.rows, *settings)
+        return Gradient(dict(zip(METRICS, values, strict=True)))
+
+
 @kernel
-def gradient(
+def _gradient(
     network: Network,
-    batch: tuple[ndarray, ...],
+    batch: RolloutBatch,
     rows: ndarray,
     clip: float,
     value_clip: float,
@@ -23,8 +34,9 @@ def gradient(
     entropy_coef: float,
 ) -> tuple[float, ...]:
     """Write the gradient of the mean loss over `rows` into the network, and return `METRICS`."""
-    observations, masks, actions, old_log_probs, old_values, advantages, returns, _, _ = batch
-    seen = actor_critic.forward(network, take(observations, rows), take(masks, rows), take(actions, rows))
+    old_log_probs, old_values = batch.log_probs, batch.values
+    advantages, returns = batch.advantages, batch.returns
+    seen = actor_critic.forward(network, batch.observations, batch.masks, batch.actions, rows)
     by_log_prob, by_value = np.empty(len(rows), float32), np.empty(len(rows), float32)
     share = 1 / max(len(rows), 1)
     policy_loss = value_loss = kl = clipped_rows = entropy = 0.0

@@ -1,31 +1,33 @@
 """Soft Actor-Critic (Haarnoja et al. 2018), with a learned weight of entropy: its temperature."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
-from corral.algorithms.sac import kernel
 from corral.algorithms.sac.config import SACConfig
-from corral.control.config import ModelConfig
-from corral.control.envs import Envs
-from corral.control.learn.engine import control_device, layer_table
+from corral.algorithms.sac.kernel import SACKernel
+from corral.algorithms.sac.policy import SquashedPolicy
+from corral.control.batches import Transitions
+from corral.control.collect.transitions import TransitionCollector
+from corral.control.config.model import ModelConfig
+from corral.control.envs.training import make_envs
+from corral.control.evaluation import EnvEvaluator
+from corral.control.learn.learner import Learner, Objective
 from corral.control.networks.ensembles import run_together
 from corral.control.networks.mlp import build_network
 from corral.control.networks.vision import Vision
-from corral.control.off_policy import Gradient, OffPolicy
-from corral.control.policies.base import SquashedPolicy, checked_actions
-from corral.control.replay import Transitions
-from corral.control.trainee import Trainee
+from corral.control.replay.buffer import ReplayBuffer
 from corral.core.errors import InputError
 from corral.core.protocols import Metrics
+from corral.functional.arrays import like
+from corral.runtime.algorithm import Algorithm
+from corral.runtime.updates import LossTerms
 
 
-class Prediction(NamedTuple):
+class SACPrediction(NamedTuple):
     values: Tensor
     """[2, batch]: each critic's value of the action that was taken."""
     targets: Tensor
@@ -36,25 +38,61 @@ class Prediction(NamedTuple):
 
 
 class TwinCritics(nn.Module):
-    """They also own the policy's convolutions: trained by the actor too, features tend to collapse."""
+    """Only the critics train the policy's convolutions: if the actor did too, features would collapse."""
 
     def __init__(self, vision: Vision, action_width: int, model: ModelConfig) -> None:
         super().__init__()
         self.vision = vision
-        self.twins = nn.ModuleList(
-            build_network(model, vision.outputs + action_width, 1, 1.0) for _ in range(2)
-        )
+        inputs = vision.outputs + action_width
+        self.twins = nn.ModuleList(build_network(model, inputs, 1, output_gain=1.0) for _ in range(2))
 
     def forward(self, features: Tensor, actions: Tensor) -> Tensor:
         return torch.stack(run_together(list(self.twins), [torch.cat([features, actions], 1)] * 2))[..., 0]
 
 
-class SAC(OffPolicy):
+class SAC(Algorithm):
     config_class = SACConfig
     config: SACConfig
     policy: SquashedPolicy
 
-    def loss(self, batch: Transitions[Tensor], prediction: Prediction) -> Mapping[str, Tensor] | Tensor:
+    def __init__(self, config: SACConfig) -> None:
+        super().__init__(config)
+        self.lr = config.scheduled(config.lr, self.steps)
+        self.envs = make_envs(config)
+        self.policy = SquashedPolicy.for_envs(self.envs.spec, config)
+        network, width = self.policy.network, self.policy.actions.width
+        self.target_entropy = -width if config.target_entropy is None else config.target_entropy
+        if self.target_entropy >= (most := width * math.log(2)):
+            raise InputError(
+                f"target_entropy must be below {most:.3g}, that of uniform actions. It is usually negative."
+            )
+        self._critics = TwinCritics(network.vision, width, config.model)
+        first = torch.tensor(math.log(config.entropy_coef), device=network.device)
+        self.log_entropy_coef = nn.Parameter(first)
+        actor = nn.ModuleList([network.actor, nn.ParameterList([self.log_entropy_coef])])
+        self.replay = ReplayBuffer(self.envs, config)
+        networks = {"critics": self._critics, "actor": actor}
+        self.learner = Learner(self, self._objective, networks, targets=["critics"], kernel=SACKernel)
+        self.log_entropy_coef.requires_grad_(config.tune_entropy_coef)  # It keeps its place in the optimiser.
+        self._frozen_critics = self.learner.frozen("critics")
+        self.collector = TransitionCollector(self, self.envs, self.replay, self._explore)
+        self.evaluator = EnvEvaluator(self)
+
+    @property
+    def entropy_coef(self) -> Tensor:
+        return self.log_entropy_coef.detach().exp()
+
+    def step(self) -> Metrics:
+        """Act and learn in turns, for `report_steps` steps."""
+        with self.learner.training(self.config.minibatch_size):
+            for _ in self.collector.rounds():
+                self.lr = self.config.scheduled(self.config.lr, self.steps)
+                updates = self.collector.collect()
+                self.learner.fit_replay(self.replay, updates, self.lr)
+        settings = {"lr": self.lr, "entropy_coef": self.entropy_coef.item()}
+        return {**self.collector.metrics(), **self.learner.replay_metrics(), **settings}
+
+    def loss(self, batch: Transitions[Tensor], prediction: SACPrediction) -> LossTerms:
         """Named terms, whose means are summed and logged. Override this to change what SAC optimises."""
         return {
             "value": batch.weights * (prediction.values - prediction.targets).square(),
@@ -64,93 +102,26 @@ class SAC(OffPolicy):
 
     _built_in_loss = loss
 
-    @property
-    def entropy_coef(self) -> Tensor:
-        return self.log_entropy_coef.detach().exp()
-
-    def _build(self, envs: Envs) -> None:
-        config = self.config
-        self.policy = SquashedPolicy.for_envs(envs, config)
-        network, self._action_width = self.policy.network, envs.action_codec.width
-        self.target_entropy = -self._action_width if config.target_entropy is None else config.target_entropy
-        if self.target_entropy >= (most := self._action_width * math.log(2)):
-            raise InputError(
-                f"target_entropy must be below {most:.3g}, that of uniform actions. It is usually negative."
-            )
-        device, is_fused = control_device(config, network), config.engine != "torch"
-        critics = TwinCritics(network.vision, self._action_width, config.model).to(device)
-        self.log_entropy_coef = nn.Parameter(torch.tensor(math.log(config.entropy_coef), device=device))
-        actor = nn.ModuleList([network.to(device).actor, nn.ParameterList([self.log_entropy_coef])])
-        self._critics = Trainee(critics, config.max_grad_norm, is_fused)
-        self._actor = Trainee(actor, config.max_grad_norm, is_fused)
-        self._trainees = {"critics": self._critics, "actor": self._actor}
-        self.log_entropy_coef.requires_grad_(config.tune_entropy_coef)
-        self._choose_engine(envs, critics)
-
-    def _explore(self, observations: ndarray, masks: ndarray, is_warm_up: bool) -> tuple[ndarray, Any]:
-        reader = self.policy.reader
-        if is_warm_up:
-            actions = self.rng.uniform(-1, 1, (len(masks), self._action_width)).astype(np.float32)
-        elif self._choice.is_fused:
-            actions, _ = self._fused_sample(reader.normalize(observations))
-        else:
-            with torch.no_grad():
-                actions = self._sample(self.policy.network.vision(reader.read(observations)))[0].cpu().numpy()
-        return actions, self.policy.actions.to_env(checked_actions(actions))
-
-    def _torch_gradient(self, arrays: Transitions[ndarray]) -> Gradient:
-        batch = self._tensors(arrays)
-        vision, target = self.policy.network.vision, self._critics.target
+    def _objective(self, batch: Transitions[Tensor]) -> Objective:
+        vision, target = self.policy.network.vision, self.learner.targets["critics"]
         with torch.no_grad():
             next_actions, next_log_probs = self._sample(vision(batch.next_observations))
-            later = target(target.vision(batch.next_observations), next_actions).amin(0)
-            targets = batch.rewards + batch.discounts * (later - self.entropy_coef * next_log_probs)
+            next_values = target(target.vision(batch.next_observations), next_actions).amin(0)
+            targets = batch.rewards + batch.discounts * (next_values - self.entropy_coef * next_log_probs)
         features = vision(batch.observations)
-        values = self._critics.network(features, batch.actions)
+        values = self._critics(features, batch.actions)
         actions, log_probs = self._sample(features.detach())
-        policy_values = self._critics.frozen(features.detach(), actions).amin(0)
-        terms = self.loss(batch, Prediction(values, targets, policy_values, log_probs))
-        metrics = self._backward(terms, q=values, entropy=-log_probs)
-        return metrics, (values.detach() - targets).abs().mean(0).cpu().numpy()
+        policy_values = self._frozen_critics(features.detach(), actions).amin(0)
+        terms = self.loss(batch, SACPrediction(values, targets, policy_values, log_probs))
+        errors = (values.detach() - targets).abs().mean(0)
+        return Objective(terms, {"q": values, "entropy": -log_probs}, errors)
 
     def _sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        noise = self._tensor(self.policy.actions.noise(self.rng, len(features)))
-        return self.policy.network.distribution(features, features[:, :0]).sample_with_log_prob(noise)
+        """Fresh actions and their log-probabilities, with gradients."""
+        noise = like(features, self.policy.actions.noise(self.rng, len(features)))
+        return self.policy.network.distribution(features).sample_with_log_prob(noise)
 
-    def _apply(self) -> float:
-        norm = math.hypot(self._critics.step(self.lr), self._actor.step(self.lr))
-        self._critics.move_target(self.config.tau)
-        return norm
-
-    def _settings(self) -> Metrics:
-        return {**super()._settings(), "entropy_coef": self.entropy_coef.item()}
-
-    # The fused engine
-
-    def _prepare_kernels(self) -> None:
-        self._relu = self.config.model.activation == "relu"
-        self._fused_actor = *self._actor.arrays()[:2], layer_table(self.policy.network.actor)
-        self._fused_critics = (
-            *self._critics.arrays(),
-            np.stack(list(map(layer_table, self._critics.network.twins))),
-        )
-
-    def _fused_sample(self, observations: ndarray) -> tuple[ndarray, ndarray]:
-        parameters, _, layers = self._fused_actor
-        noise = self.policy.actions.noise(self.rng, len(observations))
-        return kernel.act(parameters, layers, self._relu, observations, noise)
-
-    def _fused_gradient(self, batch: Transitions[ndarray]) -> Gradient:
-        (parameters, gradients, _), at = self._fused_actor, self.log_entropy_coef.storage_offset()
-        critics, entropy_coef = self._fused_critics, math.exp(parameters[at])
-        next_actions, next_log_probs = self._fused_sample(batch.next_observations)
-        value_loss, q, errors = kernel.critics_gradient(
-            critics, self._relu, tuple(batch), next_actions, -entropy_coef * next_log_probs
-        )
-        noise = self.policy.actions.noise(self.rng, len(errors))
-        policy_loss, entropy = kernel.actor_gradient(
-            self._fused_actor, critics, self._relu, batch.observations, noise, entropy_coef
-        )
-        gradients[at] = (entropy - self.target_entropy) * self.log_entropy_coef.requires_grad
-        terms = value_loss, policy_loss, float(parameters[at]) * (entropy - self.target_entropy)
-        return dict(zip(kernel.METRICS, (*terms, sum(terms), q, entropy), strict=True)), errors
+    def _explore(self, observations: ndarray, masks: ndarray, is_warm_up: bool) -> ndarray:
+        if is_warm_up:
+            return self.policy.actions.uniform(self.rng, masks)
+        return self.learner.actor.sample(observations, self.policy.actions.noise(self.rng, len(masks)))

@@ -2,8 +2,13 @@ from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from corral.control.config import OffPolicyConfig, WideModelConfig
+from corral.control.config.model import ReluModelConfig, Widths
+from corral.control.config.off_policy import OffPolicyConfig
 from corral.core.fields import NameOrCode, Positive
+
+
+class WideModelConfig(ReluModelConfig):
+    hidden: Widths = (256, 256)
 
 
 class SACConfig(OffPolicyConfig):

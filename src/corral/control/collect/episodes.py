@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from corral.control.envs import Episode
+from corral.control.envs.base import Episode
 from corral.core.protocols import Metrics, State
 
 RECENT_EPISODES = 100
 
 
 class EpisodeStatistics:
-    def __init__(self, agents: Sequence[str] = ()) -> None:
+    def __init__(self, agents: Sequence[str]) -> None:
         self.count = 0
         self._names = ["episode_return", "episode_length", *(f"episode_return_{agent}" for agent in agents)]
         self._recent: deque[tuple[float, ...]] = deque(maxlen=RECENT_EPISODES)

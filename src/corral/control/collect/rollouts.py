@@ -1,89 +1,138 @@
-"""Collecting on-policy experience."""
+"""Collecting rollouts, for algorithms that learn from what their policy has just done."""
 
 from collections.abc import Sequence
-from typing import Generic, NamedTuple
 
 import numpy as np
 
-from corral.control.envs import Envs, Episode
-from corral.control.learn.engine import Engine
-from corral.control.policies.base import ActorCriticPolicy, checked_actions
-from corral.control.policies.normalizers import Moments
-from corral.functional.arrays import Array
+from corral.control.batches import Rollout
+from corral.control.collect.episodes import EpisodeStatistics
+from corral.control.collect.replicas import Snapshot, start_replicas
+from corral.control.collect.steppers import RolloutStatistics, Stepper, TensorStepper
+from corral.control.envs.base import Envs
+from corral.control.envs.single import SingleAgentEnvs
+from corral.control.learn.learner import Learner
+from corral.control.policies.actor_critic import ActorCriticPolicy
+from corral.control.spaces.normalizers import Moments, RewardScaler
+from corral.core.errors import InputError
+from corral.core.protocols import Metrics, State
+from corral.functional.arrays import on_host
+from corral.runtime.algorithm import Algorithm
+from corral.runtime.parts import AlgorithmPart
+from corral.runtime.seeds import derive_seed
 
 
-class Rollout(NamedTuple, Generic[Array]):
-    """Each array is [time, envs, ...]."""
+class RolloutCollector(AlgorithmPart):
+    """Collects here or in workers, and keeps the statistics of episodes, observations and rewards."""
 
-    observations: Array
-    """As `Reader.normalize` gave them."""
-    next_values: Array
-    """Of the state that each step led to, before any reset."""
-    masks: Array
-    memory: Array
-    """Before the step."""
-    actions: Array
-    """As sampled, before any scaling or clipping."""
-    log_probs: Array
-    values: Array
-    rewards: Array
-    terminated: Array
-    ended: Array
-    valid: Array
+    def __init__(self, algorithm: Algorithm, envs: Envs, learner: Learner) -> None:
+        if not (isinstance(algorithm.policy, ActorCriticPolicy) and isinstance(envs, SingleAgentEnvs)):
+            raise InputError("A RolloutCollector needs an ActorCriticPolicy and an OnPolicyConfig.")
+        super().__init__(algorithm)
+        self._learner, self._policy = learner, algorithm.policy
+        stepper = TensorStepper if self._policy.takes_tensors else Stepper
+        self._stepper = stepper(envs, self._policy, algorithm.rng)
+        self.episodes = EpisodeStatistics(envs.spec.agent_names)
+        self.reward_scaler = RewardScaler(self.config.gamma)
+        self._last_seen = Moments((envs.observation_codec.size,))
+        """Of the observations that the normaliser has yet to take in."""
+        self._resumed_at = 0
+        self.workers = start_replicas(algorithm, RolloutCollector) if self.config.workers.count else None
+
+    def collect(self) -> Rollout:
+        """Step every env `rollout_steps` times. Rewards come clipped and scaled, as the config asks."""
+        with self._clock, self._algorithm.collecting():
+            if self.workers:
+                results = self.workers.map("collector.sample_for", self.snapshot())
+            else:
+                results = [self.sample()]
+            for _, statistics in results:
+                self.record(statistics)
+            rollout = _side_by_side([rollout for rollout, _ in results])
+        return self.scale_rewards(rollout)
+
+    def sample(self) -> tuple[Rollout, RolloutStatistics]:
+        """A rollout of this process's envs, with their own rewards. Its statistics are not yet recorded."""
+        self._update_normalizer()
+        return self._stepper.roll_out(self._learner.actor, self.config.rollout_steps)
+
+    def record(self, statistics: RolloutStatistics) -> None:
+        self.episodes.add(statistics.episodes)
+        self._last_seen.merge(statistics.observations)
+
+    def scale_rewards(self, rollout: Rollout) -> Rollout:
+        rewards = rollout.rewards.clip(-1, 1) if self.config.clip_rewards else rollout.rewards
+        if self.config.normalize_rewards:
+            rewards = self.reward_scaler.update_and_scale(rewards, rollout.ended, rollout.valid)
+        return rollout._replace(rewards=rewards)
+
+    def metrics(self) -> Metrics:
+        restarts = self.workers.metrics() if self.workers else {}
+        return {**self.episodes.metrics(), "rollout_seconds": self._clock.lap(), **restarts}
+
+    def _update_normalizer(self) -> None:
+        """The normaliser takes in a rollout only when the next begins.
+
+        So a rollout has one scale, and what is evaluated or saved in between sees what its last update saw.
+        """
+        if self._policy.normalizer and self._last_seen.count:
+            self._policy.normalizer.merge(self._last_seen)
+            self._last_seen = Moments(self._last_seen.mean.shape)
+
+    # Workers
+
+    def snapshot(self) -> Snapshot:
+        self._update_normalizer()
+        normalizer = self._policy.normalizer
+        weights = [tensor.cpu().numpy() for tensor in self._learner.weights]
+        moments = normalizer.state_dict() if normalizer else None, self.reward_scaler.state_dict()
+        return Snapshot(weights, *moments, self._algorithm.steps, self._algorithm.updates, self._resumed_at)
+
+    def load_snapshot(self, snapshot: Snapshot) -> None:
+        """Bring a replica up to date."""
+        algorithm = self._algorithm
+        if snapshot.resumed_at != self._resumed_at:  # A resumed run must not replay its first episodes.
+            self._start_episodes(snapshot.resumed_at)
+            fresh = np.random.PCG64([self.config.seed, snapshot.resumed_at])
+            algorithm.rng.bit_generator.state = fresh.state
+        for tensor, values in zip(self._learner.weights, snapshot.weights, strict=True):
+            tensor.numpy()[...] = values
+        if self._policy.normalizer and snapshot.observation_moments:
+            self._policy.normalizer.load_state_dict(snapshot.observation_moments)
+        self.reward_scaler.load_state_dict(snapshot.reward_moments)
+        algorithm.steps, algorithm.updates = snapshot.steps, snapshot.updates
+
+    def sample_for(self, snapshot: Snapshot) -> tuple[Rollout, RolloutStatistics]:
+        """Runs in a worker."""
+        self.load_snapshot(snapshot)
+        rollout, statistics = self.sample()
+        return Rollout._make(map(on_host, rollout)), statistics
+
+    # Saving
+
+    def state_dict(self) -> State:
+        seen = {"episodes": self.episodes.state_dict(), "last_seen": self._last_seen.state_dict()}
+        return {"reward_scaler": self.reward_scaler.state_dict(), "sampler": seen}
+
+    def load_state_dict(self, state: State) -> None:
+        self._start_episodes(state["steps"])
+        self.reward_scaler.load_state_dict(state["reward_scaler"])
+        self.episodes.load_state_dict(state["sampler"]["episodes"])
+        self._last_seen.load_state_dict(state["sampler"]["last_seen"])
+
+    def _start_episodes(self, resumed_at: int) -> None:
+        self._resumed_at = resumed_at
+        self.reward_scaler.start_episodes()
+        if self.workers:
+            self.workers.drain()
+        else:
+            self._stepper.reset(derive_seed(self.config.seed, "envs", resumed_at))
+
+    def close(self) -> None:
+        if self.workers:
+            self.workers.close()
 
 
-def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
+def _side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
     if len(rollouts) == 1:  # Joining would copy every frame.
         return rollouts[0]
     return Rollout._make(np.concatenate(arrays, axis=1) for arrays in zip(*rollouts, strict=True))
-
-
-class Sightings(NamedTuple):
-    """What a rollout adds to a run's statistics."""
-
-    episodes: list[Episode]
-    observations: Moments
-
-
-class Sampler:
-    def __init__(self, envs: Envs, policy: ActorCriticPolicy, rng: np.random.Generator) -> None:
-        self.envs = envs
-        self._policy = policy
-        self._rng = rng
-        self._memory = policy.blank_memory(envs.count)
-
-    def reset(self, seed: int) -> None:
-        self.envs.reset(seed)
-        self._memory = self._policy.blank_memory(self.envs.count)
-
-    def collect(self, engine: Engine, steps: int) -> tuple[Rollout, Sightings]:
-        """Step every env `steps` times."""
-        envs, codec, reader = self.envs, self.envs.action_codec, self._policy.reader
-        normalize = reader.normalize
-        is_recurrent = self._policy.is_recurrent
-        rows, episodes, cut_off = [], [], []
-        for t in range(steps):
-            raw, masks, memory = envs.observations, envs.masks, self._memory
-            observations, noise = normalize(raw), codec.noise(self._rng, envs.count)
-            actions, log_probs, values, self._memory = engine.act(observations, masks, noise, memory)
-            step = envs.step(codec.to_env(checked_actions(actions)))
-            outcome = step.rewards, step.terminated, step.ended, step.valid
-            rows.append((raw, masks, memory, actions, log_probs, values, *outcome))
-            for episode in step.episodes:
-                episodes.append(episode)
-                if not step.terminated[env := episode.env]:
-                    cut_off.append((t, env, step.next_observations[env], self._memory[env].copy()))
-            if is_recurrent:
-                self._memory[[episode.env for episode in step.episodes]] = 0
-                self._memory[~step.valid] = 0
-
-        raw, masks, memory, actions, log_probs, values, *outcomes = map(np.array, zip(*rows, strict=True))
-        if not (valid := outcomes[-1]).any():  # One step, in which every env only reset.
-            return self.collect(engine, steps)
-        last_values = engine.values(normalize(envs.observations), self._memory)
-        next_values = np.concatenate([values[1:], last_values[None]])
-        if cut_off:  # A time limit is no ending: the value of the state it cut off still counts.
-            times, indices, finals, final_memory = map(np.array, zip(*cut_off, strict=True))
-            next_values[times, indices] = engine.values(normalize(finals), final_memory)
-        rollout = Rollout(normalize(raw), next_values, masks, memory, actions, log_probs, values, *outcomes)
-        return rollout, Sightings(episodes, reader.moments_of(raw, valid))

@@ -24,7 +24,7 @@ _REFUSED = {
 _WHOLE_SCREEN = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
 
 
-def register_if_meant(name: str) -> None:
+def register_if_needed(name: str) -> None:
     if name.startswith("ALE/") or "NoFrameskip-" in name:
         require_extra("atari", name)
     if importlib.util.find_spec("ale_py"):

@@ -17,10 +17,11 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
-from corral.control.config import ControlConfig, EnvConfig
+from corral.control.config.base import ControlConfig, EnvConfig
 from corral.control.envs import atari, maniskill
-from corral.control.envs.base import Envs, LocalEnvs
+from corral.control.envs.base import LocalEnvs
 from corral.control.envs.serial import SerialEnvs
+from corral.control.envs.single import SingleAgentEnvs
 from corral.control.envs.vector import VectorEnvs
 from corral.core import references
 from corral.core.errors import CorralError, InputError, describe, require_extra, suggest
@@ -28,29 +29,29 @@ from corral.core.log import warn_once
 
 Maker = Callable[[EnvConfig, int, int], LocalEnvs]
 """Takes the config, a count and a seed."""
-Batch = TypeVar("Batch", bound=LocalEnvs)
+SomeEnvs = TypeVar("SomeEnvs", bound=LocalEnvs)
 
 _HIDDEN_STATE = {
     "NormalizeObservation": "its statistics are not saved with the policy. Use normalize_observations",
     "NormalizeReward": "returns are reported in its units. Use normalize_rewards",
 }
 
-# Who steps each env, by its id(), so that an evaluation never resets an env that is training.
-_owners: WeakValueDictionary[int, Envs] = WeakValueDictionary()
+# The batch that holds each env, by the env's id(), so that an evaluation never resets a training env.
+_owners: WeakValueDictionary[int, SingleAgentEnvs] = WeakValueDictionary()
 
 
-def make_envs(config: EnvConfig, count: int, seed: int, device: str = "cpu") -> Envs:
+def make_local_envs(config: EnvConfig, count: int, seed: int, device: str = "cpu") -> SingleAgentEnvs:
     """`count` envs, reset. A factory's vector env may have a size of its own."""
     make = _factory(config, count) if references.is_code(config.id) else _registered(config, count, device)
     return started(lambda: _wrap(make, count, config, seed), config, seed)
 
 
-def maker_for(config: ControlConfig) -> Callable[[EnvConfig, int, int], Envs]:
+def maker_for(config: ControlConfig) -> Callable[[EnvConfig, int, int], SingleAgentEnvs]:
     """A run's simulators all share a device, because one process cannot mix them. Workers use the CPU."""
-    return partial(make_envs, device="cpu" if config.workers.count else config.device)
+    return partial(make_local_envs, device="cpu" if config.workers.count else config.device)
 
 
-def started(build: Callable[[], Batch], config: EnvConfig, seed: int) -> Batch:
+def started(build: Callable[[], SomeEnvs], config: EnvConfig, seed: int) -> SomeEnvs:
     try:
         envs = build()
         try:
@@ -90,11 +91,11 @@ def register(packed: list[bytes]) -> None:
             gymnasium.registry[spec.id] = spec
 
 
-def _wrap(make: Callable[[], Any], count: int, config: EnvConfig, seed: int) -> Envs:
+def _wrap(make: Callable[[], Any], count: int, config: EnvConfig, seed: int) -> SingleAgentEnvs:
     first = make()
     _warn_of_hidden_state(first)
     if not isinstance(first, gymnasium.Env | VectorEnv):
-        hint = " For a PettingZoo env, use maddpg." * hasattr(first, "possible_agents")
+        hint = " For a PettingZoo env, use maddpg." if hasattr(first, "possible_agents") else ""
         raise InputError(
             f"env.id must return a Gymnasium Env or VectorEnv, not {type(first).__name__}.{hint}"
         )
@@ -106,7 +107,7 @@ def _wrap(make: Callable[[], Any], count: int, config: EnvConfig, seed: int) -> 
         raise InputError("env.id returned the same env twice. It must build a new one on each call.")
     if not (is_robot or config.partial_resets):
         raise InputError("env.partial_resets is for ManiSkill's own envs, and this is none. Leave it out.")
-    envs: Envs
+    envs: SingleAgentEnvs
     if not (is_robot or is_batched):
         envs = SerialEnvs(made, config.action_masks)
     elif not is_robot and atari.is_ale(made[0]):
@@ -120,7 +121,7 @@ def _wrap(make: Callable[[], Any], count: int, config: EnvConfig, seed: int) -> 
     return envs
 
 
-def _as_tensors(made: list[Any], is_robot: bool, config: EnvConfig, seed: int) -> Envs | None:
+def _as_tensors(made: list[Any], is_robot: bool, config: EnvConfig, seed: int) -> SingleAgentEnvs | None:
     if "torch" not in sys.modules:  # Then no env gives tensors, and a dry run need not wait for the import.
         return None
     from corral.control.envs.robots import Robots
@@ -159,7 +160,7 @@ def _find_spec(env_id: str) -> EnvSpec:
         references.import_source(module, "env.id")
     for source in atari, maniskill:
         if name not in gymnasium.registry:
-            source.register_if_meant(name)
+            source.register_if_needed(name)
     if name not in gymnasium.registry:
         raise InputError(
             f"Unknown env '{name}'.{suggest(name, gymnasium.registry)} Write an env that another package "

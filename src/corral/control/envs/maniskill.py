@@ -25,7 +25,7 @@ _NO_VULKAN = (
 _WELL_KNOWN = re.compile(r"(\w+Cube\w*|Peg\w+|PushT|Pick\w+|PlugCharger|MS-\w+)-v1")
 
 
-def register_if_meant(name: str) -> None:
+def register_if_needed(name: str) -> None:
     if _WELL_KNOWN.fullmatch(name):
         require_extra("robot", name)
     if name.endswith("-v1") and importlib.util.find_spec("mani_skill"):

@@ -7,11 +7,13 @@ import gymnasium
 import numpy as np
 from numpy import ndarray
 
-from corral.control.envs.base import MASK_KEY, MASK_METHOD, STACK_ATTRIBUTE, SUCCESS_KEYS, Envs, Step
+from corral.control.envs.base import Step
+from corral.control.envs.conventions import MASK_KEY, MASK_METHOD, STACK_ATTRIBUTE, SUCCESS_KEYS
+from corral.control.envs.single import SingleAgentEnvs
 from corral.core.errors import InputError
 
 
-class SerialEnvs(Envs):
+class SerialEnvs(SingleAgentEnvs):
     """Does less than `SyncVectorEnv`, which merges every info dict, and copies before it resets."""
 
     def __init__(self, envs: Sequence[gymnasium.Env], obey_masks: bool) -> None:

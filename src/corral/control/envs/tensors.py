@@ -8,7 +8,9 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from numpy import ndarray
 from torch import Tensor
 
-from corral.control.envs.base import MASK_KEY, MASK_METHOD, SUCCESS_KEYS, Envs, Step
+from corral.control.envs.base import Step
+from corral.control.envs.conventions import MASK_KEY, MASK_METHOD, SUCCESS_KEYS
+from corral.control.envs.single import SingleAgentEnvs
 from corral.control.spaces.tensor_codecs import ActionWriter, Flattener
 from corral.core.errors import InputError
 
@@ -37,7 +39,7 @@ def device_of(env: VectorEnv, seed: int) -> torch.device | None:
     return found.device if isinstance(found, Tensor) else None
 
 
-class TensorEnvs(Envs):
+class TensorEnvs(SingleAgentEnvs):
     """`advance` stays on the env's device and never waits for it. `step` copies its results to NumPy."""
 
     rows: Tensor
@@ -86,10 +88,8 @@ class TensorEnvs(Envs):
         elif ended.any():  # Here the host has to know.
             finals = self.rows, self.legal
             rows, legal = self._read(*self._env.reset(options={"reset_mask": ended.clone()}))
-            self.rows, self.legal = (
-                rows.where(ended[:, None], self.rows),
-                legal.where(ended[:, None], self.legal),
-            )
+            self.rows = rows.where(ended[:, None], self.rows)
+            self.legal = legal.where(ended[:, None], self.legal)
         if self.bootstraps_on_success and success is not None:
             terminated = terminated & ~success
         return TensorStep(rewards, terminated, ended, valid, success, finals)
@@ -111,7 +111,8 @@ class TensorEnvs(Envs):
         step = self.advance(torch.tensor(actions, device=self.device))
         self.check()
         self.observations, self.masks = _on_host(self.rows, self.legal)
-        rewards, terminated, ended, valid = _on_host(step.rewards.double(), *step[1:4])
+        (rewards,) = _on_host(step.rewards.double())
+        terminated, ended, valid = _on_host(step.terminated, step.ended, step.valid)
         following = _on_host(*step.finals) if step.finals else (self.observations, self.masks)
         successes: dict[int, bool | None] = dict.fromkeys(ended.nonzero()[0].tolist())
         if step.success is not None:

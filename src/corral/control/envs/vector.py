@@ -9,11 +9,13 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from numpy import ndarray
 
-from corral.control.envs.base import MASK_KEY, MASK_METHOD, STACK_ATTRIBUTE, SUCCESS_KEYS, Envs, Step
+from corral.control.envs.base import Step
+from corral.control.envs.conventions import MASK_KEY, MASK_METHOD, STACK_ATTRIBUTE, SUCCESS_KEYS
+from corral.control.envs.single import SingleAgentEnvs
 from corral.core.errors import InputError
 
 
-class VectorEnvs(Envs):
+class VectorEnvs(SingleAgentEnvs):
     def __init__(self, env: VectorEnv, obey_masks: bool) -> None:
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space, obey_masks)
         self._env = env
@@ -79,9 +81,9 @@ class VectorEnvs(Envs):
         """After a same-step reset, a mask method can no longer be asked about the final state."""
         if self.mask_source == "observation":
             return self._choices.flatten_mask(info["final_obs"][index][MASK_KEY])
-        return (
-            self._read_masks(None, info.get("final_info", {}))[index] if self.mask_source == "info" else True
-        )
+        if self.mask_source == "info":
+            return self._read_masks(None, info.get("final_info", {}))[index]
+        return True
 
     def _has_mask_method(self) -> bool:
         inner = self._env.unwrapped

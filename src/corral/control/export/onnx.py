@@ -5,7 +5,7 @@ import logging
 import warnings
 from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,22 +14,20 @@ from gymnasium.vector.utils import batch_space
 from numpy import ndarray
 from torch import Tensor, nn
 
-from corral.control.envs.base import MASK_KEY
-from corral.control.policies.normalizers import CLIP
+from corral.control.envs.conventions import MASK_KEY
 from corral.control.spaces.actions import BoxActions
+from corral.control.spaces.normalizers import CLIP
 from corral.control.spaces.observations import leaf_of, leaves
 from corral.control.spaces.tensor_codecs import ActionWriter, Flattener
 from corral.core.errors import CorralError, InputError, describe, require_extra
-
-if TYPE_CHECKING:
-    from corral.control.policies.base import ControlPolicy
 
 OPSET = 18
 _CHECKED = 200
 _OWN_NAMES = ("action", "memory", "next_memory")
 
 
-def export(policy: "ControlPolicy", path: Path, merge_lora: bool) -> None:
+def export(policy: Any, path: Path, merge_lora: bool) -> None:
+    """`policy` is a `ControlPolicy`."""
     if merge_lora:
         raise InputError("--merge-lora is for language models. Leave it out.")
     if path.suffix.lower() != ".onnx":
@@ -37,7 +35,7 @@ def export(policy: "ControlPolicy", path: Path, merge_lora: bool) -> None:
     require_extra("export", "Exporting to ONNX")
     whole = _WholePolicy(policy).eval()
     samples = [_sample(policy, seed) for seed in range(2)]
-    inputs = whole.inputs(*samples[0], policy.blank_memory(_CHECKED))
+    inputs = whole.inputs(*samples[0], policy.initial_state(_CHECKED))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         # With gradients on, some CPUs would trace folded convolutions into the file.
@@ -45,7 +43,7 @@ def export(policy: "ControlPolicy", path: Path, merge_lora: bool) -> None:
             program = torch.onnx.export(
                 whole,
                 ([torch.from_numpy(values) for values in inputs.values()],),
-                output_names=["action", "next_memory"][: 1 + policy.is_recurrent],
+                output_names=["action", "next_memory"] if policy.is_recurrent else ["action"],
                 dynamic_shapes=([{0: "batch"}] * len(inputs),),
                 opset_version=OPSET,
                 verbose=False,
@@ -72,14 +70,15 @@ def _tidy(graph: Any, input_names: list[str]) -> None:
 
 
 class _WholePolicy(nn.Module):
-    def __init__(self, policy: "ControlPolicy") -> None:
+    def __init__(self, policy: Any) -> None:
         super().__init__()
-        codec, normalizer = policy.reader.codec, policy.normalizer
+        codec, normalizer = policy.preprocessor.codec, policy.normalizer
         self.network = copy.deepcopy(policy.network).to(memory_format=torch.contiguous_format)
         self.flatten, self.to_env = Flattener(codec), ActionWriter(policy.actions)
         self._leaves, self._mask_source = dict(leaves(codec.space)), policy.mask_source
         self._is_recurrent = policy.is_recurrent
-        self._standard = normalizer and [torch.as_tensor(a) for a in (normalizer.shift, normalizer.scale)]
+        statistics = (normalizer.shift, normalizer.scale) if normalizer else ()
+        self._shift_and_scale = [torch.as_tensor(values) for values in statistics]
 
     def inputs(self, observations: Any, masks: ndarray | None, memory: ndarray) -> dict[str, ndarray]:
         """By their names in the file, in the order that `forward` takes."""
@@ -88,20 +87,18 @@ class _WholePolicy(nn.Module):
         return named | ({"memory": memory} if self._is_recurrent else {})
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
-        observations, others = (
-            _nested(dict(zip(self._leaves, inputs, strict=False))),
-            inputs[len(self._leaves) :],
-        )
+        observations = _nested(dict(zip(self._leaves, inputs, strict=False)))
         parts = zip(self.flatten.parts(observations), self.flatten.codec.leaves, strict=True)
         rows = torch.cat([part * (1 / ((image and image.brightest) or 1)) for part, (*_, image) in parts], 1)
-        if self._standard:
-            rows = ((rows - self._standard[0]) * self._standard[1]).clamp(-float(CLIP), float(CLIP))
+        if self._shift_and_scale:
+            shift, scale = self._shift_and_scale
+            rows = ((rows - shift) * scale).clamp(-float(CLIP), float(CLIP))
         masks = rows[:, :0]
         if self._mask_source == "observation":
             given = [own for path, own in zip(self._leaves, inputs, strict=False) if path[0] == MASK_KEY]
             masks = torch.cat([own.flatten(1).long() for own in given], 1) != 0
         elif self._mask_source:
-            masks = others[0]
+            masks = inputs[len(self._leaves)]
         features, memory = self.network.features(rows, inputs[-1])
         actions = self.to_env(self.network.distribution(features, masks).mode())
         return (actions, memory) if self._is_recurrent else (actions,)
@@ -121,13 +118,14 @@ def _nested(by_path: dict[tuple[Any, ...], Any]) -> Any:
     return {key: _nested(group) for key, group in groups.items()}
 
 
-def _sample(policy: "ControlPolicy", seed: int) -> tuple[Any, ndarray | None]:
+def _sample(policy: Any, seed: int) -> tuple[Any, ndarray | None]:
     """Observations, of the usual size if the normaliser knows it, and any masks that go beside them."""
     rng, by_path, start = np.random.default_rng(seed), {}, 0
-    for path, space, image in policy.reader.codec.leaves:
+    for path, space, image in policy.preprocessor.codec.leaves:
         many = batch_space(space, _CHECKED)
         many.seed(seed + start)
-        span = slice(start, start := start + spaces.flatdim(space))
+        span = slice(start, start + spaces.flatdim(space))
+        start = span.stop
         if policy.normalizer and isinstance(space, spaces.Box) and not image:
             mean, variance = policy.normalizer.mean[span], policy.normalizer.variance[span]
             drawn = rng.normal(mean, np.sqrt(variance), (_CHECKED, len(mean)))
@@ -148,7 +146,7 @@ def _sample(policy: "ControlPolicy", seed: int) -> tuple[Any, ndarray | None]:
     return _nested(by_path), None
 
 
-def _check(policy: "ControlPolicy", whole: _WholePolicy, path: Path, samples: list[Any]) -> None:
+def _check(policy: Any, whole: _WholePolicy, path: Path, samples: list[Any]) -> None:
     """Two steps, so that memory is carried over."""
     from onnxruntime import InferenceSession
 
@@ -156,7 +154,7 @@ def _check(policy: "ControlPolicy", whole: _WholePolicy, path: Path, samples: li
         session = InferenceSession(path, providers=["CPUExecutionProvider"])
     except Exception as error:
         raise CorralError(f"onnxruntime cannot load the export, so nothing was written. {error}") from error
-    memory = policy.blank_memory(_CHECKED)
+    memory = policy.initial_state(_CHECKED)
     policy.reset()
     for observations, masks in samples:
         expected = policy.act(observations, mask=masks)
@@ -164,9 +162,8 @@ def _check(policy: "ControlPolicy", whole: _WholePolicy, path: Path, samples: li
         memory = later[0] if later else memory
         errors = np.abs(np.subtract(actions, expected, dtype=np.float64)).reshape(_CHECKED, -1)
         if isinstance(policy.actions, BoxActions):
-            sizes = np.maximum(
-                policy.actions.scale, np.abs(expected.reshape(_CHECKED, -1) - policy.actions.center)
-            )
+            offsets = np.abs(expected.reshape(_CHECKED, -1) - policy.actions.center)
+            sizes = np.maximum(policy.actions.scale, offsets)
             wrong, allowed = np.sum(~(errors <= 1e-3 * sizes).all(1)), 0
         else:
             wrong, allowed = np.sum(errors.any(1)), 1  # Rounding may tip a tie.

@@ -3,7 +3,7 @@
 import inspect
 import os
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,11 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 from numpy import ndarray
 
-from corral.control.config import ControlConfig, EnvConfig
-from corral.control.envs import LocalEnvs, Maker
+from corral.control.config.base import EnvConfig
+from corral.control.envs.base import LocalEnvs
 from corral.control.envs.make import is_pettingzoo_name
-from corral.control.evaluation import Player, evaluate_policy
 from corral.core import references
 from corral.core.errors import CorralError, InputError, describe, require_extra
-from corral.core.log import log
 from corral.functional.arrays import on_host
 from corral.runtime.storage import files
 
@@ -37,23 +35,18 @@ _ENCODINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def film(policy: Player, make_envs: Maker, config: ControlConfig, seed: int, path: Path) -> None:
+@contextmanager
+def recording(path: Path) -> Iterator[Callable[[LocalEnvs], None]]:
+    """Gives a function that renders the first of some envs, and adds that frame to the video."""
     if path.suffix.lower() not in _ENCODINGS:
         raise InputError(f"A video's name must end in .mp4 or .gif (got {path}).")
     require_extra("video", "A video")
-    with files.drafting(path) as draft, _off_screen(), closing(_encoder(draft)) as encoder:
+    with files.atomic_output(path) as draft, _off_screen(), closing(_encoder(draft)) as encoder:
         next(encoder)
-        drawing = (
-            config.replace(env={"kwargs": {"render_mode": "rgb_array"}}) if _can_ask(config.env) else config
-        )
-        outcomes = evaluate_policy(
-            policy, make_envs, drawing, 1, seed, look=lambda envs: encoder.send(_shot(envs))
-        )
-    (length,), (reward,) = outcomes["length"], outcomes["return"]
-    log.info(f"Wrote {path}: one episode of {length:,.0f} steps, with a return of {reward:.4g}")
+        yield lambda envs: encoder.send(_render(envs))
 
 
-def _can_ask(env: EnvConfig) -> bool:
+def takes_render_mode(env: EnvConfig) -> bool:
     """A factory that takes no `render_mode` may set it by itself."""
     if not references.is_code(env.id) or is_pettingzoo_name(env.id):
         return True
@@ -61,7 +54,8 @@ def _can_ask(env: EnvConfig) -> bool:
     return any(own.name == "render_mode" or own.kind is own.VAR_KEYWORD for own in parameters)
 
 
-def _shot(envs: LocalEnvs) -> tuple[ndarray, float]:
+def _render(envs: LocalEnvs) -> tuple[ndarray, float]:
+    """A frame, and the frames a second."""
     try:
         env = envs.first_env()
         picture = env.render()
@@ -69,7 +63,7 @@ def _shot(envs: LocalEnvs) -> tuple[ndarray, float]:
     except NotImplementedError:
         picture = None
     except Exception as error:
-        hint = _MUJOCO_HINT * ("mujoco" in type(env.unwrapped).__module__)
+        hint = _MUJOCO_HINT if "mujoco" in type(env.unwrapped).__module__ else ""
         raise CorralError(f"The env cannot render. {describe(error)}{hint}") from error
     frame = np.asarray(on_host(picture))
     if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] < 3:
@@ -81,7 +75,7 @@ def _shot(envs: LocalEnvs) -> tuple[ndarray, float]:
 
 
 def _encoder(path: Path) -> Generator[None, tuple[ndarray, float], None]:
-    """Takes shots. The first gives the video its size and its rate."""
+    """Is sent frames with their rate. The first sets the video's size and rate."""
     from imageio_ffmpeg import write_frames
 
     frame, rate = yield

@@ -1,9 +1,9 @@
-"""Adam with gradient clipping, over one block of memory that both engines share."""
+"""Adam with gradient clipping, and target networks, over flat vectors that both engines share."""
 
 import copy
 import math
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,6 @@ from corral.fused import adam
 
 BETA1, BETA2 = 0.9, 0.999
 _FLOATS_PER_CACHE_LINE = 16
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 class FlatAdam:
@@ -48,7 +46,7 @@ class FlatAdam:
             adam.clipped_step(torch.zeros(4, 1).numpy(), 1, 1.0, BETA1, BETA2, 1.0, 1.0)
 
     def clear_gradients(self) -> None:
-        """Also takes back the `grad` of each parameter, which a module's `zero_grad` would have dropped."""
+        """Also points each parameter's `grad` at the flat vector again, in case `zero_grad` dropped it."""
         self.gradients.zero_()
         for parameter, view in self._views.items():
             if parameter.grad is not view:
@@ -60,7 +58,7 @@ class FlatAdam:
                 "The network has gained parameters that would not train. Define them in model.network."
             )
 
-    def mirror(self, module: Module, vector: Tensor) -> Module:
+    def mirror(self, module: nn.Module, vector: Tensor) -> Any:
         """A copy of `module` that takes no gradient, and whose trained parameters are views of `vector`."""
         shared: dict[int, Any] = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
         for parameter in self._views:
@@ -70,14 +68,14 @@ class FlatAdam:
         return copy.deepcopy(module, shared)
 
     def step(self, lr: float) -> float:
-        """Take a step unless the gradient's norm before clipping, which is returned, is not finite."""
+        """Return the gradient's norm before clipping, and take a step if that is finite."""
         return self._fused_step(lr) if self.is_fused else self._torch_step(lr)
 
     def _fused_step(self, lr: float) -> float:
-        norm = adam.clipped_step(
-            self.state.numpy(), self.count + 1, lr, BETA1, BETA2, self.epsilon, self.max_norm
-        )
-        self.count += math.isfinite(norm)
+        state = self.state.numpy()
+        norm = adam.clipped_step(state, self.count + 1, lr, BETA1, BETA2, self.epsilon, self.max_norm)
+        if math.isfinite(norm):
+            self.count += 1
         return norm
 
     def _torch_step(self, lr: float) -> float:
@@ -90,9 +88,8 @@ class FlatAdam:
         self._squares.mul_(BETA2).addcmul_(gradients, gradients, value=1 - BETA2)
         correction = math.sqrt(1 - BETA2**self.count)
         size = lr * correction / (1 - BETA1**self.count)
-        self.parameters.addcdiv_(
-            self._means, self._squares.sqrt().add_(self.epsilon * correction), value=-size
-        )
+        denominators = self._squares.sqrt().add_(self.epsilon * correction)
+        self.parameters.addcdiv_(self._means, denominators, value=-size)
         return norm
 
     def state_dict(self) -> State:
@@ -102,3 +99,20 @@ class FlatAdam:
         self.count = state["count"]
         self._means.copy_(state["means"])
         self._squares.copy_(state["squares"])
+
+
+class TargetNetwork:
+    """A copy of a network that follows it slowly, so that the targets of a loss stay steady."""
+
+    def __init__(self, network: nn.Module, optimizer: FlatAdam) -> None:
+        self._optimizer = optimizer
+        self.parameters = optimizer.parameters.clone()
+        self.network = optimizer.mirror(network, self.parameters)
+        self.move(1)  # This changes nothing, and compiles the kernel before training is timed.
+
+    def move(self, tau: float) -> None:
+        """Go the share `tau` of the way to the learned weights."""
+        if self._optimizer.is_fused:  # Torch's threads would compete with those of the kernels' BLAS.
+            adam.move_towards(self.parameters.numpy(), self._optimizer.parameters.numpy(), float(tau))
+        else:
+            self.parameters.lerp_(self._optimizer.parameters, tau)

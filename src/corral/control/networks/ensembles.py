@@ -11,7 +11,7 @@ from corral.control.networks.mlp import MLP
 
 
 def run_together(networks: Sequence[nn.Module], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Each network's outputs for its own inputs. MLPs of one shape share a batched product for each layer."""
+    """The outputs of `networks[i]` for `inputs[i]`. MLPs of one shape run as one batched product."""
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for index, network in enumerate(networks):
         groups[network.shape if isinstance(network, MLP) else index].append(index)

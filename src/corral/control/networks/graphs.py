@@ -1,6 +1,7 @@
 """CUDA graphs, which launch all of a function's kernels at once."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ _MOST_SHAPES = 4
 class _Capture(NamedTuple):
     inputs: list[Tensor]
     graph: torch.cuda.CUDAGraph
-    outputs: Sequence[Tensor]
+    outputs: Any
 
 
 class Graphed:
@@ -23,14 +24,12 @@ class Graphed:
     for each shape, and all are captured anew when `settings` gives something else.
     """
 
-    def __init__(
-        self, function: Callable[..., Sequence[Tensor]], settings: Callable[[], Any] = tuple
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], settings: Callable[[], Any] = tuple) -> None:
         self._function, self._settings = function, settings
         self._captured_with: Any = None
         self._captures: dict[tuple[torch.Size, ...], _Capture] = {}
 
-    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+    def __call__(self, *inputs: Tensor) -> Any:
         settings, shapes = self._settings(), tuple(tensor.shape for tensor in inputs)
         if settings != self._captured_with or len(self._captures) > _MOST_SHAPES:
             self._captured_with, self._captures = settings, {}
@@ -41,7 +40,7 @@ class Graphed:
             for own, given in zip(capture.inputs, inputs, strict=True):
                 own.copy_(given)
             capture.graph.replay()
-        return [output.clone() for output in capture.outputs]
+        return copy.deepcopy(capture.outputs)  # The next replay writes over them.
 
     def _capture(self, inputs: list[Tensor]) -> _Capture:
         # Libraries set up their workspaces on first use, which cannot happen during a capture.

@@ -1,11 +1,11 @@
-"""What a policy remembers of its episode."""
+"""The recurrent layer of a policy."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_sequence
 
 
-class Memory(nn.Module):
+class OptionalLSTM(nn.Module):
     """An LSTM, whose state is a row of its hidden and its cell values. Without a size, that row is empty."""
 
     def __init__(self, inputs: int, size: int | None) -> None:

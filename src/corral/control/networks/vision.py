@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from corral.control.config import Convolution, ModelConfig
+from corral.control.config.model import Convolution, ModelConfig
 from corral.control.spaces.images import WHAT_IS_AN_IMAGE, Image
 from corral.control.spaces.observations import ObservationCodec
 from corral.core.errors import InputError
@@ -14,18 +14,6 @@ _LARGE_SIDE = 64
 _FOR_LARGE_IMAGES: list[Convolution] = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # Mnih et al. 2015.
 _LARGEST_MAP_SIDE = 12
 _FOLDING_PAYS = torch.backends.cpu.get_cpu_capability() == "AVX512"
-
-
-def unpack_pixels(rows: Tensor, codec: ObservationCodec) -> Tensor:
-    """Rows of bytes as new rows of floats, with pixels from 0 to 1."""
-    count = codec.float_count
-    numbers = rows[:, 3 * count :].float()  # Leaves just the room for the floats.
-    if count:
-        numbers[:, :count] = rows[:, : 4 * count].flatten().clone().view(torch.float32).view(-1, count)
-    for image in codec.images:
-        if image.brightest:
-            numbers[:, image.span].mul_(1 / image.brightest)
-    return numbers
 
 
 class Vision(nn.Module):

@@ -1,4 +1,4 @@
-"""The policies of control algorithms, which differ only in their networks."""
+"""What every policy of one agent does. Each kind differs only in its network."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,28 +6,22 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 import torch
-from gymnasium import Space
 from numpy import ndarray
 from torch import Tensor
 
-from corral.control.config import (
-    ActorCriticConfig,
-    ControlConfig,
-    ModelConfig,
-    QNetworkConfig,
-    ReluModelConfig,
-    WideModelConfig,
-)
-from corral.control.envs.base import MASK_KEY, Envs
-from corral.control.envs.teams.spec import Agent
+from corral.control.config.base import ControlConfig
+from corral.control.config.model import ModelConfig
+from corral.control.envs.base import AgentSpec
+from corral.control.envs.conventions import MASK_KEY
 from corral.control.export import onnx
-from corral.control.networks.mlp import ActorCritic, NoisyActor, PolicyNetwork, QNetwork, SquashedActor
-from corral.control.policies.normalizers import ObservationNormalizer
-from corral.control.policies.preprocessor import Reader
-from corral.control.spaces.actions import BoxActions, DiscreteActions, action_codec
+from corral.control.networks.base import PolicyNetwork, control_device
+from corral.control.spaces.actions import BoxActions, DiscreteActions, action_codec, checked_actions
+from corral.control.spaces.normalizers import ObservationNormalizer
+from corral.control.spaces.observations import ObservationCodec
+from corral.control.spaces.preprocessor import Preprocessor
 from corral.control.spaces.storage import layout, space_from_state, space_to_state
 from corral.core import references
-from corral.core.errors import Diverged, InputError
+from corral.core.errors import InputError
 from corral.core.log import warn_once
 from corral.core.protocols import State
 from corral.functional.distributions import Distribution, Gaussian, SquashedGaussian
@@ -39,41 +33,32 @@ class ControlPolicy(Generic[Network]):
     """Raw observations in, actions inside the env's space out."""
 
     kind: ClassVar[str]
-    _network_class: ClassVar[Callable[..., Any]]
-    _model_class: ClassVar[type[ModelConfig]]
+    network_class: ClassVar[Callable[..., Any]]
+    model_class: ClassVar[type[ModelConfig]]
+    takes_tensors = False
+    """Whether it trains on an env's tensors where they lie, never through NumPy."""
 
-    def __init__(
-        self,
-        observation_space: Space,
-        action_space: Space,
-        model: ModelConfig,
-        *,
-        normalize_observations: bool,
-        mask_source: str | None,
-    ) -> None:
-        self.observation_space = observation_space
-        self.action_space = action_space
-        self.reader = Reader(observation_space, normalize_observations, lambda: self.network.device)
-        self.actions = action_codec(action_space)
+    def __init__(self, spec: AgentSpec, model: ModelConfig, normalize_observations: bool) -> None:
+        self.spec, self.actions, self.mask_source = spec, spec.action_codec, spec.mask_source
+        self.observation_space, self.action_space = spec.observation_codec.space, spec.action_codec.space
+        codec = spec.observation_codec
+        self.preprocessor = Preprocessor(codec, normalize_observations, lambda: self.network.device)
         self._model = model
-        self.mask_source = mask_source
         # With dropout or batch statistics, an update would not see the policy that acted.
-        self.network: Network = type(self)._network_class(self.reader.codec, self.actions, model).eval()
-        self._memory: ndarray | None = None
+        self.network: Network = type(self).network_class(codec, self.actions, model).eval()
+        self._state: ndarray | None = None
+        """The recurrent state that `act` carries from one call to the next."""
 
     @classmethod
-    def for_envs(cls, envs: Envs | Agent, config: ControlConfig) -> Self:
-        return cls(
-            envs.observation_codec.space,
-            envs.action_codec.space,
-            config.model,
-            normalize_observations=config.normalize_observations,
-            mask_source=envs.mask_source,
-        )
+    def for_envs(cls, spec: AgentSpec, config: ControlConfig) -> Self:
+        """A new policy for envs of that `spec`, on the run's device."""
+        policy = cls(spec, config.model, config.normalize_observations)
+        policy.network.to(control_device(config, policy.network))
+        return policy
 
     @property
     def normalizer(self) -> ObservationNormalizer | None:
-        return self.reader.normalizer
+        return self.preprocessor.normalizer
 
     @property
     def is_recurrent(self) -> bool:
@@ -81,12 +66,12 @@ class ControlPolicy(Generic[Network]):
 
     def reset(self, ended: Any = None) -> None:
         """Forget the episode so far: in every env, or in those of a batch that `ended` marks."""
-        if ended is None or self._memory is None:
-            self._memory = None
-        elif np.size(ended) == len(self._memory):
-            self._memory[np.ravel(ended).astype(bool)] = 0
+        if ended is None or self._state is None:
+            self._state = None
+        elif np.size(ended) == len(self._state):
+            self._state[np.ravel(ended).astype(bool)] = 0
         else:
-            raise InputError(f"reset() takes a flag for each of the {len(self._memory)} envs, or nothing.")
+            raise InputError(f"reset() takes a flag for each of the {len(self._state)} envs, or nothing.")
 
     def act(
         self,
@@ -102,15 +87,15 @@ class ControlPolicy(Generic[Network]):
         A recurrent policy remembers what it has seen, until `reset`.
         """
         observations, masks, many = self._flatten(observation, mask)
-        memory = self.blank_memory(len(observations)) if self._memory is None else self._memory
-        if len(memory) != len(observations):
+        state = self.initial_state(len(observations)) if self._state is None else self._state
+        if len(state) != len(observations):
             raise InputError(
-                f"This policy remembers {len(memory)} envs, and was given {len(observations)} observations. "
+                f"This policy remembers {len(state)} envs, and was given {len(observations)} observations. "
                 "Call reset() first."
             )
         sampling = None if deterministic else np.random.default_rng(rng)
-        actions, memory = self.act_flat(observations, masks, memory, sampling)
-        self._memory = memory if self.is_recurrent else None
+        actions, state = self.act_flat(observations, masks, state, sampling)
+        self._state = state if self.is_recurrent else None
         return actions if many else self.actions.split(actions)[0]
 
     @torch.no_grad()
@@ -123,7 +108,7 @@ class ControlPolicy(Generic[Network]):
         observations, masks, many = self._flatten(observation, mask)
         if np.size(action) != len(observations) * self.actions.width:
             raise InputError(f"Give one action of {self.action_space} for each observation.")
-        distribution = self._along(observations, masks, starts)
+        distribution = self._distribution_of_steps(observations, masks, starts)
         codec = self.actions
         if isinstance(codec, BoxActions):
             log_probs = _box_log_probs(distribution, codec, action)
@@ -139,29 +124,36 @@ class ControlPolicy(Generic[Network]):
     def distribution(self, observations: Any, *, mask: Any, starts: Any) -> tuple[Distribution, ndarray]:
         """What `log_prob` reads, for a batch, and the masks that it obeys."""
         rows, masks, _ = self._flatten(observations, mask)
-        return self._along(rows, masks, starts), masks
+        return self._distribution_of_steps(rows, masks, starts), masks
+
+    def act_flat(
+        self, observations: ndarray, masks: ndarray, state: ndarray, rng: np.random.Generator | None
+    ) -> tuple[ndarray, ndarray]:
+        """Actions for flattened observations, sampled if there is an `rng`, and the next recurrent state."""
+        rows, next_state = self.action_rows(observations, masks, state, rng)
+        return self.actions.to_env(checked_actions(rows)), next_state
 
     @torch.no_grad()
-    def act_flat(
-        self, observations: ndarray, masks: ndarray, memory: ndarray, rng: np.random.Generator | None
+    def action_rows(
+        self, observations: ndarray, masks: ndarray, state: ndarray, rng: np.random.Generator | None
     ) -> tuple[ndarray, ndarray]:
-        """Actions for flattened observations, sampled if there is an `rng`, and the next memory."""
-        distribution, next_memory = self._distribution(observations, masks, memory)
+        """As `act_flat`, before the actions are converted to the env's space."""
+        distribution, next_state = self._distribution(observations, masks, state)
         if rng is None:
             rows = distribution.mode()
         else:
             rows = distribution.sample(self._tensor(self.actions.noise(rng, len(observations))))
-        return self.actions.to_env(checked_actions(rows.cpu().numpy())), next_memory.cpu().numpy()
+        return rows.cpu().numpy(), next_state.cpu().numpy()
 
     def export(self, path: Path, *, merge_lora: bool) -> None:
         onnx.export(self, path, merge_lora)
 
-    def blank_memory(self, count: int) -> ndarray:
+    def initial_state(self, count: int) -> ndarray:
         return np.zeros((count, self.network.memory.width), np.float32)
 
     def state_dict(self) -> State:
         network = self._model.network and references.to_text(self._model.network)
-        shape = {name: getattr(self._model, name) for name in self._model_class.model_fields}
+        shape = {name: getattr(self._model, name) for name in self.model_class.model_fields}
         return {
             "observation_space": space_to_state(self.observation_space),
             "action_space": space_to_state(self.action_space),
@@ -175,7 +167,7 @@ class ControlPolicy(Generic[Network]):
         observation_space = space_from_state(state["observation_space"])
         if layout(observation_space) == layout(self.observation_space):
             observation_space = self.observation_space
-        saved_model, own_model = map(self._architecture, (self._model_class(**state["model"]), self._model))
+        saved_model, own_model = map(self._architecture, (self.model_class(**state["model"]), self._model))
         pairs = {
             "the observation space": (observation_space, self.observation_space),
             "the action space": (space_from_state(state["action_space"]), self.action_space),
@@ -201,36 +193,31 @@ class ControlPolicy(Generic[Network]):
                 "Pass trust_code=True if you trust it, or pass the class itself as network=."
             )
         state = {**state, "model": {**state["model"], "network": network or saved_network}}
+        observations, actions = map(space_from_state, (state["observation_space"], state["action_space"]))
+        spec = AgentSpec(ObservationCodec(observations), action_codec(actions), state["mask_source"])
         with torch.random.fork_rng(devices=[]):  # Loading must not move the caller's random stream.
-            policy = cls(
-                space_from_state(state["observation_space"]),
-                space_from_state(state["action_space"]),
-                cls._model_class(**state["model"]),
-                normalize_observations=state["normalizer"] is not None,
-                mask_source=state["mask_source"],
-            )
+            policy = cls(spec, cls.model_class(**state["model"]), state["normalizer"] is not None)
         policy.load_state_dict(state)
         return policy
 
     @classmethod
     def _architecture(cls, model: ModelConfig) -> dict[str, Any]:
         """The keys that weights depend on, as a user writes them."""
-        keys = model.model_dump(
-            mode="json", include=set(cls._model_class.model_fields) - {"network", "log_std"}
-        )
+        names = set(cls.model_class.model_fields) - {"network", "log_std"}
+        keys = model.model_dump(mode="json", include=names)
         return {**keys, "network": model.network and references.name_of(model.network)}
 
-    def _tensor(self, array: ndarray) -> Tensor:
+    def _tensor(self, array: ndarray | Tensor) -> Tensor:
         return torch.as_tensor(array, device=self.network.device)
 
     def _distribution(
-        self, observations: ndarray, masks: ndarray, memory: ndarray, follows: Tensor | None = None
+        self, observations: ndarray, masks: ndarray, state: ndarray, follows: Tensor | None = None
     ) -> tuple[Distribution, Tensor]:
-        inputs = self.reader.read(observations)
-        features, next_memory = self.network.features(inputs, self._tensor(memory), follows)
-        return self.network.distribution(features, self._tensor(masks)), next_memory
+        inputs = self.preprocessor.read(observations)
+        features, next_state = self.network.features(inputs, self._tensor(state), follows)
+        return self.network.distribution(features, self._tensor(masks)), next_state
 
-    def _along(self, observations: ndarray, masks: ndarray, starts: Any) -> Distribution:
+    def _distribution_of_steps(self, observations: ndarray, masks: ndarray, starts: Any) -> Distribution:
         follows = None
         if self.is_recurrent:
             if starts is None or np.size(starts) != len(observations) or not np.ravel(starts)[0]:
@@ -239,12 +226,12 @@ class ControlPolicy(Generic[Network]):
                     "order from the first, with starts=[True, False, ...]."
                 )
             follows = self._tensor(~np.ravel(starts).astype(bool))
-        return self._distribution(observations, masks, self.blank_memory(len(masks)), follows)[0]
+        return self._distribution(observations, masks, self.initial_state(len(masks)), follows)[0]
 
     def _flatten(self, observation: Any, mask: Any) -> tuple[ndarray, ndarray, bool]:
-        batch, many = self.reader.codec.batched(observation)
-        observations = self.reader.codec.flatten_batch(batch)
-        if not np.isfinite(self.reader.codec.floats(observations)).all():
+        batch, many = self.preprocessor.codec.batched(observation)
+        observations = self.preprocessor.codec.flatten_batch(batch)
+        if not np.isfinite(self.preprocessor.codec.floats(observations)).all():
             raise InputError("The observation holds NaN or infinity.")
         if mask is None and self.mask_source == "observation":
             mask = observation[MASK_KEY]
@@ -260,29 +247,6 @@ class ControlPolicy(Generic[Network]):
         return observations, masks, many
 
 
-class ActorCriticPolicy(ControlPolicy[ActorCritic]):
-    kind, _network_class, _model_class = "actor_critic", ActorCritic, ActorCriticConfig
-
-
-class QPolicy(ControlPolicy[QNetwork]):
-    kind, _network_class, _model_class = "q_network", QNetwork, QNetworkConfig
-
-
-class SquashedPolicy(ControlPolicy[SquashedActor]):
-    kind, _network_class, _model_class = "squashed_actor", SquashedActor, WideModelConfig
-
-
-class AgentPolicy(ControlPolicy[NoisyActor]):
-    kind, _network_class, _model_class = "noisy_actor", NoisyActor, ReluModelConfig
-
-
-def checked_actions(rows: ndarray) -> ndarray:
-    """Stops a NaN before the env would take the blame for it."""
-    if np.count_nonzero(np.isfinite(rows)) < rows.size:
-        raise Diverged("The policy's network produced NaN or infinity: training diverged. Try a lower lr.")
-    return rows
-
-
 def _box_log_probs(distribution: Distribution, codec: BoxActions, action: Any) -> ndarray:
     assert isinstance(distribution, Gaussian | SquashedGaussian)
     center, scale, low, high = map(torch.from_numpy, (codec.center, codec.scale, codec.low, codec.high))
@@ -290,10 +254,8 @@ def _box_log_probs(distribution: Distribution, codec: BoxActions, action: Any) -
     # Through the space's own type, so that a bound written as a decimal is still on the bound.
     rows = torch.from_numpy(np.asarray(action, codec.space.dtype).reshape(-1, codec.width).astype(np.float64))
     if isinstance(distribution, Gaussian):
-        return (
-            Gaussian(center + scale * mean, log_std + scale.log()).clipped_log_prob(rows, low, high).numpy()
-        )
+        in_env_units = Gaussian(center + scale * mean, log_std + scale.log())
+        return in_env_units.clipped_log_prob(rows, low, high).numpy()
     terms = SquashedGaussian(mean, log_std).log_densities((rows - center) / scale) - scale.log()
-    return (
-        terms.masked_fill(low == high, 0).masked_fill((rows < low) | (rows > high), -np.inf).sum(-1).numpy()
-    )
+    is_outside = (rows < low) | (rows > high)
+    return terms.masked_fill(low == high, 0).masked_fill(is_outside, -np.inf).sum(-1).numpy()

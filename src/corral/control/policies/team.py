@@ -1,64 +1,87 @@
 """The policy of several agents."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 from urllib.parse import quote
 
 import numpy as np
 from numpy import ndarray
-from torch import nn
+from torch import Tensor, nn
 
-from corral.control.envs.teams.spec import Agent, TeamLayout
-from corral.control.policies.base import AgentPolicy
+from corral.control.envs.teams.spec import TeamSpec
+from corral.control.policies.base import ControlPolicy
+from corral.control.spaces.preprocessor import Preprocessor
 from corral.core.errors import InputError, suggest
 from corral.core.protocols import State
+
+ByAgent = Mapping[Any, Any]
+
+
+class TeamPreprocessor:
+    """A `Preprocessor` for a team's rows. It gives a list: each agent's part, and then any state's."""
+
+    def __init__(self, spec: TeamSpec, parts: Sequence[Preprocessor]) -> None:
+        self._spec, self.parts, self.device = spec, parts, parts[0].device
+
+    def normalize(self, rows: ndarray) -> list[ndarray]:
+        pairs = zip(self.parts, self._spec.split(rows), strict=True)
+        return [part.normalize(np.ascontiguousarray(own)) for part, own in pairs]
+
+    def to_tensor(self, normalized: Sequence[ndarray]) -> list[Tensor]:
+        return [part.to_tensor(own) for part, own in zip(self.parts, normalized, strict=True)]
+
+    def update(self, rows: ndarray, masks: ndarray, valid: ndarray) -> None:
+        """An absent agent's row is in no statistic."""
+        present = [*self._spec.split_masks(masks).present.T, valid]
+        for part, own, is_present in zip(self.parts, self._spec.split(rows), present, strict=False):
+            part.update(own, masks, valid & is_present)
 
 
 class TeamPolicy:
     """Maps a dict of observations to a dict of actions. Each agent acts on its own observation alone."""
 
-    kind: ClassVar[str] = "team"
-    is_recurrent = False
+    kind: ClassVar[str]
+    agent_class: ClassVar[type[ControlPolicy[Any]]]
+    is_recurrent = takes_tensors = False
 
-    def __init__(self, agents: Mapping[Hashable, AgentPolicy]) -> None:
+    def __init__(
+        self, agents: Mapping[Hashable, ControlPolicy[Any]], state: Preprocessor | None = None
+    ) -> None:
+        """`state` reads the env's state, in a run whose critics see that."""
         self.agents = dict(agents)
         """Agents that share parameters have the same policy."""
         self._distinct = list(dict.fromkeys(self.agents.values()))
         self.network = nn.ModuleList(policy.network for policy in self._distinct)
-        self.layout = TeamLayout(
-            [Agent(name, p.reader.codec, p.actions, p.mask_source) for name, p in agents.items()], None
-        )
+        self.spec = TeamSpec({name: own.spec for name, own in agents.items()}, state.codec if state else None)
+        parts = [policy.preprocessor for policy in agents.values()] + ([state] if state else [])
+        self.preprocessor = TeamPreprocessor(self.spec, parts)
 
     def reset(self, ended: Any = None) -> None:
-        """There is no memory to clear."""
+        """There is no recurrent state to clear."""
 
     def act(
         self,
-        observation: Mapping[Any, Any],
+        observation: ByAgent,
         *,
         deterministic: bool = True,
-        mask: Mapping[Any, Any] | None = None,
+        mask: ByAgent | None = None,
         rng: np.random.Generator | None = None,
     ) -> dict[Any, Any]:
         """An action for each agent that has an observation. `mask` is a dict by agent too."""
         masks = self._by_agent(mask or {}, "mask")
         actions = {}
         for name, own in self._by_agent(observation, "observation").items():
+            agent = self.agents[name]
             try:
-                actions[name] = self.agents[name].act(
-                    own, deterministic=deterministic, mask=masks.get(name), rng=rng
-                )
+                actions[name] = agent.act(own, deterministic=deterministic, mask=masks.get(name), rng=rng)
             except InputError as error:
                 raise InputError(f"For {name}: {error} Pass only the agents in env.agents.") from error
         return actions
 
     def log_prob(
-        self,
-        observation: Mapping[Any, Any],
-        action: Mapping[Any, Any],
-        *,
-        mask: Mapping[Any, Any] | None = None,
+        self, observation: ByAgent, action: ByAgent, *, mask: ByAgent | None = None
     ) -> dict[Any, Any]:
         """For each agent that has an action. Agents act independently, so the joint figure is the sum."""
         masks, observations = self._by_agent(mask or {}, "mask"), self._by_agent(observation, "observation")
@@ -74,18 +97,17 @@ class TeamPolicy:
         for name, policy in self.agents.items():
             policy.export(path.with_stem(f"{path.stem}.{quote(str(name), safe='')}"), merge_lora=merge_lora)
 
-    def blank_memory(self, count: int) -> ndarray:
+    def initial_state(self, count: int) -> ndarray:
         return np.zeros((count, 0), np.float32)
 
     def act_flat(
-        self, observations: ndarray, masks: ndarray, memory: ndarray, rng: np.random.Generator | None
+        self, observations: ndarray, masks: ndarray, state: ndarray, rng: np.random.Generator | None
     ) -> tuple[list[dict[Any, Any]], ndarray]:
         """For rows of a team's envs: each env's dict of actions."""
-        parts = zip(
-            self.agents.values(), self.layout.split(observations), self.layout.flags(masks).legal, strict=True
-        )
-        actions = [policy.act_flat(own, legal, memory, rng)[0] for policy, own, legal in parts]
-        return self.layout.to_envs(actions, masks), memory
+        legal = self.spec.split_masks(masks).legal
+        parts = zip(self.agents.values(), self.spec.split(observations), legal, strict=False)
+        actions = [policy.act_flat(own, own_masks, state, rng)[0] for policy, own, own_masks in parts]
+        return self.spec.by_env(actions, masks), state
 
     def state_dict(self) -> State:
         return {
@@ -105,15 +127,15 @@ class TeamPolicy:
 
     @classmethod
     def from_state(cls, state: State, *, trust_code: bool, network: Any = None) -> Self:
-        policies = [
-            AgentPolicy.from_state(saved, trust_code=trust_code, network=network)
-            for saved in state["policies"]
-        ]
+        load = partial(cls.agent_class.from_state, trust_code=trust_code, network=network)
+        policies = [load(saved) for saved in state["policies"]]
         return cls({name: policies[index] for name, index in state["agents"].items()})
 
-    def _by_agent(self, values: Mapping[Any, Any], what: str) -> Mapping[Any, Any]:
+    def _by_agent(self, values: ByAgent, what: str) -> ByAgent:
         if not isinstance(values, Mapping):
             raise InputError(f"The {what} must be a dict by agent, with keys among {list(self.agents)}.")
-        for name in values.keys() - self.agents.keys():
-            raise InputError(f"Unknown agent {name!r}.{suggest(str(name), map(str, self.agents))}")
+        if unknown := [name for name in values if name not in self.agents]:
+            raise InputError(
+                f"Unknown agent {unknown[0]!r}.{suggest(str(unknown[0]), map(str, self.agents))}"
+            )
         return values

@@ -1,73 +1,52 @@
 """A preallocated ring of rows for each env, in which every observation stands once."""
 
 import math
-from typing import Generic, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from corral.control.config import ReplayConfig
-from corral.control.envs import Step
+from corral.control.batches import Transitions
+from corral.control.config.off_policy import OffPolicyConfig
+from corral.control.envs.base import Envs, Step
 from corral.control.replay import kernels
 from corral.control.replay.frames import Frames
 from corral.control.replay.priorities import SumTree
 from corral.core.errors import InputError
 from corral.core.protocols import Shard, State
-from corral.functional.arrays import Array
 from corral.runtime.hardware import free_memory
+from corral.runtime.parts import Part
 
 _SHARD_BYTES = 2**24
+_PRIORITY_BYTES = 9  # A leaf of the sum tree, and its share of the levels above.
 _LEAST_ERROR = 1e-6
 
 
-class Transitions(NamedTuple, Generic[Array]):
-    """With several agents, `rewards` and `discounts` have a column for each."""
-
-    observations: Array
-    masks: Array
-    actions: Array
-    rewards: Array
-    """Discounted and summed over up to `n_step` steps."""
-    discounts: Array
-    """Of the value of `next_observations`: 0 after an ending."""
-    next_observations: Array
-    next_masks: Array
-    weights: Array
-    """They undo the bias of priorities, and the largest is 1."""
-
-
-class Replay:
+class ReplayBuffer(Part):
     """A row holds an observation and, if it was acted on, the transition that leads to a later row.
 
     Row `position * envs + env` is in the ring of `env`. With stacked frames a row holds the newest frame,
     and the rows before it in its ring hold the others.
     """
 
-    def __init__(
-        self,
-        config: ReplayConfig,
-        gamma: float,
-        envs: int,
-        example: Step,
-        action_width: int,
-        frames: Frames | None,
-    ) -> None:
-        self._config, self._gamma, self._frames = config, gamma, frames
-        self._envs, self._depth = envs, frames.depth if frames else 1
+    def __init__(self, envs: Envs, run_config: OffPolicyConfig) -> None:
+        config, example = run_config.replay, envs.no_step()
+        self._config, self._gamma, self._spec = config, run_config.gamma, envs.spec
+        self._frames = Frames.of(envs.spec, config.frame_stack)
+        self._envs, self._depth = envs.count, self._frames.depth if self._frames else 1
         least = 4 * self._depth  # Room for the frames of a whole transition.
-        self._length = max(math.ceil(config.size / envs), least)
+        self._length = max(math.ceil(config.size / envs.count), least)
         self._size = self._length * self._envs
         examples = {
             "observations": self._stored(example.next_observations),
             "masks": example.next_masks,
-            "actions": np.zeros((1, action_width), np.float32),
+            "actions": np.zeros((1, envs.spec.action_width), np.float32),
             "rewards": example.rewards.reshape(len(example.valid), -1).astype(np.float32),
             "terminated": example.terminated.reshape(len(example.valid), -1),
             "is_last": np.zeros(1, bool),
             "successor": np.zeros(1, np.int64),
         }
         self._row_bytes = sum(column[0].nbytes for column in examples.values())
-        _check_fits(self._size, self._row_bytes + 1 + 9 * config.prioritized)
+        _check_fits(self._size, self._row_bytes + 1 + (_PRIORITY_BYTES if config.prioritized else 0))
         self._columns = {name: np.zeros((self._size, *a.shape[1:]), a.dtype) for name, a in examples.items()}
         self._is_transition = np.zeros(self._size, bool)
         self._written = np.zeros(self._envs, np.int64)
@@ -81,16 +60,14 @@ class Replay:
         self._ring = observations, masks, self._is_transition, self._written
         self._links = *others, self._is_transition
         # Calls that change nothing, so that compiling is not counted as training time.
-        self.add(example.next_observations, example.next_masks, examples["actions"], example, example.ended)
+        self.add(example.next_observations, example.next_masks, examples["actions"], example)
         kernels.follow(self._links, np.zeros(0, np.int64), 1, 1.0)
 
     def __len__(self) -> int:
         return int(np.count_nonzero(self._is_transition))
 
-    def add(
-        self, observations: ndarray, masks: ndarray, actions: ndarray, step: Step, is_last: ndarray
-    ) -> None:
-        """A step of every env. No sum of rewards goes on past a transition that `is_last`."""
+    def add(self, observations: ndarray, masks: ndarray, actions: ndarray, step: Step) -> None:
+        """Store a step of every env."""
         valid, count = step.valid, len(step.valid)
         is_new = valid & (self._newest[:count] < 0)
         if is_new.any():
@@ -102,14 +79,11 @@ class Replay:
         self._write(valid, self._stored(step.next_observations), step.next_masks, self._successors)
         if self._priorities:
             self._priorities.set(self._newest[:count][valid], self._top_priority)
-        by_agent = step.rewards.reshape(count, -1), step.terminated.reshape(count, -1)
-        kernels.link(
-            self._links, (actions, *by_agent, is_last, step.ended, valid), self._newest, self._successors
-        )
+        rewards, terminated = step.rewards.reshape(count, -1), step.terminated.reshape(count, -1)
+        outcome = actions, rewards, terminated, self._spec.has_departure(step), step.ended, valid
+        kernels.link(self._links, outcome, self._newest, self._successors)
 
-    def sample(
-        self, rng: np.random.Generator, count: int, beta: float
-    ) -> tuple[ndarray, Transitions[ndarray]]:
+    def sample(self, rng: np.random.Generator, count: int, beta: float) -> tuple[ndarray, Transitions]:
         """The rows drawn, and their transitions."""
         if self._priorities:
             rows = self._priorities.draw(rng, count)
@@ -127,12 +101,18 @@ class Replay:
         *sums, reached = kernels.follow(self._links, rows, self._config.n_step, self._gamma)
         rewards, discounts = (table.reshape(len(rows), *self._reward_shape) for table in sums)
         actions = self._columns["actions"].take(rows, axis=0)
-        return Transitions(
-            *self._observed(rows), actions, rewards, discounts, *self._observed(reached), weights
-        )
+        following, next_masks = self._observed(reached)
+        next_masks = self._spec.never_empty(next_masks)
+        return Transitions(*self._observed(rows), actions, rewards, discounts, following, next_masks, weights)
 
-    def prioritize(self, rows: ndarray, errors: ndarray) -> None:
+    def no_transitions(self) -> Transitions[ndarray]:
+        """A batch without rows, to compile a kernel on."""
+        return self.transitions(np.zeros(0, np.int64), np.zeros(0, np.float32))
+
+    def prioritize(self, rows: ndarray, errors: ndarray | None) -> None:
         if self._priorities:
+            if errors is None:
+                raise InputError("replay.prioritized needs an objective that gives each transition's error.")
             priorities = (np.abs(errors, dtype=np.float64) + _LEAST_ERROR) ** self._config.alpha
             self._top_priority = max(self._top_priority, float(priorities.max()))
             self._priorities.set(rows, priorities)
@@ -141,7 +121,7 @@ class Replay:
         """The shards are views of the buffer, which may be too large to copy."""
         positions = max(_SHARD_BYTES // (self._row_bytes * self._envs), 1)
         starts = range(0, min(int(self._written.max()), self._length), positions)
-        return {
+        state = {
             "shards": [self._shard(start, min(start + positions, self._length)) for start in starts],
             "shard_rows": positions * self._envs,
             "is_transition": np.packbits(self._is_transition),
@@ -149,8 +129,10 @@ class Replay:
             "priorities": self._priorities and self._priorities.leaves[self._is_transition.nonzero()],
             "top_priority": self._top_priority,
         }
+        return {"replay": state}
 
     def load_state_dict(self, state: State) -> None:
+        state = state["replay"]
         if len(state["written"]) != self._envs:
             raise InputError(
                 f"The saved replay buffer is for {len(state['written'])} envs, not {self._envs}."
@@ -172,7 +154,7 @@ class Replay:
         self._newest[:] = -1
 
     def _shard(self, start: int, stop: int) -> Shard:
-        """Named by how often its rows were written, or the row after them, which completes a transition."""
+        """Its name changes with each write to its rows, or to the row after, which completes a transition."""
 
         def writes_below(count: ndarray | int) -> ndarray:
             laps, rest = np.divmod(count, self._length)
@@ -180,9 +162,8 @@ class Replay:
 
         writes = (writes_below(self._written - start) - writes_below(-start)).sum()
         span = slice(start * self._envs, min(stop, int(self._written.max())) * self._envs)
-        return Shard(
-            f"replay-{start}-{span.stop}-{writes}", {name: c[span] for name, c in self._columns.items()}
-        )
+        arrays = {name: column[span] for name, column in self._columns.items()}
+        return Shard(f"replay-{start}-{span.stop}-{writes}", arrays)
 
     def _stored(self, observations: ndarray) -> ndarray:
         return self._frames.take(observations, -1) if self._frames else observations
@@ -194,7 +175,7 @@ class Replay:
         return self._frames.join(stored[self._along_ring(rows, np.arange(1 - self._depth, 1))]), masks
 
     def _write_history(self, wanted: ndarray, observations: ndarray, masks: ndarray) -> None:
-        """The older frames of stacks that do not go on from the row before."""
+        """Store the older frames too, for stacks whose older frames the buffer does not hold yet."""
         if self._frames and wanted.any():
             for frame in range(self._depth - 1):
                 self._write(wanted, self._frames.take(observations, frame), masks, self._successors)
@@ -202,9 +183,8 @@ class Replay:
     def _write(self, wanted: ndarray, stored: ndarray, masks: ndarray, rows: ndarray) -> None:
         kernels.write(self._ring, self._depth, wanted, stored, masks, rows)
         if self._priorities:
-            self._priorities.set(
-                self._along_ring(rows[: len(wanted)][wanted], np.arange(self._depth)).ravel(), 0.0
-            )
+            overwritten = self._along_ring(rows[: len(wanted)][wanted], np.arange(self._depth))
+            self._priorities.set(overwritten.ravel(), 0.0)
 
     def _along_ring(self, rows: ndarray, offsets: ndarray) -> ndarray:
         return (rows + offsets[:, None] * self._envs) % self._size

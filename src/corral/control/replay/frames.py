@@ -3,7 +3,9 @@
 import numpy as np
 from numpy import ndarray
 
+from corral.control.envs.base import AgentSpec
 from corral.control.spaces.observations import ObservationCodec
+from corral.core.errors import InputError
 
 
 class Frames:
@@ -15,10 +17,18 @@ class Frames:
         self._shapes = [(i.height * i.width, depth, i.channels // depth) for i in codec.images if i.brightest]
 
     @classmethod
-    def of(cls, codec: ObservationCodec, depth: int) -> "Frames | None":
-        """None unless every image could be a stack that deep."""
-        fits = all(image.channels % depth == 0 for image in codec.images if image.brightest)
-        return cls(codec, depth) if codec.has_pixels and depth > 1 and fits else None
+    def of(cls, spec: object, stated_depth: int | None) -> "Frames | None":
+        """None unless one agent observes images that could all be stacks of that depth, or of the env's."""
+        if isinstance(spec, AgentSpec):
+            codec, depth = spec.observation_codec, stated_depth or spec.frame_stack
+            fits = all(image.channels % depth == 0 for image in codec.images if image.brightest)
+            if codec.has_pixels and depth > 1 and fits:
+                return cls(codec, depth)
+        if stated_depth and stated_depth > 1:
+            raise InputError(
+                f"replay.frame_stack={stated_depth} needs one agent, with a uint8 stack of that many frames."
+            )
+        return None
 
     def take(self, observations: ndarray, frame: int) -> ndarray:
         """Stored rows, with frame number `frame` of each stack. The last is the newest."""

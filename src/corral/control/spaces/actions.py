@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy import ndarray
 
-from corral.core.errors import InputError
+from corral.core.errors import Diverged, InputError
 
 # Envs write "no bound" as infinity or as a huge number. Scaling to either would make exploration absurd.
 _UNBOUNDED = 1e8
@@ -32,6 +32,18 @@ class DiscreteActions:
 
     def noise(self, rng: np.random.Generator, rows: int) -> ndarray:
         return rng.gumbel(size=(rows, self.outputs)).astype(np.float32)
+
+    def best(self, scores: ndarray) -> ndarray:
+        """From a score for each option, the row that takes the highest in each choice."""
+        if self.width == 1:
+            return scores.argmax(axis=1, keepdims=True).astype(np.float32)
+        choices = np.split(scores, self._first_options[1:], axis=1)
+        return np.stack([choice.argmax(axis=1) for choice in choices], axis=1).astype(np.float32)
+
+    def uniform(self, rng: np.random.Generator, masks: ndarray) -> ndarray:
+        """A random legal action for each mask."""
+        draws = 1 + rng.random((len(masks), self.outputs))
+        return self.best(draws * masks if masks.size else draws)
 
     def to_env(self, rows: ndarray) -> ndarray:
         return (rows.astype(np.int64) + self.starts).astype(self.space.dtype).reshape(-1, *self.shape)
@@ -96,6 +108,9 @@ class BoxActions:
     def noise(self, rng: np.random.Generator, rows: int) -> ndarray:
         return rng.standard_normal((rows, self.outputs), np.float32)
 
+    def uniform(self, rng: np.random.Generator, masks: ndarray) -> ndarray:
+        return rng.uniform(-1, 1, (len(masks), self.width)).astype(np.float32)
+
     def to_env(self, rows: ndarray) -> ndarray:
         actions = np.minimum(np.maximum(self.center + self.scale * rows, self.low), self.high)
         return actions.astype(self.space.dtype).reshape(-1, *self.shape)
@@ -117,3 +132,10 @@ def action_codec(space: Space) -> ActionCodec:
         f"The action space {space} is not supported. Use Discrete, MultiDiscrete, MultiBinary or a Box of "
         "floats; gymnasium.wrappers.TransformAction can convert from one of them."
     )
+
+
+def checked_actions(rows: ndarray) -> ndarray:
+    """Stops a NaN before the env would take the blame for it."""
+    if np.count_nonzero(np.isfinite(rows)) < rows.size:
+        raise Diverged("The policy's network produced NaN or infinity: training diverged. Try a lower lr.")
+    return rows

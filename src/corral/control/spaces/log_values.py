@@ -9,7 +9,7 @@ from gymnasium import Space, spaces
 from numpy import ndarray
 
 from corral.control.spaces.images import channels_last
-from corral.control.spaces.observations import ObservationCodec, leaves
+from corral.control.spaces.observations import ObservationCodec, leaves, options_of
 from corral.core.errors import InputError
 
 _OF_NUMBERS = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
@@ -25,7 +25,7 @@ def from_rows(codec: ObservationCodec, rows: ndarray) -> ndarray:
         if image:
             own = own[:, channels_last(np.arange(size).reshape(1, *space.shape or ()))[0].argsort()]
         elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            sizes, firsts = _options(space)
+            sizes, firsts = options_of(space)
             own = np.stack([hot.argmax(1) for hot in np.split(own, np.cumsum(sizes)[:-1], 1)], 1) + firsts
         parts[path], start = own, start + size
     return np.concatenate([parts[path] for path, _, _ in _spans(codec.space)], axis=1)
@@ -35,7 +35,8 @@ def to_batch(space: Space, values: ndarray) -> Any:
     """As a vector env lays observations out, with a dict for a Tuple too."""
     batch: dict[Any, Any] = {}
     for path, part, span in _spans(space):
-        *outer, last, inner = None, *path, batch
+        *outer, last = None, *path
+        inner = batch
         for key in outer:
             inner = inner.setdefault(key, {})
         inner[last] = values[:, span].reshape(len(values), *part.shape or ())
@@ -61,12 +62,11 @@ def misfit(space: Space, values: ndarray) -> tuple[int, str] | None:
         return 0, f"it has {values.shape[1]} numbers, and {space} has {spans[-1][2].stop}."
     for _, part, span in spans:
         if isinstance(part, spaces.Discrete | spaces.MultiDiscrete):
-            sizes, firsts = _options(part)
+            sizes, firsts = options_of(part)
             own = values[:, span] - firsts
             if (is_outside := ((own < 0) | (own >= sizes) | (own % 1 != 0)).any(1)).any():
-                return int(
-                    is_outside.argmax()
-                ), f"{values[is_outside.argmax(), span].tolist()} is not in {part}."
+                row = int(is_outside.argmax())
+                return row, f"{values[row, span].tolist()} is not in {part}."
     return None
 
 
@@ -76,10 +76,7 @@ def _spans(space: Space) -> list[tuple[tuple[Any, ...], Space, slice]]:
     for path, part in leaves(space):
         if not isinstance(part, _OF_NUMBERS):
             raise InputError(f"Logs hold observations as numbers, and cannot hold {part}.")
-        spans.append((path, part, slice(start, start := start + math.prod(part.shape or ()))))
+        stop = start + math.prod(part.shape or ())
+        spans.append((path, part, slice(start, stop)))
+        start = stop
     return spans
-
-
-def _options(space: spaces.Discrete | spaces.MultiDiscrete) -> tuple[ndarray, ndarray]:
-    """How many each choice has, and its first."""
-    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec), np.ravel(space.start)

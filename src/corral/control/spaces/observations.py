@@ -77,6 +77,11 @@ def leaves(space: Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any
         yield path, space
 
 
+def options_of(space: spaces.Discrete | spaces.MultiDiscrete) -> tuple[ndarray, ndarray]:
+    """How many options each choice has, and the number of its first."""
+    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec), np.ravel(space.start)
+
+
 def leaf_of(observations: Any, path: tuple[Any, ...]) -> Any:
     for key in path:
         observations = observations[key]

@@ -23,11 +23,8 @@ def space_to_state(space: Space) -> State:
             lengths = {"min_length": space.min_length, "max_length": space.max_length}
             return {"type": "Text", "characters": "".join(space.character_list), **lengths}
         case spaces.Dict():
-            return {
-                "type": "Dict",
-                "keys": list(space.keys()),
-                "parts": list(map(space_to_state, space.values())),
-            }
+            parts = list(map(space_to_state, space.values()))
+            return {"type": "Dict", "keys": list(space.keys()), "parts": parts}
         case spaces.Tuple():
             return {"type": "Tuple", "parts": list(map(space_to_state, space.spaces))}
         case spaces.OneOf():
@@ -50,9 +47,8 @@ def space_from_state(state: State) -> Space:
         case "MultiBinary":
             return spaces.MultiBinary(state["n"])
         case "Text":
-            return spaces.Text(
-                state["max_length"], min_length=state["min_length"], charset=state["characters"]
-            )
+            shortest, longest = state["min_length"], state["max_length"]
+            return spaces.Text(longest, min_length=shortest, charset=state["characters"])
         case "Dict":
             return spaces.Dict(list(zip(state["keys"], parts, strict=True)))
         case "Tuple":

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from corral.control.spaces.actions import ActionCodec, BoxActions
 from corral.control.spaces.images import height_axis
-from corral.control.spaces.observations import ObservationCodec, leaf_of
+from corral.control.spaces.observations import ObservationCodec, leaf_of, options_of
 from corral.core.errors import InputError
 
 
@@ -26,10 +26,8 @@ class Flattener(nn.Module):
         self.codec = codec
         for index, (_, space, _) in enumerate(codec.leaves):
             if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-                sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-                options = [
-                    start + np.arange(n) for start, n in zip(np.ravel(space.start), sizes, strict=True)
-                ]
+                sizes, starts = options_of(space)
+                options = [start + np.arange(n) for start, n in zip(starts, sizes, strict=True)]
                 table = np.repeat(np.arange(len(sizes)), sizes), np.concatenate(options)
                 self.register_buffer(f"options{index}", torch.from_numpy(np.array(table, np.int64)))
             elif not isinstance(space, spaces.Box | spaces.MultiBinary):
@@ -57,9 +55,9 @@ class Flattener(nn.Module):
     def forward(self, batch: Any) -> Tensor:
         """As `ObservationCodec.flatten_batch`, in new memory."""
         parts = self.parts(batch)
-        return torch.cat(
-            [p.contiguous().view(torch.uint8) for p in parts] if self.codec.has_pixels else parts, 1
-        )
+        if self.codec.has_pixels:
+            parts = [part.contiguous().view(torch.uint8) for part in parts]
+        return torch.cat(parts, 1)
 
 
 class ActionWriter(nn.Module):
@@ -69,17 +67,13 @@ class ActionWriter(nn.Module):
 
     def __init__(self, codec: ActionCodec) -> None:
         super().__init__()
-        self._is_box, self._shape, self._type = (
-            isinstance(codec, BoxActions),
-            codec.shape,
-            torch_type(codec.space),
-        )
-        rows = (
-            [codec.center, codec.scale, codec.low, codec.high]
-            if isinstance(codec, BoxActions)
-            else codec.starts
-        )
-        self.register_buffer("constants", torch.from_numpy(np.array(rows)))
+        self._is_box = isinstance(codec, BoxActions)
+        self._shape, self._type = codec.shape, torch_type(codec.space)
+        if isinstance(codec, BoxActions):
+            constants = np.array([codec.center, codec.scale, codec.low, codec.high])
+        else:
+            constants = codec.starts.copy()
+        self.register_buffer("constants", torch.from_numpy(constants))
 
     def forward(self, rows: Tensor) -> Tensor:
         if self._is_box:

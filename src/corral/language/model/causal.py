@@ -16,8 +16,7 @@ from corral.core.errors import InputError
 from corral.functional.tokens import token_log_probs
 from corral.language.data.prompts import Tokens
 from corral.language.model import attention
-from corral.language.model.batching import in_batches
-from corral.language.model.rows import Row
+from corral.language.model.rows import Row, in_batches
 
 MAX_LOGITS = 2**25
 """Logits held at once: 128 MB."""

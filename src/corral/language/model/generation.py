@@ -15,8 +15,8 @@ from corral.core.errors import Diverged
 from corral.functional.tokens import sample_tokens
 from corral.language.data.prompts import Tokens
 from corral.language.model.attention import Decoder
-from corral.language.model.batching import in_batches
 from corral.language.model.causal import LanguageModel
+from corral.language.model.rows import in_batches
 
 _FEW_ROWS = range(4, 65)
 
@@ -107,9 +107,8 @@ class LocalGenerator:
             max_new_tokens=uniforms.shape[1], eos_token_id=ends or None, pad_token_id=ends[0] if ends else 0
         )
         try:
-            output = model.generate(
-                padded.clamp(min=0), attention_mask=(padded >= 0).long(), logits_processor=[force]
-            )
+            attended = (padded >= 0).long()
+            output = model.generate(padded.clamp(min=0), attention_mask=attended, logits_processor=[force])
         finally:
             model.generation_config = own_settings
         return [self._without_padding(row) for row in output[:, width:].tolist()]

@@ -1,8 +1,9 @@
-"""Completions as training sees them: one at a time, and padded into a micro-batch."""
+"""Completions as training sees them: one at a time, split to fit a budget, and padded into a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,14 +28,14 @@ class Row:
     returns: Tensor | None = None
 
 
-class Prediction(NamedTuple):
+class TokenPrediction(NamedTuple):
     """What the model, as it is now, makes of each token: [rows, tokens]."""
 
     log_probs: Tensor
     values: Tensor
 
 
-class Batch(NamedTuple):
+class TokenBatch(NamedTuple):
     """A micro-batch: [rows, tokens], padded on the right with zeros."""
 
     token_mask: Tensor
@@ -51,19 +52,16 @@ class Batch(NamedTuple):
         return (term * self.token_weights).sum()
 
     @classmethod
-    def of(cls, rows: Sequence[Row], prediction: Prediction) -> "Batch":
-        mask = token_mask(rows).to(prediction.log_probs.device)
-        is_current = torch.tensor([[row.log_probs is None] for row in rows], device=mask.device)
-        others: list[Any] = [
-            None if getattr(rows[0], name) is None else column(rows, name).to(mask.device)
-            for name in cls._fields[3:]
-        ]
-        return cls(
-            mask,
-            mask * torch.tensor([[row.weight] for row in rows], device=mask.device),
-            torch.where(is_current, prediction.log_probs.detach(), column(rows, "log_probs").to(mask.device)),
-            *others,
-        )
+    def of(cls, rows: Sequence[Row], prediction: TokenPrediction) -> "TokenBatch":
+        device = prediction.log_probs.device
+        mask = token_mask(rows).to(device)
+        weights = mask * torch.tensor([[row.weight] for row in rows], device=device)
+        is_current = torch.tensor([[row.log_probs is None] for row in rows], device=device)
+        log_probs = prediction.log_probs.detach().where(is_current, column(rows, "log_probs").to(device))
+        others: dict[str, Any] = {}
+        for name in "advantages", "reference_log_probs", "values", "returns":
+            others[name] = None if getattr(rows[0], name) is None else column(rows, name).to(device)
+        return cls(mask, weights, log_probs, **others)
 
 
 def column(rows: Sequence[Row], name: str) -> Tensor:
@@ -83,3 +81,26 @@ def padded(flat: Tensor, rows: Sequence[Row]) -> Tensor:
     """A value for each token of each row in turn, as [rows, tokens]."""
     mask = token_mask(rows).to(flat.device)
     return flat.new_zeros(mask.shape).masked_scatter(mask, flat)
+
+
+class HasPrompt(Protocol):
+    @property
+    def prompt(self) -> Tokens: ...
+
+
+Item = TypeVar("Item", bound=HasPrompt)
+
+
+def in_batches(rows: Sequence[Item], fits: Callable[[list[Item]], bool]) -> Iterator[list[Item]]:
+    """Batches that fit, or hold one row. A prompt's rows stay together if they can, to read it once."""
+    batch: list[Item] = []
+    for _, members in groupby(rows, lambda row: row.prompt):
+        group = list(members)
+        parts = [group] if fits(group) else [[row] for row in group]
+        for part in parts:
+            if batch and not fits(batch + part):
+                yield batch
+                batch = []
+            batch += part
+    if batch:
+        yield batch

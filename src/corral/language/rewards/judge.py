@@ -132,7 +132,7 @@ class Reward:
         return None if math.isnan(value) else float(value)  # TRL takes NaN for None too.
 
 
-def judge(rewards: Sequence[Reward], groups: Sequence[Group], state: SimpleNamespace) -> None:
+def score_groups(rewards: Sequence[Reward], groups: Sequence[Group], state: SimpleNamespace) -> None:
     """Fill in each completion's scores and reward."""
     batch = [item for group in groups for item in group]
     if not batch:

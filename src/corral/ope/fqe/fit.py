@@ -124,9 +124,8 @@ class FoldFit:
             with torch.no_grad():
                 features = self.network.of_rows(problem, chunk).numpy()
             weights = self._weights[problem.steps_left[chunk]]
-            parts.append(
-                np.array([dots(features, weights), dots(self.network.expected(problem, chunk), weights)])
-            )
+            expected = self.network.expected(problem, chunk)
+            parts.append(np.array([dots(features, weights), dots(expected, weights)]))
         return np.concatenate(parts, axis=1)
 
     @cached_property
@@ -156,9 +155,8 @@ class FoldFit:
         solution = RidgeSolution(self._sums_of_all, ridge, problem)
         weights = solution.weights[-1]
         bias = float(start @ (weights - RidgeSolution(self._sums_of_all, ridge / 3, problem).weights[-1]))
-        values = np.concatenate(
-            [self.network.expected(problem, chunk) @ weights for chunk in _chunked(starts)]
-        )
+        parts = [self.network.expected(problem, chunk) @ weights for chunk in _chunked(starts)]
+        values = np.concatenate(parts)
         count = int(problem.clusters.max()) + 1
         of_starts = np.bincount(problem.clusters[starts], (values - values.mean()) / len(values), count)
         of_fit = np.bincount(problem.clusters[rows], solution.influences(start, self._designs(rows)), count)

@@ -38,10 +38,8 @@ class FeatureNetwork(nn.Module):
 
     def of_rows(self, problem: Problem, rows: ndarray) -> Tensor:
         """The features of each row's state and logged action."""
-        states, actions = (
-            torch.from_numpy(problem.states[rows]),
-            torch.from_numpy(problem.actions[rows, None]),
-        )
+        states = torch.from_numpy(problem.states[rows])
+        actions = torch.from_numpy(problem.actions[rows, None])
         return self(states, actions)[:, 0]
 
     @torch.no_grad()

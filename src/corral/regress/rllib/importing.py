@@ -59,7 +59,7 @@ def import_experiments(file: Path, out: Path, factories: Mapping[str, str]) -> s
     if not imported:
         raise InputError(notes)
     cases = [{"name": name, "recipe": f"{name}.yaml", **entry.case} for name, entry in imported.items()]
-    with files.drafting(out) as folder:
+    with files.atomic_output(out) as folder:
         folder.mkdir()
         for name, entry in imported.items():
             (folder / f"{name}.yaml").write_text(yaml.dump(entry.recipe), encoding="utf-8")

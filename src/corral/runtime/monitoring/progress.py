@@ -9,7 +9,7 @@ from rich.progress import BarColumn, TaskProgressColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from corral.core.config import RunConfig
-from corral.core.log import figure, log
+from corral.core.log import log, rounded
 from corral.core.protocols import Metrics
 from corral.runtime.monitoring.callbacks import Callback
 from corral.runtime.storage.run import Run
@@ -61,9 +61,9 @@ class Progress(Callback):
         stop, headline = self._config.stop, self._config.headline
         speed = (row["steps"] - self._start_steps) / (row["seconds"] - self._start_seconds)
         parts = [f"{row['steps']:,} steps"]
-        parts.append(f"{headline.removeprefix('episode_')} {figure(row.get(headline))}")
+        parts.append(f"{headline.removeprefix('episode_')} {rounded(row.get(headline))}")
         if self._score is not None:
-            parts.append(f"eval {figure(self._score)}")
+            parts.append(f"eval {rounded(self._score)}")
         if speed:
             parts.append(f"{speed:,.0f}/s" if speed >= 10 else f"{1 / speed:.2f} s/step")
         waits = [(stop.steps - row["steps"]) / speed] if stop.steps and speed else []

@@ -48,7 +48,7 @@ class Recorder:
         """Training time, across resumes."""
         return time.perf_counter() - self._origin
 
-    def review(self, row: Metrics) -> bool:
+    def on_step(self, row: Metrics) -> bool:
         """Show a step to the callbacks. True if one of them wants the run to end."""
         wants_stop = [callback.on_step(row) for callback in self._callbacks]
         return any(wants_stop)

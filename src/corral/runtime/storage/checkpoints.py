@@ -130,7 +130,7 @@ class Checkpoints:
             f"{self.folder.parent} has no checkpoint yet. `corral resume` trains it from the start."
         )
 
-    def survey(self) -> tuple[Checkpoint | None, list[Path]]:
+    def latest_and_damaged(self) -> tuple[Checkpoint | None, list[Path]]:
         """The latest intact checkpoint, and the paths of the damaged ones."""
         intact, damaged = [], []
         for path in self._paths():

@@ -34,7 +34,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 @contextmanager
-def drafting(path: Path) -> Iterator[Path]:
+def atomic_output(path: Path) -> Iterator[Path]:
     """Yield a temporary path. On success, it and any files written beside it move to `path`'s folder."""
     _refuse_if_taken(path)
     with writing(path):

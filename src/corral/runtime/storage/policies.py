@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from corral.core import references, registry
 from corral.core.config import RunConfig
@@ -15,9 +15,6 @@ from corral.core.protocols import Policy
 from corral.runtime.storage import files
 from corral.runtime.storage.checkpoints import MANIFEST, Checkpoint
 from corral.runtime.storage.run import PathLike, RunFolder
-
-if TYPE_CHECKING:
-    from corral.runtime.algorithm import Algorithm
 
 
 def load_policy(
@@ -39,7 +36,7 @@ def load_policy(
     registry.require_extra_of(kind)
     policy_class = references.resolve(registry.POLICIES.get(kind, kind), "policy")
     known = set(inspect.signature(policy_class.from_state).parameters) - {"state"}
-    for name in code.keys() - known:
+    if name := next((name for name in code if name not in known), None):
         raise InputError(f"load_policy has no argument '{name}' for this policy.{suggest(name, known)}")
     return policy_class.from_state(found.read("policy"), trust_code=trust_code, **code)
 
@@ -52,15 +49,13 @@ def export(
     policy = load_policy(run, checkpoint, **code)
     if not hasattr(policy, "export"):
         raise InputError(f"A {type(policy).__name__} has no export. Use it through corral.load_policy.")
-    with files.drafting(path) as draft:
+    with files.atomic_output(path) as draft:
         policy.export(draft, merge_lora=merge_lora)
         return [path.parent / written.name for written in sorted(draft.parent.iterdir())]
 
 
 @contextmanager
-def restored(
-    config: RunConfig, run: PathLike, checkpoint: PathLike
-) -> Iterator[tuple["Algorithm", Checkpoint]]:
+def restored(config: RunConfig, run: PathLike, checkpoint: PathLike) -> Iterator[tuple[Any, Checkpoint]]:
     """A run's algorithm with a stored policy, to play and not to train."""
     from corral.runtime.randomness import preserved_globals  # It imports torch.
 
@@ -88,9 +83,8 @@ def find_policy(run: Path, checkpoint: PathLike = "best") -> Checkpoint:
         found = Checkpoint.open(run if which in ("best", "latest") else _named_checkpoint(run, which))
         found.verify(["policy"])
         which = "given"
-    log.info(
-        f"Using the {which} checkpoint, at {found.manifest.steps:,} steps: {os.path.relpath(found.path)}"
-    )
+    place = os.path.relpath(found.path)
+    log.info(f"Using the {which} checkpoint, at {found.manifest.steps:,} steps: {place}")
     return found
 
 

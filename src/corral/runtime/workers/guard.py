@@ -25,8 +25,7 @@ def guard(pids: Iterable[int]) -> subprocess.Popen[bytes]:
     A thread in a worker could not do that while an env holds the interpreter's lock.
     """
     script = "trap '' HUP INT TERM; read _; kill -KILL \"$@\" 2>/dev/null"
-    shell = subprocess.Popen(
-        ["/bin/sh", "-c", script, "guard", *map(str, pids)], stdin=subprocess.PIPE, process_group=0
-    )
+    command = ["/bin/sh", "-c", script, "guard", *map(str, pids)]
+    shell = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
     keep_from_forks(shell.stdin)
     return shell

@@ -4,6 +4,7 @@ import logging
 import pickle
 import traceback
 from contextlib import ExitStack
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from corral.core.errors import CorralError, Diverged, InputError
@@ -27,7 +28,7 @@ class Host:
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
         try:
-            return (self._start if method == START else getattr(self._guest, method))(*arguments)
+            return (self._start if method == START else attrgetter(method)(self._guest))(*arguments)
         except CorralError as error:
             kind = next(kind for kind in (InputError, Diverged, CorralError) if isinstance(error, kind))
             return Failure(kind, str(error))

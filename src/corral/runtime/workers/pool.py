@@ -10,7 +10,7 @@ import cloudpickle
 
 from corral.core import references
 from corral.core.config import WorkersConfig
-from corral.core.errors import CorralError, InputError, describe
+from corral.core.errors import CorralError, InputError, describe, require_extra
 from corral.core.log import log
 from corral.core.protocols import Metrics
 from corral.runtime.workers.host import START, Failure
@@ -139,8 +139,8 @@ def _resolve_if_in_script(value: Any) -> Any:
 
 
 def _open_backend(config: WorkersConfig) -> Backend[Any]:
-    config.check()
     if config.backend == "ray":
+        require_extra("ray", "workers.backend=ray")
         from corral.runtime.workers.cluster import RayBackend
 
         return RayBackend(config.address, config.count)

@@ -10,7 +10,7 @@ from typing import Any
 import pettingzoo
 from pettingzoo.utils.conversions import aec_to_parallel
 
-from corral.control.config import EnvConfig
+from corral.control.config.base import EnvConfig
 from corral.control.envs.make import is_pettingzoo_name, started
 from corral.control.envs.teams.parallel import TeamEnvs
 from corral.control.envs.teams.two_step import TwoStep
@@ -18,10 +18,10 @@ from corral.core import references
 from corral.core.errors import InputError, suggest
 
 
-def make_teams(config: EnvConfig, count: int, seed: int, *, with_state: bool) -> TeamEnvs:
+def make_team_envs(config: EnvConfig, count: int, seed: int, *, with_state: bool) -> TeamEnvs:
     """`count` envs, reset."""
-    for key in config.changed_keys("bootstrap_on_success", "partial_resets"):
-        raise InputError(f"env.{key} is for envs of one agent. Leave it out.")
+    if keys := config.changed_keys("bootstrap_on_success", "partial_resets"):
+        raise InputError(f"env.{keys[0]} is for envs of one agent. Leave it out.")
     is_factory = references.is_code(config.id) and not is_pettingzoo_name(config.id)
     make = references.resolve(config.id, "env.id") if is_factory else _registered(str(config.id))
 
@@ -65,12 +65,8 @@ def _registered(env_id: str) -> Callable[..., Any]:
     makers: dict[str, Callable[..., Any]] = {"two_step": TwoStep}
     makers |= {key: partial(pettingzoo.make, "aec", key) for key in pettingzoo.aec_registry}
     makers |= {key: partial(pettingzoo.make, "parallel", key) for key in pettingzoo.parallel_registry}
-    wanted = (
-        re.sub(r"_(v\d+)$", r"-\1", name)
-        .replace(".", "/")
-        .removeprefix("pettingzoo/")
-        .replace("mpe2/", "mpe/")
-    )
+    path = re.sub(r"_(v\d+)$", r"-\1", name).replace(".", "/")
+    wanted = path.removeprefix("pettingzoo/").replace("mpe2/", "mpe/")
     if found := [key for key in makers if f"/{key}".endswith(f"/{wanted}")]:
         return makers[wanted if wanted in makers else found[0]]
     raise InputError(

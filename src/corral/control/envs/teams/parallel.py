@@ -7,30 +7,23 @@ import numpy as np
 from gymnasium import spaces
 from numpy import ndarray
 
-from corral.control.envs.base import (
-    MASK_KEY,
-    STRAY_MASK,
-    SUCCESS_KEYS,
-    Episode,
-    LocalEnvs,
-    Step,
-    check_finite,
-)
-from corral.control.envs.teams.spec import Agent, TeamLayout
+from corral.control.envs.base import AgentSpec, Episode, LocalEnvs, Step
+from corral.control.envs.conventions import MASK_KEY, STRAY_MASK, SUCCESS_KEYS, check_finite
+from corral.control.envs.teams.spec import TeamSpec
 from corral.control.spaces.actions import DiscreteActions, action_codec
 from corral.control.spaces.observations import ObservationCodec
 from corral.core.errors import CorralError, InputError, describe
-from corral.core.log import warn_once
+from corral.core.log import log, warn_once
 
 
 class TeamEnvs(LocalEnvs):
     """A step's `rewards` and `terminated` are [envs, agents]. An episode ends when no agent is left."""
 
-    layout: TeamLayout
+    spec: TeamSpec
 
     def __init__(self, envs: Sequence[Any], obey_masks: bool, with_state: bool) -> None:
         self.count = len(envs)
-        self._envs, self._obey_masks, self._with_state = envs, obey_masks, with_state
+        self._envs, self._obey_masks, self._with_state = list(envs), obey_masks, with_state
         self._index = {name: index for index, name in enumerate(envs[0].possible_agents)}
         self._returns = np.zeros((self.count, len(self._index)))
         self._lengths = np.zeros(self.count, np.int64)
@@ -39,16 +32,16 @@ class TeamEnvs(LocalEnvs):
         results = [env.reset(seed=seed + index) for index, env in enumerate(self._envs)]
         if not (isinstance(results[0], tuple) and len(results[0]) == 2):
             raise InputError("The env's reset() must return (observations, infos), as in PettingZoo.")
-        self.layout = self._lay_out(results[0][1])
+        self.spec = self._find_spec(results[0][1])
         self._returns[:], self._lengths[:] = 0, 0
-        rows = _Rows(self.layout, self.count)
+        rows = _Rows(self.spec, self.count)
         for index, result in enumerate(results):
             self._observe(rows, index, *result)
         self._show(rows)
 
     def step(self, actions: Sequence[Mapping[Any, Any]]) -> Step:
         """`actions` has a dict for each env, of the agents that are present there."""
-        step, following, starts = self.no_step(), _Rows(self.layout, self.count), {}
+        step, following, starts = self.no_step(), _Rows(self.spec, self.count), {}
         for index, env in enumerate(self._envs):
             observations, rewards, terminations, truncations, infos = env.step(dict(actions[index]))
             for name, reward in rewards.items():
@@ -59,14 +52,12 @@ class TeamEnvs(LocalEnvs):
                         "but is not learned from: pay it while it is present, or keep it in env.agents."
                     )
             staying = {name for name in env.agents if not (terminations.get(name) or truncations.get(name))}
-            cut_off = {
-                name
-                for name in actions[index].keys() - staying
-                if truncations.get(name) and not terminations.get(name) and name in observations
-            }
-            for name in actions[index].keys() - staying - cut_off:
+            leaving = actions[index].keys() - staying
+            timed_out = {name for name in leaving if truncations.get(name) and not terminations.get(name)}
+            truncated = timed_out & observations.keys()
+            for name in leaving - truncated:
                 step.terminated[index, self._index[name]] = True
-            self._observe(following, index, observations, infos, staying, cut_off)
+            self._observe(following, index, observations, infos, staying, truncated)
             self._returns[index] += step.rewards[index]
             self._lengths[index] += 1
             if not staying:
@@ -80,9 +71,8 @@ class TeamEnvs(LocalEnvs):
         for index, result in starts.items():
             self._observe(current, index, *result)
         self._show(current)
-        return step._replace(
-            next_observations=following.observations, next_masks=following.masks, valid=~step.valid
-        )
+        step = step._replace(next_observations=following.observations, next_masks=following.masks)
+        return step._replace(valid=np.ones(self.count, bool))
 
     def no_step(self) -> Step:
         rewards = np.zeros_like(self._returns)
@@ -96,11 +86,14 @@ class TeamEnvs(LocalEnvs):
         return self._envs[0]
 
     def close(self) -> None:
-        for env in self._envs:
-            env.close()
+        while self._envs:
+            self._envs.pop().close()
 
-    def _lay_out(self, infos: Mapping[Any, Any]) -> TeamLayout:
-        env, agents = self._envs[0], []
+    def describe(self, asked_for: int) -> None:
+        log.info(f"Agents: {', '.join(self.spec.agent_names)}")
+
+    def _find_spec(self, infos: Mapping[Any, Any]) -> TeamSpec:
+        env, agents = self._envs[0], {}
         # An agent that joins later has shown no info yet, so one agent's mask there counts for all.
         has_info_masks = any(isinstance(info, Mapping) and MASK_KEY in info for info in infos.values())
         for name in self._index:
@@ -108,9 +101,9 @@ class TeamEnvs(LocalEnvs):
             has_own = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
             source = "observation" if has_own else "info" if has_info_masks else None
             may_mask = self._obey_masks and isinstance(actions, DiscreteActions)
-            agents.append(Agent(name, ObservationCodec(space), actions, source if may_mask else None))
+            agents[name] = AgentSpec(ObservationCodec(space), actions, source if may_mask else None)
         if not self._with_state:
-            return TeamLayout(agents, None)
+            return TeamSpec(agents, None)
         try:
             state = env.state()
         except Exception as error:
@@ -118,7 +111,7 @@ class TeamEnvs(LocalEnvs):
                 f"The env has no state() that works ({describe(error)}). Set critic_input=observations."
             ) from error
         space = getattr(env, "state_space", None) or spaces.Box(-np.inf, np.inf, np.shape(state))
-        return TeamLayout(agents, ObservationCodec(space))
+        return TeamSpec(agents, ObservationCodec(space))
 
     def _observe(
         self,
@@ -127,17 +120,18 @@ class TeamEnvs(LocalEnvs):
         observations: Mapping[Any, Any],
         infos: Mapping[Any, Any],
         present: set[Any] | None = None,
-        cut_off: set[Any] | frozenset[Any] = frozenset(),
+        truncated: set[Any] | frozenset[Any] = frozenset(),
     ) -> None:
         """Write one env's row. Without `present`, the env has just been reset."""
         if present is None and not (present := set(self._envs[env].agents)):
             raise CorralError("The env has no agents after reset(), so its episode cannot start.")
-        for name in present | cut_off:
+        for name in present | truncated:
             place = self._place(name)
-            agent = self.layout.agents[place]
+            agent = self.spec.agents[place]
             if name not in observations:
                 raise InputError(f"The env lists {name} among its agents, but gave it no observation.")
-            (rows.flags.present if name in present else rows.flags.cut_off)[env, place] = True
+            rows.flags.present[env, place] = name in present
+            rows.flags.truncated[env, place] = name not in present
             rows.parts[place][env] = agent.observation_codec.flatten(observations[name])
             holder = observations[name] if agent.mask_source == "observation" else infos.get(name) or {}
             if isinstance(agent.action_codec, DiscreteActions) and self._obey_masks and MASK_KEY in holder:
@@ -148,8 +142,8 @@ class TeamEnvs(LocalEnvs):
                     rows.flags.legal[place][env] = mask
                 elif name in present:
                     raise CorralError(f"Env {env} allows {name} no action: its action mask is all zero.")
-        if self.layout.state and (present or cut_off):
-            rows.parts[-1][env] = self.layout.state.flatten(self._envs[env].state())
+        if self.spec.state and (present or truncated):
+            rows.parts[-1][env] = self.spec.state.flatten(self._envs[env].state())
 
     def _place(self, name: Any) -> int:
         if name not in self._index:
@@ -164,29 +158,24 @@ class TeamEnvs(LocalEnvs):
 class _Rows:
     """New rows for every env, with views through which to fill them."""
 
-    def __init__(self, layout: TeamLayout, count: int) -> None:
-        self._layout = layout
-        self.observations, self.masks = layout.blank_rows(count)
-        self.parts, self.flags = layout.split(self.observations), layout.flags(self.masks)
+    def __init__(self, spec: TeamSpec, count: int) -> None:
+        self._spec = spec
+        self.observations, self.masks = spec.blank_rows(count)
+        self.parts, self.flags = spec.split(self.observations), spec.split_masks(self.masks)
 
     def without(self, envs: ndarray) -> "_Rows":
-        rows = _Rows(self._layout, len(envs))
+        rows = _Rows(self._spec, len(envs))
         rows.observations[~envs], rows.masks[~envs] = self.observations[~envs], self.masks[~envs]
         return rows
 
     def check(self, lengths: ndarray) -> None:
-        names = [*(f"observation for {agent.name}" for agent in self._layout.agents), "state"]
-        for name, codec, part in zip(names, self._layout.codecs, self.parts, strict=False):
+        names = [*(f"observation for {name}" for name in self._spec.names), "state"]
+        for name, codec, part in zip(names, self._spec.codecs, self.parts, strict=False):
             check_finite(codec.floats(part), name, lengths)
 
 
 def _success(infos: Mapping[Any, Any]) -> bool | None:
     """Whether every agent that says anything of success has had it."""
-    said = [
-        info[key]
-        for info in infos.values()
-        if isinstance(info, Mapping)
-        for key in SUCCESS_KEYS
-        if key in info
-    ]
+    mappings = [info for info in infos.values() if isinstance(info, Mapping)]
+    said = [info[key] for info in mappings for key in SUCCESS_KEYS if key in info]
     return all(said) if said else None

@@ -3,34 +3,32 @@
 from collections.abc import Callable
 
 import torch
-from gymnasium import Space
 from numpy import ndarray
 from torch import Tensor
 
-from corral.control.networks.vision import unpack_pixels
-from corral.control.policies.normalizers import Moments, ObservationNormalizer
+from corral.control.spaces.normalizers import Moments, ObservationNormalizer
 from corral.control.spaces.observations import ObservationCodec
 from corral.functional.arrays import Array, like
 
 _FRAMES_AT_ONCE = 64
 
 
-class Reader:
-    def __init__(self, space: Space, normalize: bool, device: Callable[[], torch.device]) -> None:
-        self.codec = ObservationCodec(space)
+class Preprocessor:
+    def __init__(self, codec: ObservationCodec, normalize: bool, device: Callable[[], torch.device]) -> None:
+        self.codec = codec
         self.normalizer = ObservationNormalizer(self.codec.size, self.codec.images) if normalize else None
-        self._device = device
+        self.device = device
 
     def read(self, rows: ndarray) -> Tensor:
-        return self.inputs(self.normalize(rows))
+        return self.to_tensor(self.normalize(rows))
 
     def normalize(self, rows: Array) -> Array:
-        """Rows with pixels stay bytes, and `inputs` normalises them as they are used."""
+        """Rows with pixels stay bytes, and `to_tensor` normalises them as they are used."""
         return self.normalizer(rows) if self.normalizer and not self.codec.has_pixels else rows
 
-    def inputs(self, rows: ndarray | Tensor) -> Tensor:
-        """From the rows that `normalize` gave."""
-        numbers = torch.as_tensor(rows, device=self._device())
+    def to_tensor(self, rows: ndarray | Tensor) -> Tensor:
+        """A network's inputs, from the rows that `normalize` gave."""
+        numbers = torch.as_tensor(rows, device=self.device())
         if not self.codec.has_pixels:
             return numbers
         numbers = unpack_pixels(numbers, self.codec)
@@ -46,6 +44,19 @@ class Reader:
             moments.update(rows[valid])
         return moments
 
-    def learn_from(self, rows: ndarray, valid: ndarray) -> None:
+    def update(self, rows: ndarray, masks: ndarray, valid: ndarray) -> None:
+        """Add the `valid` rows to the normaliser's statistics. Only a team needs the masks."""
         if self.normalizer:
             self.normalizer.merge(self.moments_of(rows, valid))
+
+
+def unpack_pixels(rows: Tensor, codec: ObservationCodec) -> Tensor:
+    """Rows of bytes as new rows of floats, with pixels from 0 to 1."""
+    count = codec.float_count
+    numbers = rows[:, 3 * count :].float()  # Leaves just the room for the floats.
+    if count:
+        numbers[:, :count] = rows[:, : 4 * count].flatten().clone().view(torch.float32).view(-1, count)
+    for image in codec.images:
+        if image.brightest:
+            numbers[:, image.span].mul_(1 / image.brightest)
+    return numbers

@@ -55,7 +55,7 @@ class Moments:
 
 
 class ObservationNormalizer(Moments):
-    """Standardises to within 10 deviations. Calling it changes no statistic.
+    """Standardises to within 10 stds. Calling it changes no statistic.
 
     Each pixel loses its own mean, which removes a still background. But uint8 pixels share the scale of
     their image, so that a thing looks the same wherever it is. Floats may differ in their units, and do not.

@@ -1,0 +1,144 @@
+"""The inner loop of a rollout: act, step the envs, and keep what happened. In NumPy, or in tensors."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from corral.control.batches import Rollout
+from corral.control.envs.base import Episode
+from corral.control.envs.single import SingleAgentEnvs
+from corral.control.envs.tensors import TensorEnvs
+from corral.control.policies.actor_critic import ActorCriticPolicy
+from corral.control.spaces.actions import checked_actions
+from corral.control.spaces.normalizers import Moments
+from corral.core.errors import CorralError, Diverged
+
+
+class RolloutStatistics(NamedTuple):
+    """What a rollout adds to a run's statistics."""
+
+    episodes: list[Episode]
+    observations: Moments
+
+
+class Stepper:
+    def __init__(self, envs: SingleAgentEnvs, policy: ActorCriticPolicy, rng: np.random.Generator) -> None:
+        self._envs, self._policy, self._rng = envs, policy, rng
+        self._state = policy.initial_state(envs.count)
+
+    def reset(self, seed: int) -> None:
+        self._envs.reset(seed)
+        self._state = self._policy.initial_state(self._envs.count)
+
+    def roll_out(self, actor: Any, steps: int) -> tuple[Rollout, RolloutStatistics]:
+        """`actor` is the policy, or a kernel with the same `sample` and `values`."""
+        envs, codec, normalize = self._envs, self._envs.action_codec, self._policy.preprocessor.normalize
+        is_recurrent = self._policy.is_recurrent
+        rows, episodes, truncations = [], [], []
+        for t in range(steps):
+            raw, masks, state = envs.observations, envs.masks, self._state
+            noise = codec.noise(self._rng, envs.count)
+            actions, log_probs, values, self._state = actor.sample(normalize(raw), masks, noise, state)
+            step = envs.step(codec.to_env(checked_actions(actions)))
+            outcome = step.rewards, step.terminated, step.ended, step.valid
+            rows.append((raw, masks, state, actions, log_probs, values, *outcome))
+            episodes += step.episodes
+            for env in (episode.env for episode in step.episodes if not step.terminated[episode.env]):
+                truncations.append((t, env, step.next_observations[env], self._state[env].copy()))
+            if is_recurrent:
+                self._state[[episode.env for episode in step.episodes]] = 0
+                self._state[~step.valid] = 0
+
+        rollout: Rollout = Rollout._make([*map(np.array, zip(*rows, strict=True)), None])
+        if not rollout.valid.any():  # One step, in which every env only reset.
+            return self.roll_out(actor, steps)
+        last_values = actor.values(normalize(envs.observations), self._state)
+        next_values = np.concatenate([rollout.values[1:], last_values[None]])
+        if truncations:  # A time limit is no ending: the value of the final state still counts.
+            times, indices, finals, final_states = map(np.array, zip(*truncations, strict=True))
+            next_values[times, indices] = actor.values(normalize(finals), final_states)
+        return _finished(rollout, next_values, episodes, self._policy)
+
+
+def _finished(
+    rollout: Rollout, next_values: Any, episodes: list[Episode], policy: ActorCriticPolicy
+) -> tuple[Rollout, RolloutStatistics]:
+    """`rollout` still holds the envs' raw observations, and no `next_values`."""
+    moments = policy.preprocessor.moments_of(rollout.observations, rollout.valid)
+    observations = policy.preprocessor.normalize(rollout.observations)
+    finished = rollout._replace(observations=observations, next_values=next_values)
+    return finished, RolloutStatistics(episodes, moments)
+
+
+class TensorStepper:
+    """As `Stepper`. No step waits for the device: what needs the host is done once the rollout is whole."""
+
+    def __init__(self, envs: SingleAgentEnvs, policy: ActorCriticPolicy, rng: np.random.Generator) -> None:
+        assert isinstance(envs, TensorEnvs)
+        self._envs, self._policy, self._rng = envs, policy, rng
+        self._state = torch.zeros(envs.count, policy.network.memory.width, device=envs.device)
+        self._totals = torch.zeros(envs.count, 2, dtype=torch.float64, device=envs.device)
+        """Each env's return and length so far."""
+
+    def reset(self, seed: int) -> None:
+        self._envs.reset(seed)
+        self._state, self._totals = torch.zeros_like(self._state), torch.zeros_like(self._totals)
+
+    def roll_out(self, actor: Any, steps: int) -> tuple[Rollout, RolloutStatistics]:
+        envs, normalize = self._envs, self._policy.preprocessor.normalize
+        noises = torch.as_tensor(envs.action_codec.noise(self._rng, steps * envs.count), device=envs.device)
+        rows, final_values = [], {}
+        for t, noise in enumerate(noises.split(envs.count)):
+            raw, masks, state = envs.rows, envs.legal, self._state
+            actions, log_probs, values, self._state = actor.sample(normalize(raw), masks, noise, state)
+            step = envs.advance(envs.to_env(actions))
+            outcome = step.rewards, step.terminated, step.ended, step.valid
+            rows.append((raw, masks, state, actions, log_probs, values, *outcome))
+            if step.finals:
+                final_values[t] = actor.values(normalize(step.finals[0]), self._state)
+            if self._policy.is_recurrent:  # An env that resets in the next step shows its final state first.
+                self._state = self._state * (~step.ended if step.finals else step.valid)[:, None]
+
+        rollout: Rollout = Rollout._make([*map(torch.stack, zip(*rows, strict=True)), None])
+        if not rollout.valid.any():  # One step, in which every env only reset.
+            return self.roll_out(actor, steps)
+        rollout = rollout._replace(rewards=rollout.rewards.double())
+        next_values = torch.cat([rollout.values[1:], actor.values(normalize(envs.rows), self._state)[None]])
+        for t, finals in final_values.items():
+            next_values[t] = finals.where(rollout.ended[t], next_values[t])
+        envs.check()
+        self._check(rollout, torch.cat([rollout.observations, envs.rows[None]]))
+        return _finished(rollout, next_values, self._episodes(rollout), self._policy)
+
+    def _episodes(self, rollout: Rollout[Tensor]) -> list[Episode]:
+        totals = torch.stack([rollout.rewards, rollout.valid.double()], 2)
+        for t, continues in enumerate(~rollout.ended):
+            totals[t] += self._totals
+            self._totals = totals[t] * continues[:, None]
+        finished = zip(rollout.ended.nonzero()[:, 1].tolist(), totals[rollout.ended].tolist(), strict=True)
+        return [Episode(env, reward, int(length), None) for env, (reward, length) in finished]
+
+    def _check(self, rollout: Rollout[Tensor], raw: Tensor) -> None:
+        """Blame whatever went wrong first, since a NaN spreads from the env to the network and back."""
+        codec, actions = self._policy.preprocessor.codec, self._policy.actions
+        floats = raw
+        if codec.has_pixels:
+            floats = raw[..., : 4 * codec.float_count].contiguous().view(torch.float32)
+        choices = rollout.masks.split(list(actions.sizes), 2) if rollout.masks.shape[2] else ()
+        faults = {
+            "observation": ~floats.isfinite().all(2),
+            **{f"mask {index}": ~choice.any(2) for index, choice in enumerate(choices)},
+            "action": ~rollout.actions.isfinite().all(2),
+            "reward": ~rollout.rewards.isfinite(),
+        }
+        firsts = {name: found[0].tolist() for name, flags in faults.items() if len(found := flags.nonzero())}
+        if not firsts:
+            return
+        name, (t, env) = min(firsts.items(), key=lambda fault: fault[1][0])
+        if name == "action":
+            checked_actions(rollout.actions[t].cpu().numpy())
+        if name.startswith("mask"):
+            raise CorralError(f"Env {env} allows no action: its action mask is all zero in an episode.")
+        raise Diverged(f"Env {env} returned NaN or infinity in its {name}. It must return finite numbers.")

@@ -1,0 +1,130 @@
+"""Collecting transitions into a replay buffer, a few steps between each burst of updates."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from corral.control.collect.episodes import EpisodeStatistics
+from corral.control.envs.base import Envs
+from corral.control.replay.buffer import ReplayBuffer
+from corral.core.errors import InputError
+from corral.core.log import log
+from corral.core.protocols import Metrics, State
+from corral.runtime.algorithm import Algorithm
+from corral.runtime.parts import AlgorithmPart
+from corral.runtime.seeds import derive_seed
+
+_MOST_UNSEEN_BYTES = 2**24
+
+Explore = Callable[[ndarray, ndarray, bool], ndarray]
+"""From normalised observations, masks and whether it is the warm-up, to a row of floats for each action."""
+
+
+class TransitionCollector(AlgorithmPart):
+    """Steps the envs, advances the algorithm's `steps`, and works out how many updates they have earned."""
+
+    def __init__(
+        self, algorithm: Algorithm, envs: Envs, replay: ReplayBuffer, explore: Explore | None = None
+    ) -> None:
+        """Without `explore`, actions are uniform in the warm-up, and then sampled from the policy."""
+        super().__init__(algorithm)
+        self._envs, self._replay, self._explore = envs, replay, explore
+        self._policy: Any = algorithm.policy
+        self.episodes = EpisodeStatistics(envs.spec.agent_names)
+        self._owed_updates = 0.0
+        self._starts_at_random = self.config.init_from is None
+        self._unseen: list[tuple[ndarray, ndarray, ndarray]] = []
+        """Observations, masks and validity that the normaliser has yet to take in."""
+        if self.config.stop.steps and self.config.warmup_steps >= self.config.stop.steps:
+            log.warning("The run will stop before warmup_steps are over, and so will learn nothing.")
+
+    def rounds(self) -> Iterator[None]:
+        """Yields until the next row of metrics is due, and then updates the observation normaliser."""
+        end = self.config.next_report(self._algorithm.steps, self.config.report_steps)
+        while self._algorithm.steps < end:
+            self._has_collected = False
+            yield
+            if not self._has_collected:
+                raise InputError("Call the collector's collect() in each of its rounds(), or they never end.")
+        self._update_normalizer()
+
+    def collect(self) -> int:
+        """Step every env `rollout_steps` times. Returns the number of updates that are now due."""
+        with self._clock, self._algorithm.collecting():
+            for _ in range(self.config.rollout_steps):
+                self._step_envs()
+        self._has_collected = True
+        due = int(self._owed_updates)
+        self._owed_updates -= due
+        if due and not self._algorithm.updates:  # The first update must already see normalised inputs.
+            self._update_normalizer()
+        return due
+
+    def metrics(self) -> Metrics:
+        return {
+            "steps": self._algorithm.steps,
+            **self.episodes.metrics(),
+            "replay_transitions": len(self._replay),
+            "rollout_seconds": self._clock.lap(),
+            **self._envs.metrics(),
+        }
+
+    def _step_envs(self) -> None:
+        config, algorithm, envs = self.config, self._algorithm, self._envs
+        observations, masks = envs.observations, envs.masks
+        is_warm_up = algorithm.steps < config.warmup_steps and self._starts_at_random
+        actions = self._actions(observations, masks, is_warm_up)
+        step = envs.step(envs.spec.to_env(actions, masks))
+        self.episodes.add(step.episodes)
+        if config.clip_rewards:
+            step = step._replace(rewards=step.rewards.clip(-1, 1))
+        self._replay.add(observations, masks, actions, step)
+        if config.normalize_observations:
+            self._unseen.append((observations, masks, step.valid))
+            if len(self._unseen) * observations.nbytes > _MOST_UNSEEN_BYTES:
+                self._update_normalizer()
+        count = int(np.count_nonzero(step.valid))
+        algorithm.steps += count
+        after_warm_up = min(max(algorithm.steps - config.warmup_steps, 0), count)
+        self._owed_updates += after_warm_up * config.updates_per_step
+
+    def _actions(self, observations: ndarray, masks: ndarray, is_warm_up: bool) -> ndarray:
+        policy, rng = self._policy, self._algorithm.rng
+        if self._explore:
+            rows = self._explore(policy.preprocessor.normalize(observations), masks, is_warm_up)
+            shape = len(masks), self._envs.spec.action_width
+            if not (isinstance(rows, ndarray) and rows.shape == shape):
+                raise InputError(f"explore must return a NumPy array of the shape {list(shape)}.")
+            return rows.astype(np.float32, copy=False)
+        if is_warm_up:
+            return policy.actions.uniform(rng, masks)
+        rows, _ = policy.action_rows(observations, masks, policy.initial_state(len(masks)), rng)
+        return rows if policy.actions.sizes else rows.clip(-1, 1)
+
+    def _update_normalizer(self) -> None:
+        if self._unseen:
+            self._policy.preprocessor.update(*map(np.concatenate, zip(*self._unseen, strict=True)))
+            self._unseen = []
+
+    def state_dict(self) -> State:
+        self._update_normalizer()
+        return {
+            "episodes": self.episodes.state_dict(),
+            "owed_updates": self._owed_updates,
+            "starts_at_random": self._starts_at_random,
+            "env": self.config.env.identity(),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._envs.reset(derive_seed(self.config.seed, "envs", state["steps"]))
+        self.episodes.load_state_dict(state["episodes"])
+        self._owed_updates = state["owed_updates"]
+        self._starts_at_random = state["starts_at_random"]
+        self._unseen = []
+        if state["env"] != self.config.env.identity():
+            log.warning(
+                "The env has changed, and the replay buffer still holds the old one's transitions. "
+                "To go on without them, train a new run with init_from."
+            )

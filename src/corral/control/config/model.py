@@ -1,0 +1,67 @@
+"""The keys that shape a network."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from corral.core.fields import Arguments, Code, between
+from corral.core.section import Section
+
+Width = Annotated[int, between(1, 16_384)]
+Widths = Annotated[tuple[Width, ...], Field(max_length=64)]
+
+
+def _check_convolution(layer: Any) -> Any:
+    def is_within(number: Any, low: int, high: int) -> bool:
+        return type(number) is int and low <= number <= high
+
+    match layer:
+        case [channels, kernel, stride, *padding] if len(padding) < 2:
+            sides = kernel if isinstance(kernel, list | tuple) and len(kernel) == 2 else [kernel]
+            sizes = [is_within(size, 1, 64) for size in (*sides, stride)]
+            if is_within(channels, 1, 4096) and all(sizes) and all(is_within(p, 0, 64) for p in padding):
+                return channels, kernel if len(sides) == 1 else tuple(sides), stride, *padding
+    raise ValueError(
+        "must be [channels, kernel, stride] or [channels, kernel, stride, padding], as in [[32, 3, 2]], "
+        "with 1 to 4,096 channels and sizes up to 64"
+    )
+
+
+Convolution = Annotated[tuple[Any, ...], BeforeValidator(_check_convolution)]
+
+
+class ModelConfig(Section):
+    hidden: Widths = (64, 64)
+    """The widths of the MLP's hidden layers."""
+    activation: Literal["tanh", "relu"] = "tanh"
+    """The MLP's activation: tanh or relu."""
+    network: Code | None = None
+    """Your own torch module in place of the MLP, built as network(inputs, outputs, **kwargs)."""
+    kwargs: Arguments = Field(default_factory=dict)
+    """Arguments for model.network."""
+    convolutions: Annotated[tuple[Convolution, ...], Field(max_length=64)] | None = None
+    """The layers that read images, each [channels, kernel, stride]; null to choose by the image's size."""
+    image_activation: Literal["relu", "elu"] = "relu"
+    """The activation of the layers that read images: relu or elu."""
+    image_features: Width | None = 512
+    """The width of a dense layer after the convolutions; null for none."""
+
+    @model_validator(mode="after")
+    def _check_one_network(self) -> Self:
+        if self.network is None and self.kwargs:
+            raise ValueError("has kwargs but no model.network to take them")
+        if self.network is not None and self.changed_keys("hidden", "activation"):
+            hidden, activation = (type(self).model_fields[key].default for key in ("hidden", "activation"))
+            raise ValueError(
+                "has its own network, which hidden and activation do not shape: leave them at "
+                f"{list(hidden)} and {activation}, and give the network's arguments in model.kwargs"
+            )
+        return self
+
+    def image_keys_set(self) -> list[str]:
+        keys = ["convolutions"] if self.convolutions else []
+        return [f"model.{key}" for key in keys + self.changed_keys("image_activation", "image_features")]
+
+
+class ReluModelConfig(ModelConfig):
+    activation: Literal["tanh", "relu"] = "relu"

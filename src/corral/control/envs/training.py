@@ -1,0 +1,92 @@
+"""The envs that a run trains in: here, or stepped by workers with the actions that the run chooses."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from corral.control.config.base import ControlConfig, EnvConfig
+from corral.control.config.on_policy import OnPolicyConfig
+from corral.control.envs.base import Envs, Step
+from corral.control.envs.make import Maker, maker_for, register, registrations
+from corral.core.protocols import Metrics
+from corral.runtime.seeds import derive_seed
+from corral.runtime.workers import Workers
+
+
+def make_envs(config: ControlConfig, make: Maker | None = None) -> Envs:
+    """The envs of `config.env`, in `config.workers` if there are any. `make` is for envs of another kind."""
+    make, seed = make or maker_for(config), derive_seed(config.seed, "envs")
+    count = 1 if config.workers.count else config.env.num_envs
+    local = make(config.env, count, seed)
+    local.describe(count)
+    if not config.workers.count:
+        return local
+    local.close()
+    if isinstance(config, OnPolicyConfig):
+        return local  # Only its spec is used: the collector's workers act by themselves, in their own envs.
+    return RemoteEnvs(make, config, seed, local)
+
+
+class RemoteEnvs(Envs):
+    def __init__(self, make: Maker, config: ControlConfig, seed: int, local: Envs) -> None:
+        """`local` is an env of the same kind, which shows what rows look like."""
+        self.spec, self._blank = local.spec, local.no_step()
+        build = partial(_WorkerEnvs, make, registrations(), seed)
+        self.workers = Workers(config.workers, build, dict(config.env))
+        try:
+            self.reset(seed)
+        except BaseException:
+            self.close()
+            raise
+        self.count = len(self.observations)
+
+    def reset(self, seed: int) -> None:
+        observations, masks = zip(*self.workers.map("reset", seed), strict=True)
+        self.observations, self.masks = np.concatenate(observations), np.concatenate(masks)
+
+    def step(self, actions: Any) -> Step:
+        steps, observations, masks = zip(*self.workers.map("step", actions), strict=True)
+        self.observations, self.masks = np.concatenate(observations), np.concatenate(masks)
+        *columns, episodes = zip(*steps, strict=True)
+        return Step._make([*map(np.concatenate, columns), [episode for part in episodes for episode in part]])
+
+    def no_step(self) -> Step:
+        return self._blank
+
+    def metrics(self) -> Metrics:
+        return self.workers.metrics()
+
+    def close(self) -> None:
+        self.workers.close()
+
+
+class _WorkerEnvs:
+    """One worker's envs."""
+
+    def __init__(
+        self, make: Maker, specs: list[bytes], seed: int, settings: dict, worker: int, restarts: int
+    ) -> None:
+        register(specs)
+        config = EnvConfig(**settings)
+        self._envs = make(config, config.num_envs, derive_seed(seed, worker, restarts))
+        self._worker, self._first = worker, worker * self._envs.count
+        self._is_observed = False
+
+    def reset(self, seed: int) -> tuple[ndarray, ndarray]:
+        self._envs.reset(derive_seed(seed, self._worker))
+        self._is_observed = True
+        return self._envs.observations, self._envs.masks
+
+    def step(self, actions: Any) -> tuple[Step, ndarray, ndarray]:
+        envs = self._envs
+        # A replacement skips its first actions, which were chosen for the lost worker's envs.
+        own_actions = actions[self._first : self._first + envs.count]
+        step = envs.step(own_actions) if self._is_observed else envs.no_step()
+        self._is_observed = True
+        episodes = [episode._replace(env=self._first + episode.env) for episode in step.episodes]
+        return step._replace(episodes=episodes), envs.observations, envs.masks
+
+    def close(self) -> None:
+        self._envs.close()

@@ -1,0 +1,103 @@
+"""The policy of PPO and A3C."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from corral.control.batches import RolloutBatch
+from corral.control.config.base import ControlConfig
+from corral.control.config.on_policy import ActorCriticConfig, OnPolicyConfig
+from corral.control.envs.base import AgentSpec
+from corral.control.networks.base import PolicyNetwork, masks_or_none
+from corral.control.networks.graphs import Graphed
+from corral.control.networks.mlp import build_network
+from corral.control.policies.base import ControlPolicy
+from corral.control.spaces.actions import ActionCodec
+from corral.control.spaces.observations import ObservationCodec
+from corral.core.errors import InputError
+from corral.core.log import warn_once
+from corral.functional.arrays import Array, like
+from corral.functional.distributions import Categorical, Gaussian
+
+
+class ActorCriticPrediction(NamedTuple):
+    """What the network, as it is now, makes of each row of a batch."""
+
+    log_probs: Tensor
+    entropies: Tensor
+    values: Tensor
+
+
+class ActorCritic(PolicyNetwork):
+    """Separate networks for the distribution over actions and for the value, on features that they share."""
+
+    def __init__(
+        self, observations: ObservationCodec, actions: ActionCodec, model: ActorCriticConfig
+    ) -> None:
+        super().__init__(observations, model, model.lstm)
+        self.sizes = actions.sizes
+        # A small last layer starts the policy near uniform.
+        self.actor = build_network(model, self.memory.outputs, actions.outputs, output_gain=0.01)
+        self.critic = build_network(model, self.memory.outputs, 1, output_gain=1.0)
+        self.log_std = nn.Parameter(torch.full((0 if self.sizes else actions.outputs,), model.log_std))
+
+    def distribution(self, features: Tensor, masks: Tensor) -> Categorical | Gaussian:
+        outputs = self.actor(features)
+        if self.sizes:
+            return Categorical(outputs, self.sizes, masks_or_none(masks))
+        return Gaussian(outputs, self.log_std)
+
+    def values(self, features: Tensor) -> Tensor:
+        return self.critic(features).squeeze(-1)
+
+
+class ActorCriticPolicy(ControlPolicy[ActorCritic]):
+    """`sample` and `values` take normalised observations. Given NumPy arrays, they return NumPy arrays."""
+
+    kind = "actor_critic"
+    network_class = ActorCritic
+    model_class = ActorCriticConfig
+    _graphed_sample: Graphed | None = None
+
+    @classmethod
+    def for_envs(cls, spec: AgentSpec, config: ControlConfig) -> Self:
+        assert isinstance(config, OnPolicyConfig)
+        policy = super().for_envs(spec, config)
+        if policy.actions.sizes and config.model.changed_keys("log_std"):
+            warn_once("model.log_std has no effect: it is for Box actions, and these are discrete.")
+        if spec.device and not config.workers.count and config.engine != "fused":
+            if config.device == "auto":
+                policy.network.to(spec.device)
+            policy.takes_tensors = policy.network.device == spec.device
+        if config.cuda_graphs:
+            if policy.network.device.type != "cuda":
+                raise InputError(
+                    f"cuda_graphs needs device=cuda, and this run is on {policy.network.device}."
+                )
+            policy._graphed_sample = Graphed(policy._sample)
+        return policy
+
+    def predict(self, batch: RolloutBatch[Tensor]) -> ActorCriticPrediction:
+        features, _ = self.network.features(batch.observations, batch.recurrent_states, batch.follows)
+        distribution = self.network.distribution(features, batch.masks)
+        log_probs = distribution.log_prob(batch.actions)
+        return ActorCriticPrediction(log_probs, distribution.entropy(), self.network.values(features))
+
+    def sample(self, observations: Array, masks: Array, noise: Array, state: Array) -> tuple[Array, ...]:
+        """Sampled actions, their log-probabilities, the values, and the next recurrent state."""
+        sample = self._graphed_sample or self._sample
+        results = sample(self.preprocessor.to_tensor(observations), *map(self._tensor, (masks, noise, state)))
+        return tuple(like(observations, result) for result in results)
+
+    @torch.no_grad()
+    def values(self, observations: Array, state: Array) -> Array:
+        features, _ = self.network.features(self.preprocessor.to_tensor(observations), self._tensor(state))
+        return like(observations, self.network.values(features))
+
+    @torch.no_grad()
+    def _sample(self, inputs: Tensor, masks: Tensor, noise: Tensor, state: Tensor) -> tuple[Tensor, ...]:
+        features, next_state = self.network.features(inputs, state)
+        distribution = self.network.distribution(features, masks)
+        actions = distribution.sample(noise)
+        return actions, distribution.log_prob(actions), self.network.values(features), next_state

@@ -1,0 +1,57 @@
+"""A dry run: trying what validation cannot see, such as whether the env exists. Imports stay late."""
+
+from contextlib import closing
+
+from corral.control.config.base import ControlConfig
+from corral.core import references, registry
+from corral.core.config import RunConfig, WorkersConfig
+from corral.core.errors import require_extra
+from corral.language.config import LanguageConfig
+from corral.scoring import training_evaluator
+
+
+def check(config: RunConfig) -> None:
+    if references.is_code(config.algorithm):
+        registry.algorithm_for(config)
+    if isinstance(config, ControlConfig):
+        _check_control(config)
+    elif isinstance(config, LanguageConfig):
+        _check_language(config)
+
+
+def _check_control(config: ControlConfig) -> None:
+    if config.workers.backend == "ray":
+        require_extra("ray", "workers.backend=ray")
+    if not _envs_show_all(config):
+        with closing(config.replace(workers=WorkersConfig()).build()) as algorithm:
+            training_evaluator(config, algorithm)
+
+
+def _envs_show_all(config: ControlConfig) -> bool:
+    """Whether starting the envs is check enough. It is quicker than building the whole algorithm."""
+    from corral.control.envs.make import maker_for
+
+    # For any other algorithm, only building shows whether the spaces suit it, and its buffer fits.
+    if config.algorithm not in ("ppo", "a3c") or config.device not in ("auto", "cpu"):
+        return False
+    if config.changed_keys("cuda_graphs", "init_from") or config.eval.logs.path:
+        return False
+    if config.model.network or config.model.image_keys_set():
+        return False
+    with closing(maker_for(config)(config.env, config.env.num_envs, config.seed)) as envs:
+        return not envs.observation_codec.images
+
+
+def _check_language(config: LanguageConfig) -> None:
+    """Local data and reward functions are tried. Nothing is downloaded."""
+    from corral.data.records import is_remote
+    from corral.language.data.prompt_set import PromptSet
+    from corral.language.rewards.judge import Reward
+
+    registry.require_extra_of("language")
+    if is_remote(config.data.path) or (config.data.eval_path and is_remote(config.data.eval_path)):
+        return
+    columns = PromptSet(config.data, config.seed).column_names()
+    for entry, label in zip(config.rewards, config.reward_labels(), strict=True):
+        if entry.name is not None:
+            Reward(label, entry, columns)
