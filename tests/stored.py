@@ -17,6 +17,7 @@ import torch
 from helpers import SMALL, small, small_a3c, small_replay
 
 import corral
+from corral import kit
 from corral.cli import app, main
 from corral.core import recipes, registry
 from corral.language.config import BUILT_IN_REWARDS
@@ -43,7 +44,17 @@ MEMBERS = {
     "corral.control.policies.base:ControlPolicy": "act log_prob reset",
     "corral.control.policies.team:TeamPolicy": "act log_prob",
     "corral.language.policy:LanguagePolicy": "act",
+    "corral.kit:ActorCriticPolicy": "for_envs predict",
+    "corral.kit:DeterministicPolicy": "for_envs",
+    "corral.kit:EnvEvaluator": "__init__",
+    "corral.kit:Learner": "__init__ advantages fit fit_replay frozen is_due replay_metrics training",
+    "corral.kit:ReplayBuffer": "__init__",
+    "corral.kit:RolloutCollector": "__init__ collect metrics",
+    "corral.kit:TransitionCollector": "__init__ collect metrics rounds",
+    "corral.control.batches:Rollout": "to_batch",
+    "corral.control.batches:RolloutBatch": "minibatches",
 }
+PRIVATE_PARAMETERS = {"Learner.__init__(kernel)", "kit.make_envs(make)", "EnvEvaluator.__init__(make)"}
 ON_POLICY_LOSS = {
     "batch": "observations masks actions advantages returns log_probs values",
     "prediction": "log_probs entropies values",
@@ -79,7 +90,7 @@ def parameters(name, function):
     """Each with its default, and its place if it can be given by that."""
     for place, own in enumerate(inspect.signature(function).parameters.values()):
         default = "" if own.default is own.empty else f"={own.default!r}"
-        if own.name != "self":
+        if own.name != "self" and f"{name}({own.name})" not in PRIVATE_PARAMETERS:
             yield f"{name}({own.name}{default})" + f" #{place}" * (own.kind < own.VAR_POSITIONAL)
 
 
@@ -130,6 +141,10 @@ def tiny_configs():
     }
 
 
+def kit_names():
+    return [name for name in vars(kit) if not name.startswith("_")]
+
+
 def surface():
     with TemporaryDirectory() as folder, chdir(folder):
         contracts = [line for name, config in tiny_configs().items() for line in loss_contract(name, config)]
@@ -138,6 +153,10 @@ def surface():
         yield f"corral.{name}"
         if inspect.isfunction(found := getattr(corral, name)):
             yield from parameters(f"corral.{name}", found)
+    for name in kit_names():
+        yield f"kit.{name}"
+        if inspect.isfunction(found := getattr(kit, name)) or found is kit.Objective:
+            yield from parameters(f"kit.{name}", found)
     for reference, names in MEMBERS.items():
         owner = corral.core.references.resolve(reference, "")
         for name in names.split():

@@ -3,7 +3,7 @@ import runpy
 from pathlib import Path
 
 import pytest
-from stored import PROGRAMS
+from stored import PROGRAMS, kit_names
 
 import corral
 from corral.regress import suite
@@ -55,5 +55,5 @@ def test_every_public_name_is_documented():
     """As a whole name in inline code or in a snippet. Prose has words such as `train` by chance."""
     code = re.findall(r"```python.*?```|`[^`\n]+`", "".join(page.read_text() for page in PAGES), re.DOTALL)
     documented = set(re.findall(r"\w+", " ".join(code)))
-    assert set(corral.__all__) - documented == set()
+    assert {*corral.__all__, *kit_names()} - documented == set()
     assert all(getattr(corral, name) for name in corral.__all__)
