@@ -7,7 +7,7 @@ PIP ?= $(BIN)/python -m pip
 INSTALL = $(PIP) install --quiet --constraint constraints.txt --editable
 PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rsfE
 
-.PHONY: demo install test test-all lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo benchmark-ope benchmark-cuda \
+.PHONY: demo install test test-slow lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo benchmark-ope benchmark-cuda \
 	benchmark-regress check-install check-kills check-weights curves perf scores
 
 demo: $(VENV)/.core
@@ -18,8 +18,8 @@ install: $(VENV)/.all
 test: $(VENV)/.dev
 	$(PYTEST) -m "not slow"
 
-test-all: $(VENV)/.dev
-	$(PYTEST)
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
