@@ -6,9 +6,10 @@ BIN = $(VENV)/bin
 PIP ?= $(BIN)/python -m pip
 INSTALL = $(PIP) install --quiet --constraint constraints.txt --editable
 PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rsfE
+CORE_TESTS = a3c cli config dqn envs faults kit maths memory pipeline policy ppo replay sac tensors workers
 
 .PHONY: demo install test test-slow lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo benchmark-ope benchmark-cuda \
-	benchmark-regress check-install check-kills check-weights curves perf scores
+	benchmark-regress check-install check-kills check-python check-weights curves perf scores
 
 demo: $(VENV)/.core
 	run="$$($(BIN)/corral train ppo-cartpole)" && $(BIN)/corral eval "$$run"
@@ -58,6 +59,11 @@ check-install:
 
 check-kills: $(VENV)/.all
 	$(BIN)/python benchmarks/kills.py
+
+# The newest releases of the dependencies, since the tested ones may have no wheels for a new Python.
+check-python: .venv-newest/pyvenv.cfg
+	.venv-newest/bin/python -m pip install --quiet --editable ".[multiagent]" hypothesis pytest tensorboard wandb
+	.venv-newest/bin/pytest -rsfE -m "not slow" $(CORE_TESTS:%=tests/test_%.py)
 
 check-weights: $(VENV)/.dev
 	@test -n "$(BASE)" || { echo "Give a git ref to compare with: make check-weights BASE=main"; exit 2; }

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 import torch
 
 from corral import A3CConfig, PPOConfig, load_config
+from corral.core.errors import has_extra
 
 TOYS = Path(__file__).with_name("toys.py")
 CORRAL = [sys.executable, "-m", "corral"]
@@ -44,6 +46,11 @@ def small_replay(name, /, **changes):
     return load_config(name, **shared, **sizes, env={**env, "num_envs": 2}, replay={"size": 1000}).replace(
         **changes
     )
+
+
+def needs(*extras):
+    """For a test among the core's, which `make check-python` runs with few extras."""
+    return pytest.mark.skipif(not all(map(has_extra, extras)), reason=f"needs the extras {extras}")
 
 
 def toy(name, /, **kwargs):

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, assert_same_state, toy, weights
+from helpers import SMALL, assert_same_state, needs, toy, weights
 from toys import Constant
 
 import corral
@@ -77,7 +77,7 @@ def test_the_example_is_short():
     assert len(Path(TD3.rpartition(":")[0]).read_text().splitlines()) < 120
 
 
-def test_td3_learns_and_every_command_works(cli):
+def test_td3_learns_and_resumes_from_the_command_line(cli):
     config = td3(env=toy("Target"), lr=0.01, model={"hidden": [32]}, noise=0.3, minibatch_size=64)
     Path("recipe.yaml").write_text(config.to_yaml())
     assert cli("train", "recipe.yaml", "--dry-run").status == 0
@@ -86,8 +86,13 @@ def test_td3_learns_and_every_command_works(cli):
     before = json.loads(cli("eval", "run", "--json").out)["mean"]
     assert cli("resume", "run", "stop.steps=1500").status == 0
     assert before / 10 < json.loads(cli("eval", "run", "--json").out)["mean"] <= 0
-    assert cli("record", "run", "--episodes", 2, "--out", "logs.parquet").status == 0
-    assert cli("export", "run", "--out", "policy.onnx").status == 0
+
+
+@needs("ope", "export")
+def test_td3_records_and_exports():
+    run = corral.train(td3())
+    assert corral.record(run, "logs.parquet", episodes=2).exists()
+    assert corral.export(run, "policy.onnx")[0].exists()
 
 
 def test_a_resumed_td3_equals_an_unbroken_one():

@@ -43,7 +43,7 @@ def test_a_run_folder_holds_its_config_record_and_metrics():
         run.config == corral.load_config(run.path / "config.yaml") == config.replace(name="ppo-Pendulum-v1")
     )
     (start,) = json.loads((run.path / "run.json").read_text())["starts"]
-    assert start["versions"]["torch"] == torch.__version__
+    assert start["versions"]["torch"] in (torch.__version__, torch.__version__.partition("+")[0])
     assert start["commit"] == subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
     rows = run.metrics()
     assert [(row["steps"], row["updates"], "eval_return" in row) for row in rows] == [

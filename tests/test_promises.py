@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import stored
 from helpers import python
+from packaging.requirements import Requirement
 
 import corral
 from corral.core.errors import EXTRAS, has_extra
@@ -50,7 +51,12 @@ def test_stored_logs_suites_and_results_open(unpacked, cli):
 def test_every_extra_is_known_by_its_modules():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
     assert project["optional-dependencies"].keys() - {"all", "dev"} == EXTRAS.keys()
-    assert project["optional-dependencies"]["all"] == [f"corral[{','.join(EXTRAS)}]"]
+    everywhere, robot = map(Requirement, project["optional-dependencies"]["all"])
+    assert everywhere.extras | robot.extras == EXTRAS.keys() and everywhere.marker is None
+    linux = {"sys_platform": "linux", "platform_machine": "x86_64", "python_version": "3.12"}
+    assert robot.marker.evaluate(linux)
+    assert not robot.marker.evaluate(linux | {"python_version": "3.13"})
+    assert not robot.marker.evaluate(linux | {"platform_machine": "aarch64"})
 
 
 def test_without_its_extra_a_command_says_what_to_install():
@@ -80,4 +86,4 @@ def test_a_folder_of_a_packages_name_is_no_extra(monkeypatch):
     Path("old_logs").mkdir()
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setitem(EXTRAS, "wandb", ("old_logs",))
-    assert not has_extra("wandb") and all(map(has_extra, EXTRAS.keys() - {"wandb"}))
+    assert not has_extra("wandb") and all(map(has_extra, EXTRAS.keys() - {"wandb", "robot"}))

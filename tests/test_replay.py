@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import TOYS, small_replay, toy
+from helpers import TOYS, needs, small_replay, toy
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -84,6 +84,7 @@ def test_every_transition_is_drawn_equally_often_until_it_makes_way():
 @pytest.mark.parametrize(
     ("env", "row_bytes"), [(toy("stacked", depth=4), 4 * 4 + 90), ({"id": "ALE/Pong-v5"}, 84 * 84)]
 )
+@needs("atari")
 def test_each_frame_is_stored_once(env, row_bytes):
     replay, history = filled(env, 40, size=400)
     episodes = sum(1 + sum(step.ended for *_, step in own[:-1]) for own in history)
@@ -160,6 +161,7 @@ def test_a_run_on_a_large_vector_env_of_its_own_size_is_evaluated():
         ({"replay": {"frame_stack": 4}}, "with a uint8 stack"),
     ],
 )
+@needs("atari")
 def test_a_buffer_that_cannot_work_is_refused_at_the_start(changes, message):
     with pytest.raises(InputError, match=message):
         preflight.check(small_replay("dqn", **changes))

@@ -109,11 +109,12 @@ class RunConfig(Section):
     eval: EvalConfig = Field(default_factory=EvalConfig)
     log: LogConfig = Field(default_factory=LogConfig)
 
-    def __init_subclass__(cls, **settings: Any) -> None:
-        for key in vars(cls).get("__annotations__", {}):
+    @classmethod
+    def __pydantic_init_subclass__(cls, **settings: Any) -> None:
+        super().__pydantic_init_subclass__(**settings)
+        for key in cls.model_fields:
             if callable(getattr(super(cls, cls), key, None)):
                 raise InputError(f"{cls.__name__} cannot have a key '{key}', which is a method of configs.")
-        super().__init_subclass__(**settings)
 
     def __init__(self, /, **values: Any) -> None:
         # Naming every group makes a missing one report the key that it needs, such as `env.id`.

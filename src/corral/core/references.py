@@ -4,7 +4,6 @@ import importlib
 import importlib.util
 import re
 import sys
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -116,8 +115,7 @@ def _import_file(file: Path) -> ModuleType:
             return module
     log.info(f"Importing {file}")
     _add_to_path(file.parent)
-    # The checksum keeps two users' `env.py`, or a `random.py`, from taking each other's place.
-    name = f"{file.stem.replace('.', '_')}_{zlib.crc32(bytes(file)):08x}"
+    name = _module_name(file)
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
@@ -133,3 +131,15 @@ def _add_to_path(folder: Path) -> None:
     """Let the user's code import its neighbours, without shadowing installed packages."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
+
+
+def _module_name(file: Path) -> str:
+    """The file's own name if an import of that finds it, as it must in a process that an env spawns.
+
+    Otherwise a checksum keeps two users' `env.py`, or a `random.py`, from taking each other's place.
+    """
+    if file.stem.isidentifier() and file.stem not in sys.modules:
+        spec = importlib.util.find_spec(file.stem)
+        if spec and spec.origin == str(file):
+            return file.stem
+    return f"{file.stem.replace('.', '_')}_{zlib.crc32(bytes(file)):08x}"
