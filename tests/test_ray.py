@@ -1,11 +1,13 @@
 """Real Ray nodes, on loopback."""
 
 import os
+import re
+import shlex
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from ipaddress import ip_address
 from pathlib import Path
 from statistics import fmean
@@ -16,7 +18,7 @@ import ray
 from helpers import CORRAL, TOYS, small_a3c, survivors, wait_until
 from ray.cluster_utils import Cluster
 
-from corral import InputError
+from corral import InputError, Run
 from corral.runtime.workers.cluster import on_loopback_only
 
 
@@ -112,3 +114,41 @@ a3c.close()
     uv = [pytest.importorskip("uv").find_uv_bin(), "run", "--no-project", "--offline"]
     done = subprocess.run([*uv, "--python", sys.executable, "script.py"], capture_output=True, text=True)
     assert done.stdout == "[]\n", done.stderr
+
+
+@pytest.mark.slow
+def test_the_docs_commands_start_a_cluster_and_train_on_it(tmp_path):
+    """As written, but on loopback and a free port, and with a run that is small enough for two cores."""
+    page = (Path(__file__).parents[1] / "docs/workers.md").read_text()
+    *starts, train = re.search(r"## On a cluster.*?```sh\n(.*?)```", page, re.DOTALL)[1].splitlines()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = str(server.getsockname()[1])
+    ray_on_loopback = f"""
+from types import SimpleNamespace
+from ray.scripts import scripts
+from {on_loopback_only.__module__} import on_loopback_only
+# The command refuses a second node on loopback, which the rest of Ray accepts.
+scripts.ray_constants = SimpleNamespace(**vars(scripts.ray_constants) | dict(ENABLE_RAY_CLUSTER=True))
+with on_loopback_only():
+    scripts.main()
+"""
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("RAY_AUTH")}
+    variables |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+
+    def run(program, line, *more):
+        words = shlex.split(line.replace("HEAD", "127.0.0.1").replace("6379", port), comments=True)
+        with Path("output").open("w") as output:  # Not a pipe, which the nodes would hold open.
+            done = subprocess.run([*program, *words[1:], *more], env=variables, stdout=output, stderr=output)
+        assert done.returncode == 0, Path("output").read_text()
+
+    try:
+        for line in starts:
+            small_node = ["--num-cpus=1", f"--object-store-memory={2**27}"] if " start " in line else []
+            run([sys.executable, "-c", ray_on_loopback], line, *small_node)
+        run(CORRAL, train, "workers.count=2", "stop.steps=40", "stop.reward=null", "eval.episodes=0")
+    finally:
+        for process in psutil.process_iter(["environ"]):
+            if (process.info["environ"] or {}).get("HOME") == str(tmp_path) and process.pid != os.getpid():
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+    assert Run("runs/a3c-pong").metrics()[-1]["updates"] > 0
