@@ -144,8 +144,8 @@ def test_moments_do_not_depend_on_the_batching(seed, cuts):
 
 def test_observations_are_standardised_and_clipped():
     normalizer = ObservationNormalizer(2)
-    normalizer.update(np.float32([[1, 5], [5, 5]]))
-    np.testing.assert_allclose(normalizer(np.float32([[7, 5], [-99, 6]])), [[2, 0], [-10, 10]])
+    normalizer.update(np.float32([[1, 4.75], [5, 5.25]]))
+    np.testing.assert_allclose(normalizer(np.float32([[7, 5], [-99, 9]])), [[2, 0], [-10, 10]])
 
 
 def test_rewards_are_scaled_by_their_discounted_sums_within_episodes():

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import CORRAL, small
+from pretend import accelerator
 
 import corral
 from corral.control.config.base import EnvConfig
@@ -137,3 +138,24 @@ def test_missing_assets_get_the_command_that_downloads_them(simulator, monkeypat
 def test_partial_resets_are_only_for_robots():
     with pytest.raises(corral.InputError, match="for ManiSkill"):
         small(env={"partial_resets": False}).build()
+
+
+def test_a_task_that_needs_a_renderer_for_its_states_starts(simulator):
+    with closing(make_local_envs(EnvConfig(id="PushT-v1"), 2, 0)) as envs:
+        assert envs.step(np.zeros((2, envs.spec.action_width), np.float32)).valid.all()
+
+
+def test_pixels_from_a_gpu_join_the_state_of_a_simulator_on_the_cpu(simulator):
+    class OnGPU(gymnasium.ObservationWrapper):
+        def observation(self, observation):
+            return {**observation, "rgb": observation["rgb"].to("cuda")}
+
+    def make():
+        from mani_skill.utils.wrappers import FlattenRGBDObservationWrapper
+
+        cameras = {"width": 8, "height": 8}
+        env = gymnasium.make("PushCube-v1", obs_mode="rgb", render_backend="cpu", sensor_configs=cameras)
+        return OnGPU(FlattenRGBDObservationWrapper(env, depth=False))
+
+    with accelerator("cuda"), closing(make_local_envs(EnvConfig(id=make), 1, 0)) as envs:
+        assert envs.step(np.zeros((1, envs.spec.action_width), np.float32)).next_observations.any()

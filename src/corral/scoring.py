@@ -1,6 +1,7 @@
 """Scoring a policy: during training, and afterwards on fresh episodes, with an interval."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -52,7 +53,7 @@ def evaluate(
         episodes = config.eval.episodes if "episodes" in asked else DEFAULT_EPISODES
     if not isinstance(episodes, Integral) or episodes < 1:
         raise InputError(f"episodes must be a whole number, at least 1 (got {episodes}).")
-    with restored(config, run, checkpoint) as (algorithm, found):
+    with _rendering(video), restored(config, run, checkpoint) as (algorithm, found):
         seed = derive_seed(config.seed, "held out")
         if video is not None:
             _record_video(algorithm, Path(video).expanduser(), seed)
@@ -72,6 +73,14 @@ def training_evaluator(config: RunConfig, algorithm: Any) -> Callable[[int, int]
     from corral.ope.during_training import LogEvaluator
 
     return LogEvaluator(config, algorithm.policy)
+
+
+def _rendering(video: PathLike | None) -> AbstractContextManager[None]:
+    if video is None:
+        return nullcontext()
+    from corral.control.export.video import off_screen
+
+    return off_screen()
 
 
 def _record_video(algorithm: Any, path: Path, seed: int) -> None:

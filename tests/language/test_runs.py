@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import python
+from helpers import assert_same_state, python
 from tiny import TINY, make_model, plain_log_probs, small, weights
 
 import corral
@@ -240,3 +240,22 @@ def test_a_finished_runs_model_is_freed_without_waiting_for_the_garbage_collecto
 
     corral.train(small(llama, algorithm, stop={"steps": 1}), callbacks=[Watching()])
     assert models[0]() is None
+
+
+def test_a_weight_that_is_frozen_during_a_run_stays(llama):
+    trainer = small(llama, weight_decay=0.1).build()
+    trainer.step()
+    frozen = trainer.policy.model.get_input_embeddings().weight.requires_grad_(False)
+    before = frozen.clone()
+    assert trainer.step()["batch_updates"] == 1 and torch.equal(frozen, before)
+
+
+@pytest.mark.parametrize("critic", ["head", "separate"])
+def test_ppos_critic_comes_with_init_from(llama, critic):
+    config = small(llama, "lm_ppo", critic=critic, stop={"steps": 1})
+    trained = config.build()
+    trained.step()
+    state = config.replace(init_from=corral.train(config)).build().state_dict()
+    assert state["value_head"]["weight"].any()
+    for part in "value_head", "critic":
+        assert_same_state(state[part], trained.state_dict()[part])

@@ -21,3 +21,9 @@ def on_host(values: ndarray | Tensor) -> ndarray:
 def like(model: ndarray | Tensor, values: ndarray | Tensor) -> Any:
     """`values` as the same kind of array as `model`, on its device."""
     return torch.as_tensor(values, device=model.device) if isinstance(model, Tensor) else on_host(values)
+
+
+def to_device(values: ndarray | Tensor, device: torch.device) -> Tensor:
+    """MPS has no float64, so there that becomes float32."""
+    tensor = torch.as_tensor(values)
+    return (tensor.float() if device.type == "mps" and tensor.dtype == torch.float64 else tensor).to(device)

@@ -26,6 +26,8 @@ def kernel(function: Function) -> Function:
     an edit to a callee in another file, or to the fields of a named tuple that the kernel takes. So a digest
     of both goes into the name of the cache.
     """
+    if numba.config.DISABLE_JIT:  # NUMBA_DISABLE_JIT=1 runs kernels as Python, for a debugger.
+        return function
     fields = repr([getattr(kind, "_fields", None) for kind in function.__annotations__.values()])
     function.__qualname__ += f"_{_digest(Path(inspect.getfile(function)), fields)}"
     compiled = numba.njit(fastmath=_FAST_MATH, error_model="numpy", nogil=True)(function)

@@ -71,7 +71,8 @@ class LanguageLearner(AlgorithmPart):
                 sums[name] += value
         parameters = self.parameters()
         for parameter in parameters:
-            if parameter.grad is None:  # No row here reached it. Adam must still see its gradient of 0.
+            # Where no row here reached it, Adam must still see a gradient of 0. A frozen one it must skip.
+            if parameter.grad is None and parameter.requires_grad:
                 parameter.grad = torch.zeros_like(parameter)
         ranks.all_reduce(parameter.grad for parameter in parameters if parameter.grad is not None)
         return dict(sums)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -14,7 +15,9 @@ from corral.core.protocols import Metrics, Outcomes, Policy, State
 from corral.runtime import randomness, ranks
 from corral.runtime.parts import parts_of
 from corral.runtime.seeds import derive_seed
+from corral.runtime.storage.checkpoints import Checkpoint, DamagedCheckpoint
 from corral.runtime.storage.policies import find_policy, load_weights
+from corral.runtime.storage.state import load_state
 
 
 class Algorithm(ABC):
@@ -61,6 +64,7 @@ class Algorithm(ABC):
             algorithm._check_parts()
             if start:
                 load_weights(algorithm.policy, start)
+                algorithm.warm_start(partial(_training_state, start))
             on_failure.pop_all()
         return algorithm
 
@@ -93,7 +97,14 @@ class Algorithm(ABC):
 
     def evaluate(self, episodes: int, seed: int) -> Outcomes:
         """Judge the policy, leaving it and its training as they were."""
-        return self._evaluators()[0].evaluate(episodes, seed)
+        with randomness.preserved_globals():  # An env or a reward may draw from them.
+            randomness.seed_globals(seed)
+            return self._evaluators()[0].evaluate(episodes, seed)
+
+    def warm_start(self, training: Callable[[], State]) -> None:
+        """After `init_from` has given the policy, take over what else suits it, such as its critics."""
+        for part in parts_of(self):
+            part.warm_start(training)
 
     def state_dict(self) -> State:
         """All that training needs to go on: the entries of each part, the policy and the counters."""
@@ -117,3 +128,12 @@ class Algorithm(ABC):
         """Release envs and workers."""
         for part in reversed(parts_of(self)):
             part.close()
+
+
+def _training_state(checkpoint: Checkpoint) -> State:
+    """Without a replay buffer's shards. It is empty if only the policy's files were kept."""
+    try:
+        checkpoint.verify(["training"])
+    except DamagedCheckpoint:
+        return {}
+    return load_state(checkpoint.path / "training", is_intact=lambda shard: False)

@@ -1,6 +1,7 @@
 """What an algorithm is built from."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from corral.core.protocols import State
@@ -15,6 +16,9 @@ class Part:
 
     def load_state_dict(self, state: State) -> None:
         """`state` is the whole algorithm's."""
+
+    def warm_start(self, training: Callable[[], State]) -> None:
+        """`training` reads the state of the run that `init_from` names."""
 
     def close(self) -> None:
         """Release envs and workers."""

@@ -1,6 +1,6 @@
 """Proximal Policy Optimization over tokens (Ziegler et al. 2019). Each completion is an episode."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -118,6 +118,14 @@ class LMPPO(Algorithm):
         self._value_head.load_state_dict(state["value_head"])
         if self._critic:
             load_trained_weights(self._critic.module, state["critic"])
+
+    def warm_start(self, training: Callable[[], State]) -> None:
+        """Take over the critic too, if `init_from` trained one of this kind."""
+        state = training()
+        if "value_head" in state and (state["critic"] is None) == (self._critic is None):
+            self._value_head.load_state_dict(state["value_head"])
+            if self._critic:
+                load_trained_weights(self._critic.module, state["critic"])
 
 
 def _weighted(rows: list[Row]) -> list[Row]:

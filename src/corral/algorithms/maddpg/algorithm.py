@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -223,5 +223,13 @@ class MADDPG(Algorithm):
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        if state["state_normalizers"] and (last := self.policy.preprocessor.parts[-1].normalizer):
-            last.load_state_dict(state["state_normalizers"][0])
+        self._load_state_normalizer(state["state_normalizers"])
+
+    def warm_start(self, training: Callable[[], State]) -> None:
+        super().warm_start(training)
+        self._load_state_normalizer(training().get("state_normalizers", []))
+
+    def _load_state_normalizer(self, saved: list[State]) -> None:
+        normalizer = self.policy.preprocessor.parts[-1].normalizer
+        if self._team.state and normalizer and saved and saved[0]["mean"].shape == normalizer.mean.shape:
+            normalizer.load_state_dict(saved[0])

@@ -6,6 +6,7 @@ from corral.control.config.on_policy import OnPolicyConfig
 from corral.core.fields import Count, NameOrCode, Positive
 from corral.core.schedule import Scheduled
 
+MAX_EPOCHS = 100_000
 _DEFAULT_SEQUENCE_STEPS = 32
 
 
@@ -28,9 +29,11 @@ class PPOConfig(OnPolicyConfig):
     """How far a value may move in a batch and still gain; null for no limit."""
 
     @model_validator(mode="after")
-    def _check_sequences(self) -> Self:
+    def _check_passes(self) -> Self:
         if self.sequence_steps != _DEFAULT_SEQUENCE_STEPS and not self.model.lstm:
             raise ValueError(
                 "sequence_steps needs a policy with memory. Set model.lstm, as in model.lstm=64."
             )
+        if self.epochs > MAX_EPOCHS and self.target_kl is None:
+            raise ValueError(f"epochs must be at most {MAX_EPOCHS:,}, unless target_kl ends them.")
         return self

@@ -13,6 +13,7 @@ from corral.control.envs.tensors import TensorEnvs
 from corral.control.policies.actor_critic import ActorCriticPolicy
 from corral.control.spaces.actions import checked_actions
 from corral.control.spaces.normalizers import Moments
+from corral.control.spaces.tensor_codecs import ActionWriter
 from corral.core.errors import CorralError, Diverged
 
 
@@ -78,6 +79,7 @@ class TensorStepper:
     def __init__(self, envs: SingleAgentEnvs, policy: ActorCriticPolicy, rng: np.random.Generator) -> None:
         assert isinstance(envs, TensorEnvs)
         self._envs, self._policy, self._rng = envs, policy, rng
+        self._to_env = ActionWriter(envs.action_codec).to(envs.device)
         self._state = torch.zeros(envs.count, policy.network.memory.width, device=envs.device)
         self._totals = torch.zeros(envs.count, 2, dtype=torch.float64, device=envs.device)
         """Each env's return and length so far."""
@@ -93,7 +95,7 @@ class TensorStepper:
         for t, noise in enumerate(noises.split(envs.count)):
             raw, masks, state = envs.rows, envs.legal, self._state
             actions, log_probs, values, self._state = actor.sample(normalize(raw), masks, noise, state)
-            step = envs.advance(envs.to_env(actions))
+            step = envs.advance(self._to_env(actions))
             outcome = step.rewards, step.terminated, step.ended, step.valid
             rows.append((raw, masks, state, actions, log_probs, values, *outcome))
             if step.finals:

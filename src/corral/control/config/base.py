@@ -11,6 +11,8 @@ from corral.core.config import EvalConfig, RunConfig, WorkersConfig
 from corral.core.fields import AbsolutePath, Arguments, Count, Fraction, NameOrCode, between
 from corral.core.section import Section
 
+MAX_ROLLOUT = 2**24
+
 EnvCount = Annotated[int, between(1, 65_536)]
 
 
@@ -100,8 +102,18 @@ class ControlConfig(RunConfig):
             raise ValueError(f"engine=fused runs only on the CPU, not on {self.device}. Use engine=auto.")
         return self
 
+    @model_validator(mode="after")
+    def _check_rollouts(self) -> Self:
+        steps = getattr(self, "rollout_steps", 1) * self.env.num_envs * max(self.workers.count, 1)
+        if steps > MAX_ROLLOUT:
+            raise ValueError(f"rollout_steps times the number of envs must be at most {MAX_ROLLOUT:,}.")
+        return self
+
     def for_evaluation(self) -> Self:
-        return super().for_evaluation().replace(engine="torch", env={"num_envs": 1}, workers=WorkersConfig())
+        # Workers simulate on the CPU. A GPU's simulator is another task, and cannot follow it in one process.
+        device = "cpu" if self.workers.count and self.device == "auto" else self.device
+        config = super().for_evaluation().replace(device=device, workers=WorkersConfig())
+        return config.replace(engine="torch", env={"num_envs": 1})
 
     def _task_settings(self) -> list[Any]:
         logs = [self.eval.logs] if self.eval.logs.path else []

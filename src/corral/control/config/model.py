@@ -1,11 +1,15 @@
 """The keys that shape a network."""
 
+import math
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from corral.core.fields import Arguments, Code, between
 from corral.core.section import Section
+
+MAX_WEIGHTS = 2**29  # With gradients and Adam's moments, each such network takes 8.6 GB.
 
 Width = Annotated[int, between(1, 16_384)]
 Widths = Annotated[tuple[Width, ...], Field(max_length=64)]
@@ -56,6 +60,15 @@ class ModelConfig(Section):
                 "has its own network, which hidden and activation do not shape: leave them at "
                 f"{list(hidden)} and {activation}, and give the network's arguments in model.kwargs"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        weights = sum(inputs * outputs for inputs, outputs in pairwise(self.hidden))
+        for (inputs, *_), (outputs, kernel, *_) in pairwise(self.convolutions or ()):
+            weights += inputs * outputs * (math.prod(kernel) if isinstance(kernel, tuple) else kernel**2)
+        if weights > MAX_WEIGHTS:
+            raise ValueError(f"has {weights:,} weights, over the limit of {MAX_WEIGHTS:,}: shrink its layers")
         return self
 
     def image_keys_set(self) -> list[str]:

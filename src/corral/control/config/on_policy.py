@@ -9,8 +9,6 @@ from corral.control.config.model import ModelConfig
 from corral.core.fields import Count, Fraction, NonNegative, Positive, between
 from corral.core.schedule import Scheduled
 
-MAX_BATCH = 2**24
-
 
 class ActorCriticConfig(ModelConfig):
     lstm: Annotated[int, between(1, 4096)] | None = None
@@ -45,9 +43,7 @@ class OnPolicyConfig(ControlConfig):
     """On CUDA, replay acting and the gradient as graphs. It has never run on a GPU."""
 
     @model_validator(mode="after")
-    def _check_rollouts(self) -> Self:
-        if self.rollout_steps * self.env.num_envs * max(self.workers.count, 1) > MAX_BATCH:
-            raise ValueError(f"rollout_steps times the number of envs must be at most {MAX_BATCH:,}.")
+    def _check_lstm(self) -> Self:
         if self.engine == "fused" and self.model.lstm:
             raise ValueError("engine=fused runs only the built-in MLP, not model.lstm. Use engine=auto.")
         if self.cuda_graphs and self.model.lstm:

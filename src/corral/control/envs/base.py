@@ -85,7 +85,7 @@ class Envs(Part, ABC):
 
     @abstractmethod
     def step(self, actions: Any) -> Step:
-        """Step with actions in the env's own space."""
+        """Step with actions in the env's own space. The env gets a copy, which it may edit."""
 
     def no_step(self) -> Step:
         """A step in which nothing happened. It shows the shape and type of each field."""

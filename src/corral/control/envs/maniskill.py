@@ -59,11 +59,12 @@ def maker(spec: EnvSpec, count: int, kwargs: Mapping[str, Any], device: str) -> 
     is_batched = not backend.endswith("cpu")
     obs_mode = kwargs.get("obs_mode", "state")
     renders = "render_mode" in kwargs or obs_mode not in ("state", "state_dict", "none")
+    renderer = "gpu" if torch.cuda.is_available() else "cpu"
     settings = {
         "num_envs": count if is_batched else 1,
         "obs_mode": "state",
         "sim_backend": backend,
-        "render_backend": ("gpu" if torch.cuda.is_available() else "cpu") if renders else "none",
+        "render_backend": renderer if renders else "none",
         # Each episode then comes from the env's own seed. In a partial reset it would repeat start states.
         "enhanced_determinism": not is_batched,
         **kwargs,
@@ -72,6 +73,11 @@ def maker(spec: EnvSpec, count: int, kwargs: Mapping[str, Any], device: str) -> 
     def make() -> gymnasium.Env:
         try:
             return gymnasium.make(spec.id, **settings)
+        except AttributeError:  # A task that colours its parts, such as PushT, always needs a renderer.
+            if "render_backend" in kwargs or settings["render_backend"] == renderer:
+                raise
+            settings["render_backend"] = renderer
+            return make()
         except (EOFError, SystemExit) as error:  # It asks whether to download, and exits on a no.
             fix = f"python -m mani_skill.utils.download_asset {spec.id}"
             raise InputError(f"{spec.id} needs assets. Download them with: {fix}") from error

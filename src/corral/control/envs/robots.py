@@ -14,6 +14,7 @@ class Robots(VectorEnv):
     def __init__(self, simulators: Sequence[Any], partial_resets: bool) -> None:
         first = simulators[0].unwrapped
         self._simulators, self._size = simulators, first.num_envs
+        self._device = first.device
         self.num_envs = len(simulators) * self._size
         self.single_observation_space = simulators[0].get_wrapper_attr("single_observation_space")
         self.single_action_space = simulators[0].get_wrapper_attr("single_action_space")
@@ -24,14 +25,16 @@ class Robots(VectorEnv):
         # A batched simulator would otherwise keep the objects of a fixed seed, for evaluation too.
         options = {"reconfigure": True} if self._size > 1 else None
         seeded = enumerate(self._simulators, start=seed or 0)
-        return _concatenate([simulator.reset(seed=s, options=options)[0] for s, simulator in seeded]), {}
+        return self._concatenate([simulator.reset(seed=s, options=options)[0] for s, simulator in seeded]), {}
 
     def step(self, actions: Any) -> Any:
         shares = zip(self._simulators, actions.split(self._size), strict=True)
         steps = [simulator.step(share) for simulator, share in shares]
         parts, *results, infos = map(list, zip(*steps, strict=True))
-        observations, rewards, terminated, truncated = map(_concatenate, (parts, *results))
-        info = {"success": _concatenate([own["success"] for own in infos])} if "success" in infos[0] else {}
+        observations, rewards, terminated, truncated = map(self._concatenate, (parts, *results))
+        info = (
+            {"success": self._concatenate([own["success"] for own in infos])} if "success" in infos[0] else {}
+        )
         if self.ignore_terminations:
             terminated = torch.zeros_like(terminated)
         # ManiSkill resets by index, so with partial resets the host must learn which envs have ended.
@@ -41,7 +44,7 @@ class Robots(VectorEnv):
                 parts[index] = self._simulators[index].reset(options={"env_idx": finished})[0]
                 info["final_obs"] = observations
         if "final_obs" in info:
-            observations = _concatenate(parts)
+            observations = self._concatenate(parts)
         return observations, rewards, terminated, truncated, info
 
     def render(self) -> Any:
@@ -51,9 +54,11 @@ class Robots(VectorEnv):
         for simulator in self._simulators:
             simulator.close()
 
+    def _concatenate(self, parts: Sequence[Any]) -> Any:
+        """Join tensors, or dicts of them. Always a copy, because a simulator may write to its buffers again.
 
-def _concatenate(parts: Sequence[Any]) -> Any:
-    """Join tensors, or dicts of them. Always a copy, because a simulator may write to its buffers again."""
-    if isinstance(parts[0], Tensor):
-        return torch.cat(list(parts))
-    return {key: _concatenate([part[key] for part in parts]) for key in parts[0]}
+        A simulator on the CPU may render on a GPU, so its pixels are brought to where its state is.
+        """
+        if isinstance(parts[0], Tensor):
+            return torch.cat(list(parts)).to(self._device)
+        return {key: self._concatenate([part[key] for part in parts]) for key in parts[0]}

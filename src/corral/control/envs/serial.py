@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from corral.control.envs.base import Step
-from corral.control.envs.conventions import MASK_KEY, MASK_METHOD, STACK_ATTRIBUTE, SUCCESS_KEYS
+from corral.control.envs.conventions import MASK_KEY, MASK_METHOD, STACK_ATTRIBUTE, success_in
 from corral.control.envs.single import SingleAgentEnvs
 from corral.core.errors import InputError
 
@@ -61,13 +61,14 @@ class SerialEnvs(SingleAgentEnvs):
                 ) from error
             if has_mask:
                 self._refuse_stray_mask(info)
-            if info and any(map(info.get, SUCCESS_KEYS)):
+            success = success_in(info) if info else None
+            if success:
                 self.succeeded[index] = True
             if terminal or truncated:
                 terminated[index], ended[index] = bool(terminal), True
                 self._observe(index, observation, info)
                 finals[index] = self.observations[index].copy(), self.masks[index].copy()
-                successes[index] = next((bool(info[key]) for key in SUCCESS_KEYS if key in info), None)
+                successes[index] = success
                 observation, info = env.reset()
             self._observe(index, observation, info)
         following = self.observations, self.masks

@@ -49,7 +49,7 @@ class SingleAgentEnvs(LocalEnvs):
         self.spec = AgentSpec(*codecs, self.mask_source, self.frame_stack, self.device)
 
     def step(self, actions: ndarray) -> Step:
-        step, successes = self._step(actions)
+        step, successes = self._step(actions.copy())  # The env may edit its action, or keep it.
         check_finite(step.rewards, "reward", self.lengths)
         if step.next_observations is not self.observations:
             check_finite(self.observation_codec.floats(step.next_observations), "observation", self.lengths)

@@ -11,8 +11,9 @@ from torch import Tensor
 from corral.control.envs.base import Step
 from corral.control.envs.conventions import MASK_KEY, MASK_METHOD, SUCCESS_KEYS
 from corral.control.envs.single import SingleAgentEnvs
-from corral.control.spaces.tensor_codecs import ActionWriter, Flattener
+from corral.control.spaces.tensor_codecs import Flattener
 from corral.core.errors import InputError
+from corral.functional.arrays import to_device
 
 _FINAL_KEYS = ("final_obs", "final_observation")  # Gymnasium's, and ManiSkill's.
 _SAME_STEP_CONTRACT = (
@@ -54,7 +55,6 @@ class TensorEnvs(SingleAgentEnvs):
         self.device, self._env = device, env
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._flatten = Flattener(self.observation_codec).to(device)
-        self.to_env = ActionWriter(self.action_codec).to(device)
 
     def first_env(self) -> Any:
         return self._env
@@ -108,10 +108,10 @@ class TensorEnvs(SingleAgentEnvs):
         self.observations, self.masks = _on_host(self.rows, self.legal)
 
     def _step(self, actions: ndarray) -> tuple[Step, dict[int, bool | None]]:
-        step = self.advance(torch.tensor(actions, device=self.device))
+        step = self.advance(to_device(actions, self.device))
         self.check()
         self.observations, self.masks = _on_host(self.rows, self.legal)
-        (rewards,) = _on_host(step.rewards.double())
+        rewards = step.rewards.cpu().double().numpy()
         terminated, ended, valid = _on_host(step.terminated, step.ended, step.valid)
         following = _on_host(*step.finals) if step.finals else (self.observations, self.masks)
         successes: dict[int, bool | None] = dict.fromkeys(ended.nonzero()[0].tolist())
@@ -128,7 +128,11 @@ class TensorEnvs(SingleAgentEnvs):
         return torch.as_tensor(values, device=self.device).reshape(self.count)
 
     def _success(self, info: Mapping[str, Any]) -> Tensor | None:
-        return next((self._column(info[key]) != 0 for key in SUCCESS_KEYS if key in info), None)
+        """As `is_success`, for a tensor with a flag for each env, or one for each of its goals."""
+        flags = next((info[key] for key in SUCCESS_KEYS if key in info), None)
+        if flags is None:
+            return None
+        return (torch.as_tensor(flags, device=self.device).reshape(self.count, -1) >= 1).all(1)
 
     def _read(self, observations: Any, info: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
         rows = self._flatten(observations)

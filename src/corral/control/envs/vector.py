@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from numpy import ndarray
 
 from corral.control.envs.base import Step
-from corral.control.envs.conventions import MASK_KEY, MASK_METHOD, STACK_ATTRIBUTE, SUCCESS_KEYS
+from corral.control.envs.conventions import MASK_KEY, MASK_METHOD, STACK_ATTRIBUTE, SUCCESS_KEYS, is_success
 from corral.control.envs.single import SingleAgentEnvs
 from corral.core.errors import InputError
 
@@ -58,7 +58,7 @@ class VectorEnvs(SingleAgentEnvs):
         self.masks = next_masks = self._read_masks(observations, info)
 
         for key in info.keys() & SUCCESS_KEYS:
-            self.succeeded |= np.logical_and(info[key], valid & ~ended)
+            self.succeeded |= _successes(info[key]) & valid & ~ended
         finished = ended.nonzero()[0].tolist()
         successes = {index: _success(info.get("final_info", info), index) for index in finished}
         if finished and self._mode is AutoresetMode.NEXT_STEP:
@@ -112,8 +112,22 @@ class VectorEnvs(SingleAgentEnvs):
 def _success(info: Mapping[str, Any], index: int) -> bool | None:
     for key in SUCCESS_KEYS:
         if key in info and (f"_{key}" not in info or info[f"_{key}"][index]):
-            return bool(info[key][index])
+            return is_success(_entry(info[key], index))
     return None
+
+
+def _successes(flags: Any) -> ndarray:
+    if isinstance(flags, ndarray) and flags.dtype == bool and flags.ndim == 1:
+        return flags
+    count = len(next(iter(flags.values()))) if isinstance(flags, Mapping) else len(flags)
+    return np.array([is_success(_entry(flags, index)) for index in range(count)])
+
+
+def _entry(flags: Any, index: int) -> Any:
+    """A vector env batches a dict of flags key by key, and marks who gave each under `_key`."""
+    if isinstance(flags, Mapping):
+        return [_entry(part, index) for key, part in flags.items() if not str(key).startswith("_")]
+    return flags[index]
 
 
 class _CopyFinalObservation(gymnasium.Wrapper):

@@ -17,12 +17,14 @@ from corral.control.envs.base import LocalEnvs
 from corral.control.envs.make import is_pettingzoo_name
 from corral.core import references
 from corral.core.errors import CorralError, InputError, describe, require_extra
+from corral.core.log import log
 from corral.functional.arrays import on_host
 from corral.runtime.storage import files
 
 _USUAL_RATE = 30
 _MUJOCO_HINT = "\nWith no display, MuJoCo needs OSMesa (Debian's libosmesa6), or MUJOCO_GL=egl."
-_OFF_SCREEN = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
+# Not SDL's "dummy" video driver, under which some envs, such as highway-env, draw nothing.
+_OFF_SCREEN = {"SDL_VIDEODRIVER": "offscreen", "SDL_AUDIODRIVER": "dummy"}
 _PALETTE_A_FRAME = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
 _ENCODINGS: dict[str, dict[str, Any]] = {
     ".mp4": {"output_params": ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2"]},  # H.264 needs even sides.
@@ -41,9 +43,19 @@ def recording(path: Path) -> Iterator[Callable[[LocalEnvs], None]]:
     if path.suffix.lower() not in _ENCODINGS:
         raise InputError(f"A video's name must end in .mp4 or .gif (got {path}).")
     require_extra("video", "A video")
-    with files.atomic_output(path) as draft, _off_screen(), closing(_encoder(draft)) as encoder:
+    with files.atomic_output(path) as draft, closing(_encoder(draft)) as encoder:
         next(encoder)
-        yield lambda envs: encoder.send(_render(envs))
+        is_blank = True
+
+        def add_frame(envs: LocalEnvs) -> None:
+            nonlocal is_blank
+            frame, rate = _render(envs)
+            is_blank = is_blank and not frame.any()
+            encoder.send((frame, rate))
+
+        yield add_frame
+    if is_blank:
+        log.warning("Every frame that the env drew is black. Check its render(), and SDL_VIDEODRIVER if set.")
 
 
 def takes_render_mode(env: EnvConfig) -> bool:
@@ -89,7 +101,8 @@ def _encoder(path: Path) -> Generator[None, tuple[ndarray, float], None]:
 
 
 @contextmanager
-def _off_screen() -> Iterator[None]:
+def off_screen() -> Iterator[None]:
+    """Enter it before the env is first built: dm_control, for one, picks its renderer as it is imported."""
     is_headless = sys.platform == "linux" and "DISPLAY" not in os.environ
     settings = _OFF_SCREEN | ({"MUJOCO_GL": "osmesa"} if is_headless else {})
     added = settings.keys() - os.environ.keys()

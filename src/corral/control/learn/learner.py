@@ -220,6 +220,7 @@ class Learner(AlgorithmPart):
     def notice_edits(self) -> None:
         for name, optimizer in self.optimizers.items():
             optimizer.check_covers(self.networks[name])
+            optimizer.stop_frozen()
         if self.kernel and (reason := self._edit()):
             self._leave_kernel(reason)
 
@@ -269,3 +270,20 @@ class Learner(AlgorithmPart):
             self.networks[name].load_state_dict(saved["weights"])
             target.parameters.copy_(saved["target"])
             self.optimizers[name].load_state_dict(saved["optimizer"])
+
+    def warm_start(self, training: Callable[[], State]) -> None:
+        """Take over the other networks too: new critics would lead a trained actor astray."""
+        of_policy = set(self.policy.network.parameters())
+        others = [name for name, own in self.networks.items() if not set(own.parameters()) <= of_policy]
+        saved = training().get("trainees", {}) if others else {}
+        for name in others:
+            weights, own = (
+                saved.get(name, {}).get("weights", {}),
+                self.networks[name].state_dict(keep_vars=True),
+            )
+            if {key: w.shape for key, w in weights.items()} != {key: w.shape for key, w in own.items()}:
+                log.warning(f"init_from holds no {name} of this shape, so the policy may get worse at first.")
+                continue
+            # What is frozen from the start, such as a fixed temperature, stays as this config has it.
+            trained = {key: weights[key] for key, weight in own.items() if weight.requires_grad}
+            self.networks[name].load_state_dict(trained, strict=False)

@@ -51,6 +51,14 @@ class FlatAdam:
         for parameter, view in self._views.items():
             if parameter.grad is not view:
                 parameter.grad = view
+        self.stop_frozen()
+
+    def stop_frozen(self) -> None:
+        """A parameter that was frozen during the run has no gradient, but momentum would still move it."""
+        for parameter in self._views:
+            if not parameter.requires_grad:
+                start = parameter.storage_offset()
+                self._means[start : start + parameter.numel()] = 0
 
     def check_covers(self, module: nn.Module) -> None:
         if not all(parameter in self._views for parameter in module.parameters() if parameter.requires_grad):

@@ -1,5 +1,7 @@
 """The recurrent layer of a policy."""
 
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_sequence
@@ -20,6 +22,13 @@ class OptionalLSTM(nn.Module):
             for bias in biases:
                 nn.init.zeros_(bias)
             nn.init.ones_(biases[0].chunk(4)[1].detach())  # The forget gate starts by remembering.
+
+    def train(self, mode: bool = True) -> Self:
+        """cuDNN has no backward pass in eval mode. Without dropout, the mode changes nothing else."""
+        super().train(mode)
+        if self.lstm:
+            self.lstm.train()
+        return self
 
     def forward(self, inputs: Tensor, states: Tensor, follows: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each row's output, and the state after each sequence.

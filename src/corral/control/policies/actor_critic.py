@@ -66,7 +66,13 @@ class ActorCriticPolicy(ControlPolicy[ActorCritic]):
         policy = super().for_envs(spec, config)
         if policy.actions.sizes and config.model.changed_keys("log_std"):
             warn_once("model.log_std has no effect: it is for Box actions, and these are discrete.")
-        if spec.device and not config.workers.count and config.engine != "fused":
+        # Running statistics need float64, which MPS lacks. There, rollouts pass through NumPy.
+        if (
+            spec.device
+            and spec.device.type != "mps"
+            and not config.workers.count
+            and config.engine != "fused"
+        ):
             if config.device == "auto":
                 policy.network.to(spec.device)
             policy.takes_tensors = policy.network.device == spec.device

@@ -116,7 +116,7 @@ class ControlPolicy(Generic[Network]):
             assert not isinstance(distribution, SquashedGaussian)
             rows = codec.from_env(action)
             inside = ((rows >= 0) & (rows < codec.sizes) & (rows % 1 == 0)).all(axis=1)
-            known = self._tensor(np.where(inside[:, None], rows, 0))
+            known = self._tensor(np.where(inside[:, None], rows, 0).astype(np.float32))
             log_probs = np.where(inside, distribution.log_prob(known).cpu().numpy(), -np.inf)
         return log_probs.astype(np.float64) if many else float(log_probs[0])
 

@@ -9,6 +9,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from corral.control.spaces.images import Image
+from corral.core.log import warn_once
 from corral.core.protocols import State
 from corral.functional.arrays import Array, like, namespace, on_host
 
@@ -16,6 +17,8 @@ _EPSILON = 1e-8
 CLIP = np.float32(10)
 # A picture that has hardly moved so far must not be magnified without end. Pixels run from 0 to 1.
 _LEAST_PIXEL_VARIANCE = 1e-4
+_RECENT_STEPS = 2048
+_STALLING_RATIO = 50
 
 
 class Moments:
@@ -96,6 +99,12 @@ class ObservationNormalizer(Moments):
         for image in self._images:
             variance[image.span] = variance[image.span].mean() + _LEAST_PIXEL_VARIANCE
         xp = namespace(variance)
+        # An entry that has never varied has no scale to go by. Its own size stands in, so that a slight
+        # change is not magnified 10,000 times.
+        is_constant = self.variance == 0
+        for image in self._images:
+            is_constant[image.span] = False
+        variance = xp.where(is_constant, (self.mean**2).clip(min=1), variance)
         self.shift = xp.asarray(self.mean, dtype=xp.float32)
         self.scale = xp.asarray(1 / xp.sqrt(variance), dtype=xp.float32)
 
@@ -110,6 +119,7 @@ class RewardScaler(Moments):
         super().__init__(())
         self._gamma = gamma
         self.latest = Moments(())
+        self._recent = Moments(())
         self.start_episodes()
 
     def start_episodes(self) -> None:
@@ -126,3 +136,18 @@ class RewardScaler(Moments):
         self.latest.update(sums[valid])
         self.merge(self.latest)
         return rewards / xp.sqrt(self.variance + self.mean**2 + _EPSILON**2)
+
+    def _add(self, count: int, mean: Any, variance: Any) -> None:
+        """One huge reward stays in the scale for good, and leaves all later ones too small to learn from."""
+        super()._add(count, mean, variance)
+        self._recent._add(count, mean, variance)
+        if self._recent.count < _RECENT_STEPS:
+            return
+        recent, overall = (float(own.variance + own.mean**2) ** 0.5 for own in (self._recent, self))
+        self._recent = Moments(())
+        if 0 < recent < overall / _STALLING_RATIO:
+            warn_once(
+                f"Recent returns are over {_STALLING_RATIO} times smaller than the scale that earlier ones "
+                "set, so learning may stall. If the env gives rare, huge rewards, bound them there, or set "
+                "clip_rewards=true."
+            )

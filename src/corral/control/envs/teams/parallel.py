@@ -1,5 +1,6 @@
 """PettingZoo Parallel envs, stepped one after another. A row holds a whole team."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from gymnasium import spaces
 from numpy import ndarray
 
 from corral.control.envs.base import AgentSpec, Episode, LocalEnvs, Step
-from corral.control.envs.conventions import MASK_KEY, STRAY_MASK, SUCCESS_KEYS, check_finite
+from corral.control.envs.conventions import MASK_KEY, STRAY_MASK, check_finite, success_in
 from corral.control.envs.teams.spec import TeamSpec
 from corral.control.spaces.actions import DiscreteActions, action_codec
 from corral.control.spaces.observations import ObservationCodec
@@ -43,7 +44,8 @@ class TeamEnvs(LocalEnvs):
         """`actions` has a dict for each env, of the agents that are present there."""
         step, following, starts = self.no_step(), _Rows(self.spec, self.count), {}
         for index, env in enumerate(self._envs):
-            observations, rewards, terminations, truncations, infos = env.step(dict(actions[index]))
+            owned = {name: copy.copy(action) for name, action in actions[index].items()}
+            observations, rewards, terminations, truncations, infos = env.step(owned)
             for name, reward in rewards.items():
                 step.rewards[index, self._place(name)] = np.asarray(reward).item()
                 if reward and name not in actions[index]:
@@ -176,6 +178,6 @@ class _Rows:
 
 def _success(infos: Mapping[Any, Any]) -> bool | None:
     """Whether every agent that says anything of success has had it."""
-    mappings = [info for info in infos.values() if isinstance(info, Mapping)]
-    said = [info[key] for info in mappings for key in SUCCESS_KEYS if key in info]
+    flags = [success_in(info) for info in infos.values() if isinstance(info, Mapping)]
+    said = [flag for flag in flags if flag is not None]
     return all(said) if said else None
