@@ -44,12 +44,13 @@ def draw(peer_python: str, out: str) -> None:
     from matplotlib.figure import Figure
 
     from corral.report import charts
-    from corral.report.curves import Group
+    from corral.report.curves import Columns, Group
 
     groups = {library: Group(name) for library, name in NAMES.items()}
     for seed in SEEDS:
         for library, group in groups.items():
-            group.runs.append(follow(sys.executable if library == "corral" else peer_python, library, seed))
+            rows = follow(sys.executable if library == "corral" else peer_python, library, seed)
+            group.runs.append(Columns(rows))
     with matplotlib.rc_context(charts.STYLE | {"svg.fonttype": "path"}):
         figure = Figure((7.5, 3.1), layout="constrained")
         axes = figure.subplots()

@@ -3,6 +3,7 @@ import os
 import re
 import shutil
 import subprocess
+import tracemalloc
 from html import unescape
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 from helpers import small, toy
 
 import corral
-from corral.report import curves
+from corral.report import curves, sections
 
 NASTY = "<script>document.title='run'</script><img src=x> $a^$ &amp;"
 PROBE = """<iframe src="report.html" width=1200 height=800 onload="
@@ -123,7 +124,7 @@ def test_runs_are_pooled_only_when_name_config_and_code_agree():
     changes = [{}, {"seed": 1}, {"name": "b"}, {"gamma": 0.5}]
     paths = [corral.train(config.replace(**change)).path for change in changes]
     Path("own.py").write_text(Path("own.py").read_text() + "edited = True\n")
-    groups = curves.pool([*paths, corral.train(config.replace(seed=2)).path])
+    groups, _ = curves.pool([*paths, corral.train(config.replace(seed=2)).path])
     assert [group.seeds for group in groups] == [[0, 1], [0], [0], [2]]
     assert len({group.label for group in groups}) == 4
 
@@ -134,7 +135,7 @@ def test_a_band_covers_only_what_every_run_reached():
         [(10, 4), (30, 4), (90, 4)],
         [(5, 9), (25, 1), (40, 1)],
     ]
-    group = curves.Group("a", runs=[[{"steps": x, "y": y} for x, y in line] for line in lines])
+    group = curves.Group("a", runs=[curves.Columns({"steps": x, "y": y} for x, y in line) for line in lines])
     np.testing.assert_allclose(group.band("steps", "y"), [[10, 20, 30], [4, 4, 4], [0, 3, 1], [7, 10, 20]])
 
 
@@ -164,3 +165,49 @@ def test_bad_input_is_named_and_no_file_is_lost(cli, content, out, message):
     Path("mine.html").write_text("mine")
     status, _, err = cli("report", "result.json", "--out", out)
     assert status == 2 and message in err and Path("mine.html").read_text() == "mine"
+
+
+def test_a_difference_within_one_algorithm_is_shown_beside_another():
+    configs = [
+        {"algorithm": "ppo", "clip": 0.2, "lr": 0.1, "gamma": 0.9},
+        {
+            "algorithm": "ppo",
+            "clip": 0.2,
+            "lr": 0.1,
+            "gamma": 0.9,
+            "env.kwargs.g": 5,
+            "eval.logs.columns.a": "b",
+        },
+        {"algorithm": "dqn", "tau": 1, "lr.start": 0.1, "gamma": 0.9},
+    ]
+    groups = [curves.Group(str(n), config, runs=[curves.Columns([])]) for n, config in enumerate(configs)]
+    (panel,) = (panel for panel in sections.of_runs(groups, []) if panel.title == "Config differences")
+    assert {row[0] for row in panel.table[1:]} == {
+        "algorithm",
+        "lr",
+        "lr.start",
+        "env.kwargs.g",
+        "eval.logs.columns.a",
+    }
+
+
+def test_a_copied_run_is_named_and_counted_once(cli):
+    for seed in (0, 1):
+        corral.train(small(seed=seed), f"runs/seed-{seed}")
+    shutil.copytree("runs/seed-0", "runs/seed-0 copy")
+    backup = Path(shutil.copytree("runs/seed-1", "runs/backup"), "metrics.jsonl")
+    backup.write_text(backup.read_text().splitlines(keepends=True)[0])
+    status, _, errors = cli("report", "runs", "--out", "report.html")
+    assert status == 0 and "<td>0, 1</td>" in Path("report.html").read_text()
+    assert "seed-0 copy is a copy of runs/seed-0," in errors and "backup is a copy of runs/seed-1," in errors
+
+
+def test_a_long_runs_metrics_take_less_memory_than_their_file():
+    run = corral.train(small())
+    row, file = run.metrics()[-1], run.path / "metrics.jsonl"
+    file.write_text("".join(json.dumps(row | {"steps": steps}) + "\n" for steps in range(10_000)))
+    tracemalloc.start()
+    (group,), _ = curves.pool([run.path])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert group.finals("steps") == [9_999] and peak < 1.3 * file.stat().st_size

@@ -170,3 +170,23 @@ def test_values_mean_what_they_did_in_rllib_or_are_listed(imported):
     recipe = corral.load_config(case.recipe)
     assert status == 0 and "fcnet_activation: linear" in out.partition("Not carried over")[2]
     assert recipe.model.lstm is None and recipe.env.kwargs == {"pay": {0: 1}, "a.b": 2}
+
+
+def test_each_recipe_starts_or_a_note_says_why_not(imported):
+    status, out, _ = imported(
+        """
+        pong: {env: ALE/Pong-v5, run: SAC}
+        cart: {env: CartPole-v1, run: SAC}
+        swing: {env: Pendulum-v1, run: DQN}
+        taxi: {env: Taxi-v2, run: DQN}
+        reach: {env: Reacher-v2, run: PPO}
+        kept: {env: CartPole-v0, run: PPO}
+        gone: {env: Copy-v0, run: PPO}
+        """
+    )
+    notes = {part.partition(":")[0]: part for part in out.split("\n\n")}
+    assert status == 0 and all("not imported" in notes[name] for name in ("pong", "cart", "swing"))
+    assert "Use DQN" in notes["cart"] and "does not start here" in notes["gone"]
+    for name, env in {"taxi": "Taxi-v4", "reach": "Reacher-v5", "kept": "CartPole-v0"}.items():
+        config = corral.load_config(f"new/{name}.yaml")
+        assert config.env.id == env and "does not start" not in notes[name]

@@ -7,13 +7,12 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from corral.core import references
 from corral.core.config import RunConfig
-from corral.core.errors import CorralError, InputError, Interrupted
+from corral.core.errors import CorralError, InputError, Interrupted, exits_as_failures
 from corral.core.log import log, rounded, warn_once
 from corral.core.protocols import Metrics, Outcomes, outcomes_of
 from corral.runtime import ranks
@@ -23,7 +22,8 @@ from corral.runtime.monitoring.recorder import Recorder
 from corral.runtime.monitoring.trackers import trackers
 from corral.runtime.signals import StopSignals
 from corral.runtime.storage.checkpoints import Checkpoint
-from corral.runtime.storage.run import PathLike, Run, RunFolder, unused_path
+from corral.runtime.storage.run import MovedRun, PathLike, Run, RunFolder, unused_path
+from corral.runtime.storage.tasks import Tasks
 from corral.scoring import training_evaluator
 
 if TYPE_CHECKING:
@@ -40,46 +40,69 @@ def train(config: RunConfig, out: PathLike | None = None, *, callbacks: Sequence
     if out is not None:
         ranks.on_leader(RunFolder(out).refuse_if_occupied)
     hooks = _hooks(config, callbacks)
+    tasks = ranks.on_leader(lambda: Tasks.at_start(config))
     # Building comes first, so that bad input leaves no folder behind.
-    with StopSignals() as signals, closing(config.build()) as algorithm, ExitStack() as lock:
+    with StopSignals() as signals, closing(_build(config)) as algorithm, ExitStack() as lock:
         evaluate = training_evaluator(config, algorithm)
+        folder = RunFolder(ranks.on_leader(lambda: unused_path(config.label())) if out is None else out)
 
-        def create() -> Path:
-            folder = RunFolder(unused_path(config.label()) if out is None else out)
+        def create() -> None:
             lock.enter_context(folder.locked())
             folder.refuse_if_occupied()
-            folder.write_start(config, steps=0)
-            return folder.path
+            folder.write_start(config, tasks, steps=0)
 
-        path = ranks.on_leader(create)
-        log.info(f"Training {config.label()} in {path}")
-        _Loop(RunFolder(path), config, algorithm, evaluate, hooks, signals, None).run()
-    return Run(path)
+        ranks.on_leader(create)
+        log.info(f"Training {config.label()} in {folder.path}")
+        _Loop(folder, config, algorithm, evaluate, hooks, signals, None, tasks.label).run()
+    return Run(folder.path)
 
 
-def resume(run: PathLike, /, *, callbacks: Sequence[Callback] = (), **overrides: Any) -> Run:
+def resume(
+    run: PathLike, /, *, callbacks: Sequence[Callback] = (), trust_code: bool = True, **overrides: Any
+) -> Run:
     """Go on from a run's latest whole checkpoint. Overrides become part of its config."""
     folder = RunFolder.open(run)
     with StopSignals() as signals, ExitStack() as lock:
         ranks.on_leader(lambda: lock.enter_context(folder.locked()))
-        config = folder.read_config(overrides)
+        config = folder.read_config(overrides, trust_code=trust_code)
         start, damaged = ranks.on_leader(folder.checkpoints.latest_and_damaged)
+        tasks = ranks.on_leader(lambda: Tasks.at_start(config))
         if start:
-            _review_changes(folder, config)
-            score = start.manifest.score if start.manifest.task == config.task_digest() else None
+            before = _review_changes(folder, config)
+            tasks = ranks.on_leader(lambda: tasks.continuing(start.manifest.task, before, folder.record()))
+            score = None if tasks.changed else start.manifest.score
             if reason := _stop_rule(config, start.manifest.steps, start.manifest.seconds, score):
                 log.info(f"{folder.path} has already reached {reason}. Raise that to train on.")
                 return Run(folder.path)
         hooks = _hooks(config, callbacks)
-        with closing((config.replace(init_from=None) if start else config).build()) as algorithm:
-            ranks.gather(lambda: algorithm.load_state_dict(start.read_all()) if start else None)
+        with closing(_build(config.replace(init_from=None) if start else config)) as algorithm:
+            if start:
+                ranks.gather(lambda: _restore(algorithm, start, tasks))
             evaluate = training_evaluator(config, algorithm)
             # Only now that the run can go on is anything in its folder changed.
-            ranks.on_leader(lambda: folder.rewind(config, start, damaged))
+            ranks.on_leader(lambda: folder.rewind(config, tasks, start, damaged))
             origin = f"checkpoint {start.path.name}" if start else "the start, as it has no checkpoint"
             log.info(f"Resuming {folder.path} from {origin}")
-            _Loop(folder, config, algorithm, evaluate, hooks, signals, start).run()
+            _Loop(folder, config, algorithm, evaluate, hooks, signals, start, tasks.label).run()
     return Run(folder.path)
+
+
+@exits_as_failures()
+def _build(config: RunConfig) -> "Algorithm":
+    return config.build()
+
+
+@exits_as_failures()
+def _restore(algorithm: "Algorithm", start: Checkpoint, tasks: Tasks) -> None:
+    state = start.read_all()
+    if "env.id" in tasks.changed and isinstance(state.get("env"), str):
+        state["env"] = ""  # An old checkpoint knows its env only by a name, which another may share.
+    algorithm.load_state_dict(state)
+    if tasks.changed:
+        log.warning(
+            f"Since the last checkpoint there is a change in {', '.join(tasks.changed)}, so earlier scores "
+            "no longer count, and the best checkpoint is chosen anew."
+        )
 
 
 class _Loop:
@@ -92,11 +115,12 @@ class _Loop:
         callbacks: list[Callback],
         signals: StopSignals,
         start: Checkpoint | None,
+        task: str,
     ) -> None:
         self.config, self.algorithm, self.evaluate, self.signals = config, algorithm, evaluate, signals
         self.seconds = start.manifest.seconds if start else 0.0
         progress = [Progress(config, algorithm.steps, self.seconds)] if config.log.progress else []
-        self.recorder = Recorder(folder, config, algorithm, [*callbacks, *progress], start)
+        self.recorder = Recorder(folder, config, algorithm, [*callbacks, *progress], start, task)
         self.how_to_resume = f"corral resume {folder.shell_path}"
 
     def run(self) -> None:
@@ -105,8 +129,11 @@ class _Loop:
                 ranks.on_leader(lambda: self.recorder.open(endings))
                 reason = self._advance_until_stopped()
         except Exception as error:
-            if ranks.is_leader():
+            if ranks.is_leader() and not isinstance(error, MovedRun):
                 error.add_note(self._after_failure())
+            raise
+        except Interrupted:
+            log.info(f"Abandoned the step. Go on from the last checkpoint with: {self.how_to_resume}")
             raise
         progress = f"{self.algorithm.steps:,} steps in {self.seconds:,.1f} s"
         if reason:
@@ -126,18 +153,21 @@ class _Loop:
                 reason = self._advance()
         except BaseException:
             if self.algorithm.failed_intact and ranks.is_leader():
-                self.recorder.save()
+                with self.signals.saving():
+                    self.recorder.save()
             # Ctrl-C also kills an env's own processes. The error that follows is then no failure.
             if self.algorithm.failed_intact and self.signals.received:
                 return None
             raise
-        ranks.on_leader(self.recorder.save)
+        with self.signals.saving():
+            ranks.on_leader(self.recorder.save)
         return reason
 
     def _advance(self) -> str | None:
         algorithm, every_steps = self.algorithm, self.config.eval.every_steps
         before = algorithm.steps
-        row = self._row(algorithm.step())
+        with exits_as_failures():
+            row = self._row(algorithm.step())
         if algorithm.steps == before:
             warn_once("step() did not advance self.steps, so stop.steps and evaluations come no nearer.")
         if ranks.on_leader(lambda: self.recorder.on_step(row)):
@@ -151,14 +181,15 @@ class _Loop:
         score = None
         try:
             if self.config.eval.episodes and (is_due or reason):
-                with self.algorithm.collecting():
+                with self.algorithm.collecting(), exits_as_failures():
                     score = self._evaluate(row)
         except BaseException:
             if ranks.is_leader():
                 self.recorder.record(row, None, is_last=False)
             raise
         reason = reason or _stop_rule(self.config, self.algorithm.steps, self.seconds, score)
-        ranks.on_leader(lambda: self.recorder.record(row, score, is_last=reason is not None))
+        with self.signals.saving():
+            ranks.on_leader(lambda: self.recorder.record(row, score, is_last=reason is not None))
         return reason
 
     def _evaluate(self, row: Metrics) -> float:
@@ -224,8 +255,11 @@ def _hooks(config: RunConfig, callbacks: Sequence[Callback]) -> list[Callback]:
     return [*callbacks, *trackers(config.log)]
 
 
-def _review_changes(folder: RunFolder, config: RunConfig) -> None:
-    """Refuse the overrides that a resumed run would ignore, and point out one that may surprise."""
+def _review_changes(folder: RunFolder, config: RunConfig) -> RunConfig:
+    """Refuse the overrides that a resumed run would ignore, and point out one that may surprise.
+
+    Returns the config as it was before them.
+    """
     stored = {**folder.stored_config(), "algorithm": references.to_text(config.algorithm)}
     before, wanted = type(config).from_dict(stored), config.fixed_values()
     for key, value in before.fixed_values().items():
@@ -236,3 +270,4 @@ def _review_changes(folder: RunFolder, config: RunConfig) -> None:
             )
     if before.stop.steps != config.stop.steps and (keys := config.run_long_schedules()):
         log.info(f"The schedule of {' and '.join(keys)} now stretches over the new stop.steps")
+    return before

@@ -9,7 +9,7 @@ from typing import Any
 
 from corral.control.config.base import ControlConfig
 from corral.core.config import RunConfig
-from corral.core.errors import InputError, require_extra
+from corral.core.errors import InputError, expanded, require_extra
 from corral.core.protocols import Outcomes, outcomes_of
 from corral.functional.intervals import mean_interval
 from corral.runtime.parts import parts_of
@@ -43,10 +43,11 @@ def evaluate(
     episodes: int | None = None,
     checkpoint: PathLike = "best",
     video: PathLike | None = None,
+    trust_code: bool = True,
     **overrides: Any,
 ) -> Score:
     """Score a run on episodes (100 by default) that played no part in training or in choosing the best."""
-    config = RunFolder.open(run).read_config({"device": "auto", **overrides})
+    config = RunFolder.open(run).read_config({"device": "auto", **overrides}, trust_code=trust_code)
     if episodes is None:
         asked = type(config).layered(overrides).get("eval", {})
         episodes = config.eval.episodes if "episodes" in asked else DEFAULT_EPISODES
@@ -55,7 +56,7 @@ def evaluate(
     with restored(config, run, checkpoint) as (algorithm, found):
         seed = derive_seed(config.seed, "held out")
         if video is not None:
-            _record_video(algorithm, Path(video).expanduser(), seed)
+            _record_video(algorithm, expanded(video), seed)
         outcomes = algorithm.evaluate(episodes, seed)
     metric = config.eval.metric
     low, high = mean_interval(outcomes_of(metric, outcomes))

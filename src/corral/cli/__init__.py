@@ -4,11 +4,12 @@ import io
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from cyclopts import App, CycloptsError, Parameter
 
 from corral.cli import catalog, checks, offline, runs
-from corral.core.errors import CorralError, InputError, Interrupted
+from corral.core.errors import CorralError, InputError, Interrupted, exits_as_failures, plain_os_errors
 
 app = App(
     name="corral",
@@ -34,7 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(arguments, exit_on_error=False, print_error=False)
+        with plain_os_errors(), exits_as_failures():
+            app(arguments, exit_on_error=False, print_error=False)
     except CycloptsError as error:
         return _fail(f"{error}\nSee `corral --help`, or `corral COMMAND --help`.", 2)
     except CorralError as error:
@@ -48,5 +50,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"error: {message}", file=sys.stderr)
+    with suppress(OSError):  # The status must get out, even if the terminal has gone.
+        print(f"error: {message}", file=sys.stderr)
     return status

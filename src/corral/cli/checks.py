@@ -5,8 +5,8 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from corral.cli.common import table
-from corral.core.errors import CorralError, InputError, Interrupted, require_extra, suggest
+from corral.cli.common import stdout_to_stderr, table
+from corral.core.errors import CorralError, InputError, Interrupted, expanded, require_extra, suggest
 from corral.core.log import log
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ def regress(
     from corral.runtime.storage import files
     from corral.runtime.storage.run import DEFAULT_PARENT
 
+    baseline, out, junit = (path and expanded(path) for path in (baseline, out, junit))
     cases = suites.load(suite)
     names = [entry.name for entry in cases]
     if unknown := [name for name in case if name not in names]:
@@ -62,14 +63,19 @@ def regress(
     for path in filter(None, (journal, junit)):
         with files.writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-    before = signal.signal(signal.SIGTERM, _interrupt)
+    # nohup has SIGHUP ignored.
+    numbers = [
+        number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN
+    ]
+    before = {number: signal.signal(number, _interrupt) for number in numbers}
     try:
         result = runner.run_suite(suite, cases, earlier, journal, smoke=smoke, measure=bool(baseline or out))
     except KeyboardInterrupt:
         log.info("Interrupted. The same command goes on from the last finished trial.")
         raise
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
     print(result.model_dump_json() if json else "\n".join(_lines(result)))
     if out:
         files.write_atomically(out, result.model_dump_json() + "\n")
@@ -92,7 +98,7 @@ def report(*sources: Path, out: Path) -> None:
 
     if not sources:
         raise InputError("Give what to show: corral report RUN_OR_RESULT... --out FILE.html")
-    page.write(sources, out)
+    page.write([expanded(source) for source in sources], expanded(out))
     print(out)
 
 
@@ -111,7 +117,9 @@ def import_rllib(file: Path, /, *, out: Path, env: tuple[str, ...] = ()) -> None
         if not factory:
             raise InputError(f"--env takes NAME=FACTORY, as in my_env=envs.py:make, not '{name}'.")
         factories[name] = factory
-    print(importing.import_experiments(file, out, factories))
+    with stdout_to_stderr():
+        notes = importing.import_experiments(expanded(file), expanded(out), factories)
+    print(notes)
 
 
 def _interrupt(number: int, _: object) -> None:

@@ -14,6 +14,8 @@ def config_changes(overrides: tuple[str, ...], reserved: list[str]) -> dict[str,
     from corral.core.recipes import parse_overrides
 
     changes = parse_overrides(overrides)
+    if "trust_code" in changes:
+        raise InputError("trust_code is not a config key. To refuse code, write --no-trust-code.")
     for name in reserved:
         if name in changes:
             hint = "is for Python only" if name == "callbacks" else f"is written --{name} {changes[name]}"

@@ -15,6 +15,7 @@ def record(
     out: Path,
     mode: str = "stochastic",
     checkpoint: str = "best",
+    no_trust_code: bool = False,
 ) -> None:
     """Play a run's policy, and log each step with its action's probability.
 
@@ -25,13 +26,22 @@ def record(
         out: The new Parquet file.
         mode: stochastic, or epsilon:E for the likeliest action with a chance E of a uniform one.
         checkpoint: best, latest, or a checkpoint's folder.
+        no_trust_code: Refuse a run that names code, instead of importing it.
     """
     require_extra("ope", "record")
     from corral.ope import recording
 
     changes = config_changes(overrides, reserved=["episodes", "mode", "checkpoint"])
     with stdout_to_stderr():
-        path = recording.record(run, out, episodes=episodes, mode=mode, checkpoint=checkpoint, **changes)
+        path = recording.record(
+            run,
+            out,
+            episodes=episodes,
+            mode=mode,
+            checkpoint=checkpoint,
+            trust_code=not no_trust_code,
+            **changes,
+        )
     print(path)
 
 

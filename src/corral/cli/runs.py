@@ -11,7 +11,13 @@ from corral.runtime import ranks
 
 
 def train(
-    recipe: str, /, *overrides: str, out: Path | None = None, seeds: str | None = None, dry_run: bool = False
+    recipe: str,
+    /,
+    *overrides: str,
+    out: Path | None = None,
+    seeds: str | None = None,
+    dry_run: bool = False,
+    no_trust_code: bool = False,
 ) -> None:
     """Train a policy, and print its run folder.
 
@@ -21,14 +27,15 @@ def train(
         out: The new run's folder. By default runs/NAME.
         seeds: Train once for each, as in 0,1,2, into OUT/seed-N.
         dry_run: Check the config and the env, print the resolved config, and write nothing.
+        no_trust_code: Refuse a recipe that names code, instead of importing it.
     """
     from corral import pipeline, preflight
-    from corral.core.recipes import load_config, parse_overrides
+    from corral.core.recipes import load_config
     from corral.runtime.monitoring.trackers import trackers
     from corral.runtime.storage.run import RunFolder, unused_path
 
-    changes = parse_overrides(overrides)
-    config = load_config(recipe, **changes)
+    changes = config_changes(overrides, reserved=[])
+    config = load_config(recipe, trust_code=not no_trust_code, **changes)
     plans = [(config, out)]
     if seeds is not None:
         if "seed" in changes:
@@ -52,16 +59,17 @@ def train(
             print(run.path, flush=True)
 
 
-def resume(run: Path, /, *overrides: str) -> None:
+def resume(run: Path, /, *overrides: str, no_trust_code: bool = False) -> None:
     """Go on from a run's latest checkpoint.
 
     Args:
         run: The run's folder.
         overrides: Config keys to change. stop.steps=N extends a finished run.
+        no_trust_code: Refuse a run that names code, instead of importing it.
     """
     from corral import pipeline
 
-    pipeline.resume(run, **config_changes(overrides, reserved=["callbacks"]))
+    pipeline.resume(run, trust_code=not no_trust_code, **config_changes(overrides, reserved=["callbacks"]))
 
 
 def evaluate(
@@ -72,6 +80,7 @@ def evaluate(
     checkpoint: str = "best",
     json: bool = False,
     video: Path | None = None,
+    no_trust_code: bool = False,
 ) -> None:
     """Score a run's policy on fresh episodes.
 
@@ -82,12 +91,20 @@ def evaluate(
         checkpoint: best, latest, or a checkpoint's folder.
         json: Print one JSON object.
         video: Also write one episode to this new .mp4 or .gif.
+        no_trust_code: Refuse a run that names code, instead of importing it.
     """
     from corral import scoring
 
     changes = config_changes(overrides, reserved=["episodes", "checkpoint", "video"])
     with stdout_to_stderr():
-        score = scoring.evaluate(run, episodes=episodes, checkpoint=checkpoint, video=video, **changes)
+        score = scoring.evaluate(
+            run,
+            episodes=episodes,
+            checkpoint=checkpoint,
+            video=video,
+            trust_code=not no_trust_code,
+            **changes,
+        )
     if not ranks.is_leader():
         return
     if json:
@@ -102,7 +119,15 @@ def evaluate(
         print(", ".join(f"{name} {rounded(score.means[name])}" for name in returns if name != score.metric))
 
 
-def export(run: Path, /, *, out: Path, checkpoint: str = "best", merge_lora: bool = False) -> None:
+def export(
+    run: Path,
+    /,
+    *,
+    out: Path,
+    checkpoint: str = "best",
+    merge_lora: bool = False,
+    no_trust_code: bool = False,
+) -> None:
     """Write a policy for use without Corral: ONNX, or for a language model a transformers folder.
 
     Args:
@@ -110,11 +135,14 @@ def export(run: Path, /, *, out: Path, checkpoint: str = "best", merge_lora: boo
         out: The new file, as in policy.onnx, or for a language model the new folder.
         checkpoint: best, latest, or a checkpoint's folder.
         merge_lora: Write a whole model with LoRA merged in, instead of the adapter alone.
+        no_trust_code: Refuse a run that names code, instead of importing it.
     """
     from corral.runtime.storage import policies
 
     with stdout_to_stderr():
-        paths = policies.export(run, out, checkpoint=checkpoint, merge_lora=merge_lora, trust_code=True)
+        paths = policies.export(
+            run, out, checkpoint=checkpoint, merge_lora=merge_lora, trust_code=not no_trust_code
+        )
     print(*paths, sep="\n")
 
 

@@ -1,13 +1,12 @@
 """The keys that every run has, and what every config can do."""
 
-import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
-from corral.core import references, registry, yaml
+from corral.core import identity, references, registry, yaml
 from corral.core.errors import InputError
 from corral.core.fields import AbsolutePath, Count, NameOrCode, NonNegative, Positive, at_least, between
 from corral.core.schedule import Schedule, Scheduled
@@ -165,7 +164,7 @@ class RunConfig(Section):
 
     @classmethod
     def from_yaml(cls, text: str) -> Self:
-        values = yaml.parse(text, "The config")
+        values = yaml.parse(text, "The config", max_bytes=None)
         if not isinstance(values, Mapping):
             raise InputError("from_yaml takes YAML text of `key: value` lines. For a file, use load_config.")
         return cls.from_dict(values)
@@ -192,12 +191,17 @@ class RunConfig(Section):
         """The same policy and task, without the cost of what only training needs."""
         return self.replace(init_from=None)
 
-    def task_digest(self) -> str:
-        """A digest of what an evaluation's score depends on. Scores of different tasks are never compared."""
-        return hashlib.sha256(ascii(_plain(self._task_settings())).encode()).hexdigest()[:12]
+    def task_identities(self) -> dict[str, identity.Identity]:
+        """By key, what an evaluation's score depends on. It reads the files that the config names."""
+        return {
+            key: value
+            if isinstance(value, identity.Identity)
+            else identity.Identity("", identity.digest(_plain(value)))
+            for key, value in self._task_settings().items()
+        }
 
-    def _task_settings(self) -> list[Any]:
-        return [self.eval.metric]
+    def _task_settings(self) -> dict[str, Any]:
+        return {"eval.metric": self.eval.metric}
 
     def label(self) -> str:
         return self.name or references.name_of(self.algorithm)

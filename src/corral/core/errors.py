@@ -1,10 +1,13 @@
 """Errors that are shown to the user as a message, and the helpers that word them."""
 
 import difflib
+import errno
 import importlib.util
+import os
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _LIBRARY_FOLDERS = (
@@ -12,6 +15,15 @@ _LIBRARY_FOLDERS = (
     sysconfig.get_path("purelib"),
     str(Path(__file__).parents[1]),
     "<frozen",
+)
+_BAD_PATH = (
+    errno.EACCES,
+    errno.EISDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.ENOENT,
+    errno.ENOTDIR,
+    errno.EROFS,
 )
 
 EXTRAS = {
@@ -48,7 +60,7 @@ class Diverged(CorralError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped the run, and the run was saved first."""
+    """A signal stopped the run."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__()
@@ -74,7 +86,40 @@ def describe(error: BaseException) -> str:
 
 
 def is_library_file(path: Path) -> bool:
-    return str(path).startswith(_LIBRARY_FOLDERS)
+    return str(path).startswith(_LIBRARY_FOLDERS) or "site-packages" in path.parts
+
+
+@contextmanager
+def plain_os_errors() -> Iterator[None]:
+    """Word whatever the system refuses as an error of Corral's."""
+    try:
+        yield
+    except OSError as error:
+        own_code = describe(error).removeprefix(f"{type(error).__name__}: {error}")
+        place = f"Cannot use {error.filename}: " if error.filename else ""
+        message = "\n".join(
+            [f"{place}{error.strerror or error}{own_code}.", *getattr(error, "__notes__", ())]
+        )
+        raise (InputError if error.errno in _BAD_PATH else CorralError)(message) from error
+
+
+@contextmanager
+def exits_as_failures() -> Iterator[None]:
+    """Wraps calls of the user's code, whose `sys.exit(0)` would pass for a finished run."""
+    try:
+        yield
+    except SystemExit as error:
+        raise CorralError(f"The work was cut short by a call of sys.exit. {describe(error)}") from error
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With its leading `~` written out."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise InputError(
+            f"{path} starts with the home folder of an unknown user. Give a full path."
+        ) from None
 
 
 def check_format(found: object, latest: int, source: object) -> None:

@@ -8,6 +8,9 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, PlainValidator
 
 from corral.core import references
+from corral.core.errors import expanded
+
+_MAX_ARGUMENT_DEPTH = 120
 
 
 def between(low: float, high: float) -> AfterValidator:
@@ -33,7 +36,7 @@ def _limited(holds: Callable[[float], bool], wording: str) -> AfterValidator:
 
 def _absolute(path: Any) -> Any:
     is_path = isinstance(path, str) or hasattr(path, "__fspath__")
-    return str(Path(path).expanduser().resolve()) if is_path else path
+    return str(expanded(path).resolve()) if is_path else path
 
 
 def _name_or_code(value: Any) -> Any:
@@ -50,13 +53,15 @@ def _code(value: Any) -> Any:
     return _name_or_code(value)
 
 
-def _plain_data(value: Any) -> Any:
+def _plain_data(value: Any, depth: int = 0) -> Any:
     """A copy that holds only what YAML can store, so that a resumed run gets the same arguments."""
+    if depth > _MAX_ARGUMENT_DEPTH:
+        raise ValueError(f"must nest at most {_MAX_ARGUMENT_DEPTH} levels deep, for its run to be read again")
     if isinstance(value, Mapping):
         if all(isinstance(key, str | int | float | None) for key in value):
-            return {_plain_data(key): _plain_data(item) for key, item in value.items()}
+            return {_plain_data(key): _plain_data(item, depth + 1) for key, item in value.items()}
     elif isinstance(value, list | tuple):
-        return [_plain_data(item) for item in value]
+        return [_plain_data(item, depth + 1) for item in value]
     elif value is None or type(value) in (bool, int, float, str):
         return value
     elif isinstance(value, Integral | Real):  # NumPy's numbers.

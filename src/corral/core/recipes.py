@@ -2,25 +2,73 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from corral.core import references, registry, yaml
 from corral.core.config import RunConfig
-from corral.core.errors import InputError, suggest
+from corral.core.errors import InputError, expanded, suggest
+from corral.core.log import log
+from corral.core.section import leaves
 
 BUILT_IN_FOLDER = Path(__file__).parents[1] / "recipes"
 MAX_EXTENDS = 16
+CONFIG, RECORD = "config.yaml", "run.json"
+"""A folder that holds both is a run."""
 
 _PATH = re.compile(r"\.\.?/.*|.*\.[A-Za-z]\w*")
 
 Layer = Mapping[str, Any]
 
 
-def load_config(recipe: str | os.PathLike[str], /, **overrides: Any) -> RunConfig:
+def load_config(recipe: str | os.PathLike[str], /, *, trust_code: bool = True, **overrides: Any) -> RunConfig:
     """The config of a built-in recipe, a YAML file or an algorithm's defaults, with overrides on top."""
-    return config_from(*recipe_layers(os.fspath(recipe), Path()), overrides)
+    layers = recipe_layers(os.fspath(recipe), Path())
+    if trust_code and not _is_of_a_run(expanded(recipe)):
+        return config_from(*layers, overrides)
+    return reviewed_config(recipe, layers, overrides, trust_code=trust_code)
+
+
+def reviewed_config(
+    source: object, layers: Sequence[Layer], overrides: Layer, *, trust_code: bool, will_build: bool = True
+) -> RunConfig:
+    """Say what code `source` names before any is imported, or refuse it. Overrides are the caller's own."""
+    given = {
+        references.anchor(references.to_text(value).strip(), Path.cwd())
+        for _, value in leaves(overrides)
+        if isinstance(value, str) or callable(value)
+    }
+
+    def review(values: Iterable[tuple[str, Any]]) -> None:
+        named = ", ".join(
+            f"{key}={value}" for key, value in values if _is_imported(key, value) and value not in given
+        )
+        if named and not trust_code:
+            raise InputError(
+                f"{source} names code, and importing it would run it: {named}. If you trust it, "
+                "leave out --no-trust-code or trust_code=False."
+            )
+        if named:
+            log.info(f"Importing the code that {source} names: {named}")
+
+    # The algorithm comes first, since its class is imported to learn which keys there are.
+    if "algorithm" not in overrides:
+        review([("algorithm", layer["algorithm"]) for layer in layers if "algorithm" in layer][-1:])
+    config = config_from(*layers, overrides)
+    if will_build or not trust_code:
+        review((key, value) for key, value in config.code_values() if key != "algorithm")
+    return config
+
+
+def _is_imported(key: str, value: Any) -> bool:
+    if not isinstance(value, str) or value in registry.BUILT_IN_CODE:
+        return False
+    return references.is_reference(value) or (key.endswith(".id") and ":" in value)  # As in module:Name-v0.
+
+
+def _is_of_a_run(file: Path) -> bool:
+    return file.name == CONFIG and file.with_name(RECORD).is_file()
 
 
 def config_from(*layers: Layer) -> RunConfig:
@@ -58,7 +106,7 @@ def summary(recipe: Path) -> str:
 
 
 def read_layer(file: Path) -> dict[str, Any]:
-    values = yaml.read(file)
+    values = yaml.read(file, None if _is_of_a_run(file) else yaml.MAX_BYTES)
     if not isinstance(values, dict):
         raise InputError(f"{file} must hold `key: value` lines.")
     return values
@@ -67,7 +115,7 @@ def read_layer(file: Path) -> dict[str, Any]:
 def recipe_layers(recipe: str, folder: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
     """The layers of a recipe, its oldest ancestor first. `children` are the files that extend it."""
     built_in = built_in_recipes()
-    file = built_in.get(recipe, folder / Path(recipe).expanduser())
+    file = built_in.get(recipe, folder / expanded(recipe))
     if recipe in registry.ALGORITHMS or references.is_reference(recipe):
         return [{"algorithm": references.anchor(recipe, folder)}]
     if not os.path.exists(file):  # noqa: PTH110 (unlike Path.exists, it takes a name that is too long)

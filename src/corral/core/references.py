@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import re
 import sys
 import zlib
@@ -34,7 +35,8 @@ def is_code(value: Any) -> bool:
 def file_of(text: str) -> Path | None:
     """The file in a `file.py:name` reference."""
     match = _REFERENCE.fullmatch(text)
-    return Path(match["source"]).expanduser() if match and match["source"].endswith(".py") else None
+    is_file = match and match["source"].endswith(".py")
+    return Path(os.path.expanduser(match["source"])) if match and is_file else None  # noqa: PTH111 (never raises)
 
 
 def anchor(text: str, folder: Path) -> str:
@@ -67,7 +69,7 @@ def to_text(code: str | Callable[..., Any]) -> str:
 
 
 def name_of(code: str | Callable[..., Any]) -> str:
-    """The code's name without its file or module, so that it stays the same when the file moves."""
+    """The code's name without its file or module, for labels. `identity` tells what it is."""
     text = to_text(code)
     return re.split(r"[:. ]", text)[-1].strip("<>") if is_code(text) else text
 
@@ -98,7 +100,7 @@ def import_source(source: str, key: str) -> ModuleType:
         raise InputError(f"{key}: there is no file {source}. Give {key} the place where it is now.")
     try:
         return _import_file(Path(source).resolve()) if source.endswith(".py") else _import_module(source)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"{key}: importing {source} failed with {describe(error)}") from error
 
 

@@ -29,6 +29,14 @@ POLICIES = {
 }
 """The kinds of policy that load without `trust_code`. Checkpoints store these names."""
 
+BUILT_IN_CODE = {
+    *(f"corral.algorithms.{folder}.algorithm:{name}" for folder, name in ALGORITHMS.items()),
+    *(f"corral.language.rewards:{name}" for name in ("exact_match", "length", "math_answer", "pattern")),
+    *("corral.language.arithmetic:problems", "corral.language.arithmetic:solved"),
+    *("corral.regress.tiny:prompts", "corral.regress.tiny:echoes"),
+}
+"""The references that need no `trust_code`. Any other name in Corral might lead to any function."""
+
 EXTRA_OF = {"maddpg": "multiagent", "grpo": "llm", "lm_ppo": "llm", "language": "llm", "ope": "ope"}
 """What an algorithm, a kind of policy or a package needs."""
 

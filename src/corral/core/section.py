@@ -1,8 +1,8 @@
 """A group of config keys: how its values are layered, and how its errors are worded."""
 
 import reprlib
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, get_args
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
@@ -63,6 +63,18 @@ class Section(BaseModel):
         fields = type(self).model_fields
         defaults = {key: fields[key].get_default(call_default_factory=True) for key in keys or fields}
         return [key for key, default in defaults.items() if getattr(self, key) != default]
+
+    def code_values(self, prefix: str = "") -> Iterator[tuple[str, Any]]:
+        """By dotted key, the values of the keys that can name code."""
+        for name, value in self:
+            if _allows_code(type(self).model_fields[name].annotation):
+                yield from leaves(value, prefix + name)
+            elif isinstance(value, Section):
+                yield from value.code_values(f"{prefix}{name}.")
+            elif isinstance(value, tuple):
+                groups = {index: item for index, item in enumerate(value) if isinstance(item, Section)}
+                for index, group in groups.items():
+                    yield from group.code_values(f"{prefix}{name}.{index}.")
 
     @classmethod
     def subsection(cls, name: str) -> "type[Section] | None":
@@ -152,6 +164,19 @@ def flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
             yield from flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Like `flattened`, but into sections and lists too."""
+    if isinstance(value, Section | Mapping | list | tuple):
+        for name, item in enumerate(value) if isinstance(value, list | tuple) else dict(value).items():
+            yield from leaves(item, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, value
+
+
+def _allows_code(annotation: Any) -> bool:
+    return get_origin(annotation) is Callable or any(map(_allows_code, get_args(annotation)))
 
 
 def _overlay_dicts(earlier: Any, value: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from corral.core import references
+from corral.core import identity, references
 from corral.core.config import CheckpointConfig, EvalConfig, LogConfig, RunConfig, StopConfig
 from corral.core.errors import suggest
 from corral.core.fields import Arguments, Count, NameOrCode, NonNegative, Positive, at_least, between
@@ -235,13 +235,25 @@ class LanguageConfig(RunConfig):
     def for_evaluation(self) -> Self:
         return super().for_evaluation().replace(kl_coef=0)
 
-    def _task_settings(self) -> list[Any]:
-        rewards = [(reward.label(), reward.weight, reward.kwargs) for reward in self.rewards]
-        data = {**dict(self.data), "path": None, "eval_path": None}
-        paths = self.data.path, self.data.eval_path or ""
-        sources = [Path(references.name_of(path)).name for path in paths]
-        sampling = self.eval.temperature, self.temperature, self.max_new_tokens, self.eval.pass_reward
-        return [*super()._task_settings(), rewards, data, sources, sampling, self.eval.episodes]
+    def _task_settings(self) -> dict[str, Any]:
+        data = self.data
+        settings = super()._task_settings() | {
+            "rewards": [(reward.weight, reward.kwargs, reward.columns) for reward in self.rewards],
+            **{f"data.{key}": value for key, value in data},
+            "data.path": None if data.eval_path else identity.of_data(data.path),
+            "data.eval_path": data.eval_path and identity.of_data(data.eval_path),
+            **{
+                f"eval.{key}": value
+                for key, value in self.eval
+                if key not in ("every_steps", "at_start", "samples")
+            },
+            "temperature": self.temperature,
+            "max_new_tokens": self.max_new_tokens,
+        }
+        for index, reward in enumerate(self.rewards):
+            code = identity.of_data(reward.model) if reward.model else identity.of_code(reward.name)
+            settings[f"rewards.{index}"] = code
+        return settings
 
     def label(self) -> str:
         return self.name or f"{super().label()}-{Path(self.model.name).name}"

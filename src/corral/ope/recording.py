@@ -1,5 +1,6 @@
 """Playing a run's policy, and writing each step with the probability of its action."""
 
+import io
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from corral.control.envs.make import maker_for
 from corral.control.evaluation import EnvEvaluator, EvaluationStep
 from corral.control.policies.base import ControlPolicy
 from corral.control.spaces import log_values
-from corral.core.errors import InputError
+from corral.core.errors import InputError, expanded
 from corral.core.log import log
 from corral.data.logs import read_logs
 from corral.data.logs.tables import FORMAT_KEY, LOG_FORMAT
@@ -35,10 +36,11 @@ def record(
     episodes: int,
     mode: str = "stochastic",
     checkpoint: PathLike = "best",
+    trust_code: bool = True,
     **overrides: Any,
 ) -> Path:
     """Write `episodes` of a run's policy, a row a step, to the new Parquet file `out`."""
-    path = Path(out).expanduser()
+    path = expanded(out)
     sampling = Mode.parse(mode)
     if path.suffix.lower() != ".parquet" or path.exists():
         fault = "already exists" if path.exists() else "is not Parquet"
@@ -49,7 +51,7 @@ def record(
         raise InputError(
             "Logs of a greedy policy say nothing of other actions. Use --mode stochastic or epsilon:E."
         )
-    config = RunFolder.open(run).read_config({"device": "auto", **overrides})
+    config = RunFolder.open(run).read_config({"device": "auto", **overrides}, trust_code=trust_code)
     if not isinstance(config, ControlConfig):
         raise InputError(f"record plays a PPO, A3C, DQN or SAC run, and this is {config.algorithm}.")
     with restored(config, run, checkpoint) as (algorithm, _):
@@ -64,13 +66,13 @@ def record(
         probabilities = np.exp(RunTarget(str(run), policy, sampling, logs).log_probs())
     if policy.actions.sizes and probabilities.min() > 0.999:
         log.warning("The policy took only its likeliest actions. To explore, give --mode epsilon:0.1.")
-    with files.writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        frame = frame.with_columns(action_prob=probabilities)
-        with files.temporary(path).open("wb") as stream:
-            frame.write_parquet(stream, metadata={FORMAT_KEY: str(LOG_FORMAT)})
-        files.sync(files.temporary(path))
-        files.temporary(path).replace(path)
+    content = io.BytesIO()  # polars would report a full disk as an error of its own.
+    frame.with_columns(action_prob=probabilities).write_parquet(
+        content, metadata={FORMAT_KEY: str(LOG_FORMAT)}
+    )
+    with files.atomic_output(path) as draft:
+        draft.write_bytes(content.getbuffer())
+        files.sync(draft)
     mean = logs.rewards.sum() / episodes
     log.info(f"Recorded {episodes:,} episodes, {len(frame):,} steps, with a mean return of {mean:.4g}")
     return path

@@ -31,6 +31,8 @@ def judge(case: Case, result: CaseResult, baseline: Result | None) -> None:
             changed = [key for key, new in result.definition.items() if earlier.definition.get(key) != new]
             if changed:
                 result.notes.append(f"The baseline's case differs in: {', '.join(changed)}.")
+            if edited := [key for key, new in result.digests.items() if earlier.digests.get(key, new) != new]:
+                result.notes.append(f"The baseline ran other code as: {', '.join(edited)}.")
     tolerance = case.tolerance
     result.checks = [learning(trials, case.bar.reward, before, tolerance.reward)] if case.episodes else []
     result.checks += [speed(trials, before, tolerance.speed), memory(trials, before, tolerance.memory)]

@@ -52,6 +52,8 @@ class Check(BaseModel):
 class CaseResult(BaseModel):
     name: str
     definition: dict[str, Any]
+    digests: dict[str, str] = {}
+    """By key, those of the code that the case names."""
     trials: list[Trial] = []
     error: str | None = None
     checks: list[Check] = []

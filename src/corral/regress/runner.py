@@ -15,7 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from corral.core import recipes
+from corral.core import identity, recipes
 from corral.core.errors import CorralError, InputError
 from corral.core.log import log
 from corral.regress import judging, results
@@ -40,12 +40,16 @@ def run_suite(
 ) -> Result:
     """`journal` holds the finished trials until the whole suite is done."""
     definitions = [case.model_dump(mode="json", by_alias=True) for case in cases]
-    blank = [CaseResult(name=definition["name"], definition=definition) for definition in definitions]
+    blank = [
+        CaseResult(name=case.name, definition=definition, digests=_digests(case))
+        for case, definition in zip(cases, definitions, strict=True)
+    ]
+    settings = [definitions, [_recipe_of(case) for case in cases], [case.digests for case in blank]]
     result = Result(
         suite=Path(name).stem,
         time=datetime.now(UTC).isoformat(timespec="seconds"),
         machine=f"{platform.machine()}, {os.cpu_count()} cores",
-        identity=_identity([definitions, [_recipe_of(case) for case in cases], smoke, measure]),
+        identity=_identity([*settings, smoke, measure]),
         smoke=smoke,
         cases=blank,
     )
@@ -74,10 +78,16 @@ def run_suite(
     return result
 
 
-def _recipe_of(case: Case) -> object:
+def _recipe_of(case: Case) -> list[recipes.Layer]:
     with suppress(InputError):  # Another environment may know it.
         return recipes.recipe_layers(case.recipe, Path())
-    return None
+    return []
+
+
+def _digests(case: Case) -> dict[str, str]:
+    variants = {name: variant.overrides for name, variant in case.variants.items()}
+    layers = [*_recipe_of(case), case.overrides, {"setup": case.setup, "variants": variants}]
+    return {key: digest for layer in layers for key, digest in identity.digests_of_code_in(layer).items()}
 
 
 def _identity(settings: list[object]) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from corral.core import recipes, registry
-from corral.core.errors import InputError, check_format, suggest
+from corral.core.errors import InputError, check_format, expanded, suggest
 from corral.core.fields import Arguments, Code, Count, at_least, between
 from corral.core.section import Section
 
@@ -106,7 +106,7 @@ class Case(Section):
 def load(name: str) -> list[Case]:
     """A built-in suite, or a file. Its paths are relative to its own folder."""
     built_in = {file.stem: file for file in sorted(BUILT_IN_FOLDER.glob("*.yaml"))}
-    file = built_in.get(name, Path(name).expanduser())
+    file = built_in.get(name, expanded(name))
     if not file.is_file():
         raise InputError(f"There is no suite '{name}'. Give a YAML file, or one of: {', '.join(built_in)}.")
     values = recipes.anchored(recipes.read_layer(file), file.parent)
@@ -150,7 +150,7 @@ def _checked(entry: dict[str, Any], folder: Path) -> Case:
 
 
 def _program(python: str, folder: Path) -> str:
-    found = shutil.which(folder.absolute() / Path(python).expanduser()) or shutil.which(python)
+    found = shutil.which(folder.absolute() / expanded(python)) or shutil.which(python)
     if not found:
         raise InputError(f"There is no Python at {python}. Give one such as .venv/bin/python.")
     return str(found)

@@ -1,6 +1,9 @@
 """Training curves, and which runs may share a band."""
 
-from collections.abc import Mapping, Sequence
+import sys
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,8 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from corral.core import references
 from corral.core.protocols import Metrics
-from corral.core.section import flattened
+from corral.core.section import flattened, leaves
+from corral.runtime.storage import files
 from corral.runtime.storage.run import RunFolder
 
 POINTS = 200
@@ -24,6 +29,32 @@ class Band(NamedTuple):
     high: ndarray
 
 
+class Columns:
+    """The numbers of a run's metrics. As rows of Python's objects they would take ten times the memory."""
+
+    def __init__(self, rows: Iterable[Metrics]) -> None:
+        self._values: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        self._rows: dict[str, array[int]] = defaultdict(lambda: array("I"))
+        self.rows_with_samples = array("I")
+        for index, row in enumerate(rows):
+            for key, value in row.items():
+                if isinstance(value, int | float) and abs(value) <= sys.float_info.max:
+                    self._values[key].append(value)
+                    self._rows[key].append(index)
+            if isinstance(row.get("samples"), list) and row["samples"]:
+                self.rows_with_samples.append(index)
+
+    def __len__(self) -> int:
+        return len(self._rows["steps"])
+
+    def points(self, x: str, y: str) -> ndarray:
+        """A pair from each row that has both."""
+        _, *places = np.intersect1d(self._rows[x], self._rows[y], assume_unique=True, return_indices=True)
+        return np.stack(
+            [np.asarray(self._values[key])[at] for key, at in zip((x, y), places, strict=True)], 1
+        )
+
+
 @dataclass
 class Group:
     """Runs that differ only in their seeds."""
@@ -31,13 +62,15 @@ class Group:
     label: str
     config: Mapping[str, Any] = field(default_factory=dict)
     code: str = ""
+    digests: Mapping[str, str] = field(default_factory=dict)
+    """By key, those of the code and data that the config names."""
     paths: list[str] = field(default_factory=list)
     seeds: list[Any] = field(default_factory=list)
-    runs: list[list[Metrics]] = field(default_factory=list)
+    runs: list[Columns] = field(default_factory=list)
 
     def band(self, x: str, y: str) -> Band | None:
         """Only where every run has data, so that a run that ended never bends the band."""
-        lines = [line for rows in self.runs if len(line := _points(rows, x, y))]
+        lines = [line for run in self.runs if len(line := run.points(x, y))]
         if not lines:
             return None
         first, last = max(line[0, 0] for line in lines), min(line[-1, 0] for line in lines)
@@ -52,38 +85,91 @@ class Group:
         return Band(means[0], np.median(means[1:], 0), means[1:].min(0), means[1:].max(0))
 
     def finals(self, key: str) -> list[float]:
-        return [float(line[-1, 1]) for rows in self.runs if len(line := _points(rows, "steps", key))]
+        return [float(line[-1, 1]) for run in self.runs if len(line := run.points("steps", key))]
 
     def total(self, key: str) -> float:
         """The sum of `key` over a run, averaged over the runs."""
-        return sum(float(_points(rows, "steps", key)[:, 1].sum()) for rows in self.runs) / len(self.runs)
+        return sum(float(run.points("steps", key)[:, 1].sum()) for run in self.runs) / len(self.runs)
 
 
-def pool(paths: Sequence[Path]) -> list[Group]:
+class _Stored(NamedTuple):
+    alone: Group
+    """A group of this run only."""
+    id: Any
+    checksum: tuple[int, int] | None
+    """The size and checksum of its metrics."""
+
+    def may_pool_with(self, other: Group) -> bool:
+        def traits(group: Group) -> list[Any]:
+            # Code and data are known by their digests, wherever they lay.
+            config = {key: value for key, value in group.config.items() if key not in group.digests}
+            return [group.label, config, group.code, group.digests]
+
+        return traits(self.alone) == traits(other)
+
+    def is_copy_of(self, other: "_Stored") -> bool:
+        """Identical, or copied from it earlier in its training."""
+        is_identical = self.checksum is not None and self.checksum == other.checksum
+        return is_identical or (
+            self.id == other.id and self.alone.seeds == other.alone.seeds and self._starts(other)
+        )
+
+    def _starts(self, other: "_Stored") -> bool:
+        own, longer = (run.alone.runs[0].points("steps", "seconds") for run in (self, other))
+        return np.array_equal(own, longer[: len(own)])
+
+
+def pool(paths: Sequence[Path]) -> tuple[list[Group], list[str]]:
+    """The groups, and warnings of what would have been counted twice."""
+    runs, warnings = _without_copies([_read(path) for path in paths])
     groups: list[Group] = []
-    for path in paths:
-        folder = RunFolder.open(path)
-        config = dict(flattened(folder.stored_config()))
-        seed, name = config.pop("seed", None), str(config.pop("name", None) or path.name)
-        record = folder.record()
-        codes = [start.get("code") if isinstance(start, dict) else None for start in record["starts"]]
-        code = " ".join(dict.fromkeys(map(str, codes))) if codes and all(codes) else f"unknown {record['id']}"
-        alike = [group for group in groups if (group.label, group.config, group.code) == (name, config, code)]
-        group = alike[0] if alike else Group(name, config, code)
-        if not alike:
-            groups.append(group)
-        group.paths.append(str(path))
-        group.seeds.append(seed)
-        group.runs.append(list(folder.metrics.rows()))
+    for run in runs:
+        group = next(filter(run.may_pool_with, groups), None)
+        if group is None:
+            groups.append(run.alone)
+            continue
+        if (seed := run.alone.seeds[0]) in group.seeds:
+            twin = group.paths[group.seeds.index(seed)]
+            warnings.append(f"{run.alone.paths[0]} and {twin} both have seed {seed}, and both are counted.")
+        group.paths += run.alone.paths
+        group.seeds += run.alone.seeds
+        group.runs += run.alone.runs
     labels = [group.label for group in groups]
     for group in groups:
         if labels.count(group.label) > 1:
             group.label += f" ({group.paths[0]})"
-    return groups
+    return groups, warnings
 
 
-def _points(rows: Sequence[Metrics], x: str, y: str) -> ndarray:
-    pairs = [(row.get(x), row.get(y)) for row in rows]
-    numbers = [pair for pair in pairs if all(isinstance(value, int | float) for value in pair)]
-    points = np.array(numbers, float).reshape(-1, 2)
-    return points[np.isfinite(points).all(1)]
+def _without_copies(runs: list[_Stored]) -> tuple[list[_Stored], list[str]]:
+    kept: list[_Stored] = []
+    warnings = []
+    for run in sorted(runs, key=lambda run: -len(run.alone.runs[0])):
+        if original := next(filter(run.is_copy_of, kept), None):
+            warnings.append(
+                f"{run.alone.paths[0]} is a copy of {original.alone.paths[0]}, and is counted once."
+            )
+        else:
+            kept.append(run)
+    return [run for run in runs if any(run is own for own in kept)], warnings
+
+
+def _read(path: Path) -> _Stored:
+    folder = RunFolder.open(path)
+    stored, record = folder.stored_config(), folder.record()
+    config = dict(flattened(stored))
+    seed, name = config.pop("seed", None), str(config.pop("name", None) or path.name)
+    starts = [start if isinstance(start, dict) else {} for start in record["starts"]]
+    unknown = f"unknown {record['id']}"
+    codes = [start.get("code") for start in starts]
+    code = " ".join(dict.fromkeys(map(str, codes))) if codes and all(codes) else unknown
+    # Without a digest, nothing says that two lambdas were alike.
+    digests = {
+        key: unknown for key, value in leaves(stored) if str(value).startswith(references.UNIMPORTABLE)
+    }
+    recorded = [start["digests"] for start in starts if isinstance(start.get("digests"), dict)]
+    for key in recorded[-1] if recorded else ():
+        digests[key] = " ".join(dict.fromkeys(str(own[key]) for own in recorded if key in own))
+    columns, file = Columns(folder.metrics.rows()), folder.metrics.path
+    checksum = (file.stat().st_size, files.checksum(file)) if len(columns) else None
+    return _Stored(Group(name, config, code, digests, [str(path)], [seed], [columns]), record["id"], checksum)

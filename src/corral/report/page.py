@@ -7,11 +7,11 @@ from pathlib import Path
 import jinja2
 
 from corral.core.errors import InputError, check_format, describe
+from corral.core.recipes import RECORD
 from corral.ope.results import RESULT_FORMAT as OPE_FORMAT
 from corral.regress import results
 from corral.report import curves, sections
 from corral.runtime.storage import files
-from corral.runtime.storage.run import RECORD
 
 _MARK = b'<meta name="generator" content="Corral">'
 
@@ -26,7 +26,7 @@ def write(sources: Sequence[Path], out: Path) -> None:
     # The browser draws the text, so a glyph that Matplotlib's font lacks does no harm.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         runs = {run.resolve(): run for source in sources if not source.is_file() for run in _runs_in(source)}
-        shown = sections.of_runs(curves.pool(list(runs.values()))) if runs else []
+        shown = sections.of_runs(*curves.pool(list(runs.values()))) if runs else []
         shown += [section for source in sources if source.is_file() for section in _of_result(source)]
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True)
     with files.writing(out):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from statistics import median
 from typing import Any
 
@@ -9,11 +10,12 @@ import numpy as np
 from markupsafe import Markup
 
 from corral.core import yaml
-from corral.core.log import rounded
+from corral.core.log import log, rounded
 from corral.ope.results import cells, estimates_table, logged_interval
 from corral.regress.results import Result
 from corral.report import charts
-from corral.report.curves import Band, Group
+from corral.report.curves import Band, Columns, Group
+from corral.runtime.storage.run import RunFolder
 
 _SAMPLES = 4
 _ZERO: charts.Span = (0, None, None)
@@ -32,13 +34,11 @@ class Panel:
     table: Sequence[Sequence[str]] = ()
 
 
-def of_runs(groups: Sequence[Group]) -> list[Panel]:
-    sections = [_summary(groups)]
-    tasks: dict[str, dict[int, Group]] = {}  # Curves of different tasks share no axis.
-    for index, group in enumerate(groups):
-        task = group.config.get("env.id") or group.config.get("data.path") or group.config.get("env")
-        tasks.setdefault(str(task or group.label), {})[index] = group
-    for task, members in tasks.items():
+def of_runs(groups: Sequence[Group], warnings: Sequence[str]) -> list[Panel]:
+    for warning in warnings:
+        log.warning(warning)
+    sections = [_summary(groups, warnings)]
+    for task, members in _by_task(groups):
         metrics = [*map(_training_metric, members.values()), *map(_eval_metric, members.values())]
         plots = [_plot(members, x, y) for y in dict.fromkeys(metrics) for x in ("steps", "seconds")]
         note = "A line is the median over seeds, and its band runs from the lowest to the highest."
@@ -66,7 +66,7 @@ def of_regress(result: Result) -> list[Panel]:
         variants: dict[str | None, Group] = {}
         for trial in case.trials:
             curve = [{"steps": steps, "seconds": seconds, y: value} for steps, seconds, value in trial.curve]
-            variants.setdefault(trial.variant, Group(trial.variant or case.name)).runs.append(curve)
+            variants.setdefault(trial.variant, Group(trial.variant or case.name)).runs.append(Columns(curve))
         members = dict(enumerate(variants.values()))
         sections.append(_charted(case.name, members, [_plot(members, x, y) for x in ("steps", "seconds")]))
     return [section for section in sections if section.charts or section.table]
@@ -110,7 +110,20 @@ def _assessment(result: dict[str, Any]) -> Panel:
     return Panel(title, result["verdict"], text, result["warnings"], charts=plots, table=table)
 
 
-def _summary(groups: Sequence[Group]) -> Panel:
+def _by_task(groups: Sequence[Group]) -> list[tuple[str, dict[int, Group]]]:
+    """Curves of different envs or prompts share no axis."""
+    keys = [next(filter(group.config.get, ("env.id", "data.path", "env")), "") for group in groups]
+    names = [str(group.config.get(key, group.label)) for group, key in zip(groups, keys, strict=True)]
+    digests = [group.digests.get(key) for group, key in zip(groups, keys, strict=True)]
+    # A run that has no digest on record joins those that name the same.
+    by_name = {name: digest for name, digest in zip(names, digests, strict=True) if digest}
+    tasks: dict[str, tuple[str, dict[int, Group]]] = {}
+    for index, (name, digest) in enumerate(zip(names, digests, strict=True)):
+        tasks.setdefault(digest or by_name.get(name, name), (name, {}))[1][index] = groups[index]
+    return list(tasks.values())
+
+
+def _summary(groups: Sequence[Group], warnings: Sequence[str]) -> Panel:
     rows = [["Name", "Algorithm", "Seeds", "Steps", "Seconds", "Last in training", "Last evaluation"]]
     for group in groups:
         counts = [rounded(median(group.finals(key) or [0])) for key in ("steps", "seconds")]
@@ -118,7 +131,7 @@ def _summary(groups: Sequence[Group]) -> Panel:
         seeds = ", ".join(map(str, group.seeds))
         rows.append([group.label, str(group.config.get("algorithm")), seeds, *counts, *scores])
     note = "Runs are pooled only when name, config and code agree. Figures are medians, and their range."
-    return Panel("Runs", text=[note], table=rows)
+    return Panel("Runs", text=[note], warnings=warnings, table=rows)
 
 
 def _kl(groups: Sequence[Group]) -> Panel:
@@ -156,28 +169,39 @@ def _time(groups: Sequence[Group]) -> Panel:
 
 def _differences(groups: Sequence[Group]) -> Panel:
     configs = [{**group.config, "code digest": group.code} for group in groups]
-    # Another algorithm's config lacks some keys, and that alone is no difference.
-    algorithms_differ = len({config.get("algorithm") for config in configs}) > 1
     rows = []
     for key in dict.fromkeys(key for config in configs for key in config):
+        holders = [config.get("algorithm") for config in configs if key in config]
         shown = [yaml.dump(config[key], inline=True).strip() if key in config else "" for config in configs]
-        is_same = len(set(filter(None, shown))) == 1 and (all(shown) or algorithms_differ)
-        if not is_same:
+        compared = [_can_have(config, key, holders) for config in configs]
+        if len(set(compress(shown, compared))) > 1:
             rows.append([key, *shown])
+    for key in dict.fromkeys(key for group in groups for key in group.digests):
+        pairs = {(str(group.config.get(key)), group.digests[key]) for group in groups if key in group.digests}
+        if len(pairs) > len(dict(pairs)):  # One name stands for different things.
+            rows.append([f"{key} digest", *(group.digests.get(key, "") for group in groups)])
     heading = ["Key", *(group.label for group in groups)]
     return Panel("Config differences", table=[heading, *rows] if rows else [])
 
 
+def _can_have(config: dict[str, Any], key: str, holders: list[Any]) -> bool:
+    """Another algorithm's config lacks some keys, and that alone is no difference."""
+    has_another_form = any(own.startswith(f"{key}.") or key.startswith(f"{own}.") for own in config)
+    return config.get("algorithm") in holders or has_another_form or ".kwargs." in key
+
+
 def _samples(group: Group) -> Panel:
     """A few completions from the first, the middle and the last of the rows that have any."""
-    logged = [row for row in group.runs[0] if isinstance(row.get("samples"), list) and row["samples"]]
+    logged = group.runs[0].rows_with_samples
     if not logged:
         return Panel("Completions")  # Being empty, it is not shown.
+    wanted = {logged[0], logged[(len(logged) - 1) // 2], logged[-1]}
+    rows = [row for index, row in enumerate(RunFolder(group.paths[0]).metrics.rows()) if index in wanted]
     table = [["Step", "Prompt", "Completion", "Reward"]]
-    for index in np.unique(np.linspace(0, len(logged) - 1, 3).astype(int)):
-        for sample in logged[index]["samples"][:_SAMPLES]:
+    for row in rows:
+        for sample in row["samples"][:_SAMPLES]:
             prompt, completion = _text(sample.get("prompt")), _text(sample.get("completion"))
-            table.append([rounded(logged[index]["steps"]), prompt, completion, rounded(sample.get("reward"))])
+            table.append([rounded(row["steps"]), prompt, completion, rounded(sample.get("reward"))])
     return Panel(f"Completions: {group.label}", table=table)
 
 

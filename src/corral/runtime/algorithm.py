@@ -14,7 +14,7 @@ from corral.core.protocols import Metrics, Outcomes, Policy, State
 from corral.runtime import randomness, ranks
 from corral.runtime.parts import parts_of
 from corral.runtime.seeds import derive_seed
-from corral.runtime.storage.policies import find_policy, load_weights
+from corral.runtime.storage.policies import find_policy, load_weights, review_network
 
 
 class Algorithm(ABC):
@@ -52,6 +52,8 @@ class Algorithm(ABC):
             start = None if config.init_from is None else find_policy(Path(config.init_from))
         except InputError as error:
             raise InputError(f"init_from: {error}") from error
+        if start:
+            review_network(start, config)
         algorithm = cls.__new__(cls)
         with ExitStack() as on_failure:
             # If `__init__` fails halfway, the parts that it has built must still be closed.

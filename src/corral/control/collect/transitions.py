@@ -34,6 +34,7 @@ class TransitionCollector(AlgorithmPart):
         self._policy: Any = algorithm.policy
         self.episodes = EpisodeStatistics(envs.spec.agent_names)
         self._owed_updates = 0.0
+        self._env_identity = self.config.env.identity()  # Now, since its file may be edited during the run.
         self._starts_at_random = self.config.init_from is None
         self._unseen: list[tuple[ndarray, ndarray, ndarray]] = []
         """Observations, masks and validity that the normaliser has yet to take in."""
@@ -114,7 +115,7 @@ class TransitionCollector(AlgorithmPart):
             "episodes": self.episodes.state_dict(),
             "owed_updates": self._owed_updates,
             "starts_at_random": self._starts_at_random,
-            "env": self.config.env.identity(),
+            "env": self._env_identity,
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -123,7 +124,7 @@ class TransitionCollector(AlgorithmPart):
         self._owed_updates = state["owed_updates"]
         self._starts_at_random = state["starts_at_random"]
         self._unseen = []
-        if state["env"] != self.config.env.identity():
+        if state["env"] not in (self._env_identity, self.config.env.identity_by_name()):
             log.warning(
                 "The env has changed, and the replay buffer still holds the old one's transitions. "
                 "To go on without them, train a new run with init_from."

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from corral.control.config.model import ModelConfig
-from corral.core import references
+from corral.core import identity, references
 from corral.core.config import EvalConfig, RunConfig, WorkersConfig
 from corral.core.fields import AbsolutePath, Arguments, Count, Fraction, NameOrCode, between
 from corral.core.section import Section
@@ -32,6 +32,10 @@ class EnvConfig(Section):
 
     def identity(self) -> str:
         """The same for the same env, wherever its file has moved."""
+        return identity.digest([identity.of_code(self.id).digest, self.kwargs])
+
+    def identity_by_name(self) -> str:
+        """What the first checkpoints hold in place of `identity`."""
         return ascii((references.name_of(self.id), sorted(self.kwargs.items())))
 
 
@@ -103,10 +107,18 @@ class ControlConfig(RunConfig):
     def for_evaluation(self) -> Self:
         return super().for_evaluation().replace(engine="torch", env={"num_envs": 1}, workers=WorkersConfig())
 
-    def _task_settings(self) -> list[Any]:
-        logs = [self.eval.logs] if self.eval.logs.path else []
-        playing = self.eval.deterministic, self.eval.max_episode_steps
-        return [*super()._task_settings(), self.env.identity(), *playing, *logs]
+    def _task_settings(self) -> dict[str, Any]:
+        network, logs = self.model.network, self.eval.logs
+        return super()._task_settings() | {
+            "env.id": identity.of_code(self.env.id),
+            "env.kwargs": self.env.kwargs,
+            "env.action_masks": self.env.action_masks,
+            "model.network": network and identity.of_code(network),
+            "eval.deterministic": self.eval.deterministic,
+            "eval.max_episode_steps": self.eval.max_episode_steps,
+            **{f"eval.logs.{key}": value for key, value in logs},
+            "eval.logs.path": logs.path and identity.of_data(logs.path),
+        }
 
     def label(self) -> str:
         env = re.split(r"[:/]", references.name_of(self.env.id))[-1]

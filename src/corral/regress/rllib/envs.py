@@ -2,19 +2,25 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import closing
+from functools import lru_cache
 
+import gymnasium
+from gymnasium.envs.registration import find_highest_version
+
+from corral.control.config.base import EnvConfig
+from corral.control.envs.make import make_local_envs
 from corral.core import references
+from corral.core.errors import CorralError, InputError
 from corral.regress.rllib.settings import Recipe, RLlibKeys
 
 _OLD_ATARI = re.compile(
     r"(?P<game>\w+?)(Deterministic|NoFrameskip)-v(?P<version>[04])|(?P<plain>Pong|Breakout|SpaceInvaders|Qbert|BeamRider|Seaquest|MsPacman)-v[04]"
 )
-_SUCCESSORS = {
-    "Pendulum-v0": "Pendulum-v1",
-    "LunarLander-v2": "LunarLander-v3",
-    "FrozenLake-v0": "FrozenLake-v1",
+_ACTIONS = {
+    "sac": (gymnasium.spaces.Box, "a Box of actions", "DQN or PPO"),
+    "dqn": (gymnasium.spaces.Discrete, "one Discrete action", "SAC or PPO"),
 }
-_OLD_MUJOCO = re.compile(r"(Ant|HalfCheetah|Hopper|Humanoid|Swimmer|Walker2d)-v[23]")
 
 
 def translate(name: str, config: RLlibKeys, factories: Mapping[str, str]) -> tuple[Recipe, int | None]:
@@ -25,16 +31,59 @@ def translate(name: str, config: RLlibKeys, factories: Mapping[str, str]) -> tup
         return _atari(name.removeprefix("ale_py:"), config)
     if re.fullmatch(r"(\w+\.)+\w+", name):  # A class, by its module.
         factories = {name: ":".join(name.rsplit(".", 1)), **factories}
-    old = _OLD_MUJOCO.fullmatch(name)
-    successor = f"{old[1]}-v5" if old else _SUCCESSORS.get(name, name)
     env_config = config.whole("env_config")
     kwargs = {"env.kwargs": env_config} if env_config else {}
-    return {"env.id": factories.get(name, successor), **kwargs, **_clipping(config, False)}, None
+    return {"env.id": factories.get(name) or _successor(name), **kwargs, **_clipping(config, False)}, None
 
 
 def is_unknown(env_id: str) -> bool:
     """Names that RLlib had from `register_env` have no version."""
     return not (references.is_reference(env_id) or env_id == "two_step" or re.search(r"[-_]v\d+$", env_id))
+
+
+def review(env: EnvConfig, algorithm: str) -> list[str]:
+    """Notes on why the recipe may not start. Refuses an env whose actions the algorithm cannot take."""
+    name = str(env.id)
+    if algorithm == "maddpg":
+        if name in gymnasium.registry or name.startswith("ALE/"):
+            raise InputError(f"MADDPG needs a PettingZoo env, and {name} is Gymnasium's.")
+        return []
+    space, notes = None, []
+    if name.startswith("ALE/"):  # Known without the extra.
+        space = gymnasium.spaces.Discrete
+    if ":" not in name and not is_unknown(name):  # The user's own code is never run.
+        try:
+            space = _action_space(env.model_dump_json())
+        except CorralError as error:
+            notes.append(f"Its env does not start here. {error}")
+    if algorithm in _ACTIONS:
+        wanted, words, others = _ACTIONS[algorithm]
+        if space is None:
+            notes.append(f"{algorithm.upper()} needs {words}, which was not checked. Otherwise use {others}.")
+        elif space is not wanted:
+            raise InputError(
+                f"Corral's {algorithm.upper()} needs {words}, and {name} has a {space.__name__}. "
+                f"Use {others}."
+            )
+    return notes
+
+
+@lru_cache(maxsize=1)  # The points of a grid mostly share their env.
+def _action_space(env: str) -> type:
+    with closing(make_local_envs(EnvConfig.model_validate_json(env), 1, 0)) as envs:
+        return type(envs.spec.action_codec.space)
+
+
+def _successor(name: str) -> str:
+    """The latest version of an env, if Gymnasium has retired the one that is named."""
+    stem, _, version = name.rpartition("-v")
+    latest = find_highest_version(None, stem)
+    if latest is None or not version.isdecimal() or int(version) >= latest:
+        return name
+    successor = f"{stem}-v{latest}"
+    # MuJoCo's envs before v4 are still registered, but need a library that is gone.
+    needs_mujoco_py = "mujoco" in str(gymnasium.registry[successor].entry_point) and int(version) < 4
+    return successor if needs_mujoco_py or name not in gymnasium.registry else name
 
 
 def _atari(name: str, config: RLlibKeys) -> tuple[Recipe, int]:

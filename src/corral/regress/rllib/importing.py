@@ -125,7 +125,9 @@ def _translate(experiment: Mapping[str, Any], factories: Mapping[str, str]) -> I
         notes.append(f"It sets no limit of steps or time, so it stops at {steps:,} steps.")
     recipe["stop"] = {"steps": steps, "seconds": seconds, "reward": reward}
     recipe["seed"] = config.first("seed") or 0
-    nested = recipes.config_from(recipe).layered(recipe)
+    checked: Any = recipes.config_from(recipe)
+    notes += envs.review(checked.env, recipe["algorithm"])
+    nested = checked.layered(recipe)
     recipe = {"format": CONFIG_FORMAT, "algorithm": recipe["algorithm"], **nested}
     env_id = recipe["env"]["id"]
     if envs.is_unknown(env_id):

@@ -1,6 +1,7 @@
 """Progress on stderr: a bar on a terminal, and plain lines anywhere else."""
 
 import sys
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -50,7 +51,8 @@ class Progress(Callback):
 
     def on_end(self) -> None:
         if self._bar:
-            self._bar.stop()
+            with suppress(OSError):  # The terminal may have closed.
+                self._bar.stop()
 
     def _fraction_done(self, row: Metrics) -> float:
         limits = {"steps": self._config.stop.steps, "seconds": self._config.stop.seconds}

@@ -23,6 +23,7 @@ class Recorder:
         algorithm: "Algorithm",
         callbacks: Sequence[Callback],
         start: Checkpoint | None,
+        task: str,
     ) -> None:
         self.folder = folder
         self._config = config
@@ -32,11 +33,10 @@ class Recorder:
         self._latest = start
         self.best: Manifest | None = None
         self._seconds = start.manifest.seconds if start else 0.0
-        self._score: float | None = None
-        """The evaluation score of the current weights, if they have one."""
+        self._task = task
 
     def open(self, endings: ExitStack) -> None:
-        best = self.folder.checkpoints.best(self._config.task_digest())
+        best = self.folder.checkpoints.best(self._task)
         self.best = best.manifest if best else None
         for callback in self._callbacks:
             callback.on_start(Run(self.folder.path), self._algorithm)
@@ -55,7 +55,8 @@ class Recorder:
 
     def record(self, row: Metrics, score: float | None, is_last: bool) -> None:
         """Write a row, and a checkpoint if one is due."""
-        self._seconds, self._score = row["seconds"], score
+        self._seconds = row["seconds"]
+        self.folder.refuse_if_moved()
         self.folder.metrics.append(row)
         for callback in self._callbacks:
             callback.on_log(row)
@@ -63,11 +64,12 @@ class Recorder:
         is_best = score is not None and (best_score is None or score >= best_score)
         is_due = time.perf_counter() - self._saved_at >= self._config.checkpoint.every_seconds
         if is_last or is_best or is_due:
-            self.save()
+            self.save(score)
         if is_best:
             self.best = self.saved
 
-    def save(self) -> None:
+    def save(self, score: float | None = None) -> None:
+        """`score` is that of an evaluation of these very weights."""
         algorithm = self._algorithm
         if self.saved and self.saved.steps == algorithm.steps:
             return
@@ -76,12 +78,14 @@ class Recorder:
             updates=algorithm.updates,
             seconds=self._seconds,
             policy=algorithm.policy.kind,
-            score=self._score,
-            task=self._config.task_digest(),
+            score=score,
+            task=self._task,
         )
+        state = algorithm.state_dict()
+        self.folder.refuse_if_moved()
         self.folder.metrics.sync()  # A checkpoint must never be ahead of the metrics.
         keep = self._config.checkpoint.keep
-        self._latest = self.folder.checkpoints.save(algorithm.state_dict(), manifest, keep, self._latest)
+        self._latest = self.folder.checkpoints.save(state, manifest, keep, self._latest)
         self.saved, self._saved_at = manifest, time.perf_counter()
         for callback in self._callbacks:
             callback.on_checkpoint(self._latest.path)

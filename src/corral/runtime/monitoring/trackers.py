@@ -5,6 +5,7 @@ from typing import Any
 
 from corral.core.config import LogConfig
 from corral.core.errors import InputError, require_extra
+from corral.core.log import log
 from corral.core.protocols import Metrics
 from corral.runtime.monitoring.callbacks import Callback
 from corral.runtime.storage.run import Run, RunFolder
@@ -30,6 +31,13 @@ class WeightsAndBiases(Callback):
     def on_start(self, run: Run, algorithm: Any) -> None:
         import wandb
 
+        self._defined: set[str] = set()
+        self._is_borrowed = wandb.run is not None
+        if wandb.run is not None:
+            self._run = wandb.run
+            self._run.config.update({"corral": algorithm.config.to_dict()}, allow_val_change=True)
+            log.info("Logging to the Weights & Biases run that is already active, in its own project")
+            return
         try:
             self._run = wandb.init(
                 project=algorithm.config.log.wandb_project,
@@ -44,14 +52,18 @@ class WeightsAndBiases(Callback):
                 f"Weights & Biases did not start: {error}\n"
                 "Run `wandb login`, or set WANDB_MODE=offline, or set log.wandb=false."
             ) from error
-        # Plot against `steps`: wandb's own step may only rise, and a resumed run can go back to a checkpoint.
-        self._run.define_metric("*", step_metric="steps")
 
     def on_log(self, row: Metrics) -> None:
-        self._run.log(_numbers(row))
+        numbers = _numbers(row)
+        # Plot against `steps`: wandb's own step may only rise, and a resumed run can go back to a checkpoint.
+        for name in numbers.keys() - self._defined - {"steps"}:
+            self._run.define_metric(name, step_metric="steps")
+        self._defined.update(numbers)
+        self._run.log(numbers)
 
     def on_end(self) -> None:
-        self._run.finish()
+        if not self._is_borrowed:
+            self._run.finish()
 
 
 def trackers(config: LogConfig) -> list[Callback]:

@@ -1,16 +1,17 @@
 """A run's checkpoints: written whole or not at all, and verified before they are used."""
 
 import json
+import os
 import re
 import shutil
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from corral.core.errors import CorralError, InputError, LaterFormat, check_format
+from corral.core.errors import CorralError, InputError, LaterFormat, check_format, plain_os_errors
 from corral.core.log import log
 from corral.core.protocols import State
 from corral.runtime.storage import files
@@ -20,11 +21,27 @@ MANIFEST = "manifest.json"
 PARTS = ("policy", "training")
 
 _FOLDER_NAME = re.compile(r"step-\d+")
+_MISSING = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 
 
 class DamagedCheckpoint(CorralError):
     def __init__(self, path: Path, cause: str) -> None:
         super().__init__(f"The checkpoint {path} is damaged: {cause}.")
+
+
+class RemovedCheckpoint(CorralError):
+    """The run is training, and dropped the checkpoint while it was being read."""
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        with plain_os_errors():  # Such as a lack of permission, which is no damage.
+            yield
+    except Exception as error:
+        if os.path.lexists(path) or not os.access(path.parent, os.X_OK):
+            raise
+        raise RemovedCheckpoint(f"{path} was deleted while it was read. Ask for best or latest.") from error
 
 
 class Manifest(BaseModel):
@@ -37,6 +54,7 @@ class Manifest(BaseModel):
     score: float | None
     """The evaluation's `eval.metric` at exactly this step, if there was one."""
     task: str
+    """A label that checkpoints share if their scores can be compared."""
     checksums: dict[str, int] = {}
 
 
@@ -44,27 +62,35 @@ class Manifest(BaseModel):
 class Checkpoint:
     path: Path
     manifest: Manifest
+    _ahead: dict[str, State] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        try:
-            values = json.loads((path / MANIFEST).read_bytes())
-            check_format(values["format"], CHECKPOINT_FORMAT, path)
-            return cls(path, Manifest(**values))
-        except LaterFormat:
-            raise
-        except (OSError, ValueError, LookupError, TypeError, RecursionError, ValidationError) as error:
-            raise DamagedCheckpoint(path, f"{MANIFEST} cannot be read") from error
+        with _reading(path):
+            try:
+                values = json.loads((path / MANIFEST).read_bytes())
+                check_format(values["format"], CHECKPOINT_FORMAT, path)
+                return cls(path, Manifest(**values))
+            except LaterFormat:
+                raise
+            except (*_MISSING, ValueError, LookupError, TypeError, RecursionError) as error:
+                raise DamagedCheckpoint(path, f"{MANIFEST} cannot be read") from error
 
     def verify(self, parts: Sequence[str] = PARTS) -> None:
-        for part in parts:
-            if fault := self._fault_of(f"{part}.json") or self._fault_of(f"{part}.safetensors"):
-                raise DamagedCheckpoint(self.path, fault)
+        with _reading(self.path):
+            for part in parts:
+                if fault := self._fault_of(f"{part}.json") or self._fault_of(f"{part}.safetensors"):
+                    raise DamagedCheckpoint(self.path, fault)
+
+    def hold_policy(self) -> None:
+        """Verify the policy, and keep it for the next `read`: by then a live run may have deleted it."""
+        self.verify(["policy"])
+        self._ahead["policy"] = self.read("policy")
 
     def _fault_of(self, name: str) -> str | None:
         try:
             is_intact = files.checksum(self.path / name) == self.manifest.checksums.get(name)
-        except FileNotFoundError:
+        except _MISSING:
             return f"{name} is missing"
         return None if is_intact else f"{name} fails its checksum"
 
@@ -78,7 +104,10 @@ class Checkpoint:
     def read(self, part: str) -> State:
         from corral.runtime.storage.state import load_state  # Listing checkpoints needs no torch.
 
-        return load_state(self.path / part, self._check_shard)
+        if part in self._ahead:
+            return self._ahead.pop(part)
+        with _reading(self.path):
+            return load_state(self.path / part, self._check_shard)
 
     def read_all(self) -> State:
         return {"policy": self.read("policy"), **self.read("training")}
@@ -114,13 +143,18 @@ class Checkpoints:
     def best(self, task: str) -> Checkpoint | None:
         return next(iter(_by_score(self._listed(), task)), None)
 
-    def pick(self, which: str, parts: Sequence[str]) -> Checkpoint:
-        """The `best` or `latest` checkpoint whose `parts` are intact. Without scores, latest is best."""
+    def pick(self, which: str) -> Checkpoint:
+        """The `best` or `latest` checkpoint whose policy is intact. Without scores, latest is best."""
+        while True:
+            with suppress(RemovedCheckpoint):  # Then a newer one has taken its place.
+                return self._pick(which)
+
+    def _pick(self, which: str) -> Checkpoint:
         listed = self._listed(warn=True)
         scored = _by_score(listed, listed[0].manifest.task) if listed and which == "best" else []
         for checkpoint in scored + [checkpoint for checkpoint in listed if checkpoint not in scored]:
             try:
-                checkpoint.verify(parts)
+                checkpoint.hold_policy()
                 return checkpoint
             except DamagedCheckpoint as damage:
                 log.warning(f"{damage} Skipping it.")
@@ -160,7 +194,9 @@ class Checkpoints:
 
     def _paths(self) -> list[Path]:
         """Latest first."""
-        paths = [path for path in self.folder.glob("step-*") if _FOLDER_NAME.fullmatch(path.name)]
+        with plain_os_errors():  # glob would take a folder that it may not read for an empty one.
+            entries = list(self.folder.iterdir()) if self.folder.is_dir() else []
+        paths = [path for path in entries if _FOLDER_NAME.fullmatch(path.name)]
         return sorted(paths, key=lambda path: -int(path.name.removeprefix("step-")))
 
     def _listed(self, warn: bool = False) -> list[Checkpoint]:

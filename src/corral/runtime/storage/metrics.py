@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from corral.core.errors import CorralError
-from corral.core.log import log
+from corral.core.log import log, warn_once
 from corral.core.protocols import Metrics
 from corral.runtime.storage import files
 
@@ -34,9 +34,8 @@ class MetricsFile:
         """Drop a torn last row, and the rows after `steps`, which a resumed run will write again."""
         kept = 0
         for row, end in self._rows_and_ends():
-            if row["steps"] > steps:
-                break
-            kept = end
+            if row["steps"] <= steps:
+                kept = end
         with files.writing(self.path):
             self.path.touch()
             os.truncate(self.path, kept)
@@ -57,11 +56,13 @@ class MetricsFile:
                     continue
                 try:
                     row = json.loads(line)
-                    int(row["steps"])
-                except (ValueError, TypeError, KeyError):
-                    log.warning(f"Line {number} of {self.path} is no metrics row. Skipping it.")
-                else:
+                    is_row = type(row["steps"]) in (int, float) and math.isfinite(row["steps"])
+                except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+                    is_row = False
+                if is_row:
                     yield row, file.tell()
+                else:
+                    warn_once(f"Line {number} of {self.path} is no metrics row. Skipping it.")
 
 
 def _to_json(name: str, value: Any) -> Any:

@@ -7,14 +7,16 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from corral.core import references, registry
+from corral.core import identity, references, registry
 from corral.core.config import RunConfig
-from corral.core.errors import InputError, suggest
+from corral.core.errors import InputError, exits_as_failures, expanded, plain_os_errors, suggest
 from corral.core.log import log
 from corral.core.protocols import Policy
-from corral.runtime.storage import files
+from corral.core.recipes import CONFIG, RECORD
+from corral.core.section import leaves
+from corral.runtime.storage import files, tasks
 from corral.runtime.storage.checkpoints import MANIFEST, Checkpoint
-from corral.runtime.storage.run import PathLike, RunFolder
+from corral.runtime.storage.run import PathLike, RunFolder, trusts_code
 
 
 def load_policy(
@@ -25,7 +27,7 @@ def load_policy(
     `checkpoint` is `best`, `latest` or a path. Code that the run names, such as its own network, is imported
     only with `trust_code=True`; or pass the object itself, as in `network=MyNetwork`.
     """
-    found = find_policy(Path(run).expanduser(), checkpoint)
+    found, trust_code = find_policy(expanded(run), checkpoint), trusts_code(run, trust_code)
     kind = found.manifest.policy
     if kind not in registry.POLICIES and not references.is_reference(kind):
         raise InputError(f"{found.path} holds a policy of the kind '{kind}', which needs a later Corral.")
@@ -33,20 +35,34 @@ def load_policy(
         raise InputError(
             f"This policy is a {kind}. Loading it runs that code: pass trust_code=True to allow it."
         )
+    if kind not in registry.POLICIES:
+        log.info(f"Importing the code that {run} names: its policy's class, {kind}")
     registry.require_extra_of(kind)
     policy_class = references.resolve(registry.POLICIES.get(kind, kind), "policy")
     known = set(inspect.signature(policy_class.from_state).parameters) - {"state"}
     if name := next((name for name in code if name not in known), None):
         raise InputError(f"load_policy has no argument '{name}' for this policy.{suggest(name, known)}")
-    return policy_class.from_state(found.read("policy"), trust_code=trust_code, **code)
+    state = found.read("policy")
+    networks = {value for key, value in leaves(state) if key.endswith("model.network") and value}
+    for network in [code["network"]] if code.get("network") else networks if trust_code else []:
+        if network in networks:
+            log.info(f"Importing the code that {run} names: model.network={network}")
+        _warn_of_another_network(found, network)
+    return policy_class.from_state(state, trust_code=trust_code, **code)
 
 
 def export(
-    run: PathLike, out: PathLike, *, checkpoint: PathLike = "best", merge_lora: bool = False, **code: Any
+    run: PathLike,
+    out: PathLike,
+    *,
+    checkpoint: PathLike = "best",
+    merge_lora: bool = False,
+    trust_code: bool = False,
+    **code: Any,
 ) -> list[Path]:
     """Write a run's policy to the new path `out`, for use without Corral. Gives what it wrote."""
-    path = Path(out).expanduser()
-    policy = load_policy(run, checkpoint, **code)
+    path = expanded(out)
+    policy = load_policy(run, checkpoint, trust_code=trust_code, **code)
     if not hasattr(policy, "export"):
         raise InputError(f"A {type(policy).__name__} has no export. Use it through corral.load_policy.")
     with files.atomic_output(path) as draft:
@@ -59,8 +75,9 @@ def restored(config: RunConfig, run: PathLike, checkpoint: PathLike) -> Iterator
     """A run's algorithm with a stored policy, to play and not to train."""
     from corral.runtime.randomness import preserved_globals  # It imports torch.
 
-    found = find_policy(Path(run).expanduser(), checkpoint)
-    with preserved_globals(), closing(config.for_evaluation().build()) as algorithm:
+    found = find_policy(expanded(run), checkpoint)
+    review_network(found, config)
+    with exits_as_failures(), preserved_globals(), closing(config.for_evaluation().build()) as algorithm:
         load_weights(algorithm.policy, found)
         algorithm.steps = found.manifest.steps  # Schedules stand where they did.
         yield algorithm, found
@@ -72,16 +89,31 @@ def load_weights(policy: Policy, found: Checkpoint) -> None:
     policy.load_state_dict(found.read("policy"))
 
 
+def review_network(found: Checkpoint, config: RunConfig) -> None:
+    if network := dict(config.code_values()).get("model.network"):
+        _warn_of_another_network(found, network)
+
+
+def _warn_of_another_network(found: Checkpoint, code: Any) -> None:
+    """Weights of the right shapes load into any network, whatever it computes."""
+    run, network = found.path.absolute().parent.parent, identity.of_code(code)
+    if (run / CONFIG).is_file() and (run / RECORD).is_file():
+        task = tasks.recorded(RunFolder(run).record()).get(found.manifest.task, {})
+        if not network.matches(task.get("model.network", network)):
+            log.warning("The code of model.network is not what these weights were trained with.")
+
+
+@plain_os_errors()
 def find_policy(run: Path, checkpoint: PathLike = "best") -> Checkpoint:
     """The checkpoint to take a policy from, verified. Says which one it is."""
     which = os.fspath(checkpoint)
     if which in ("best", "latest") and not (run / MANIFEST).exists():
-        found = RunFolder.open(run).checkpoints.pick(which, ["policy"])
+        found = RunFolder.open(run).checkpoints.pick(which)
         if which == "best" and found.manifest.score is None:
             which = "latest (no evaluated one is at hand)"
     else:
         found = Checkpoint.open(run if which in ("best", "latest") else _named_checkpoint(run, which))
-        found.verify(["policy"])
+        found.hold_policy()
         which = "given"
     place = os.path.relpath(found.path)
     log.info(f"Using the {which} checkpoint, at {found.manifest.steps:,} steps: {place}")
@@ -89,7 +121,7 @@ def find_policy(run: Path, checkpoint: PathLike = "best") -> Checkpoint:
 
 
 def _named_checkpoint(run: Path, name: str) -> Path:
-    for path in (Path(name).expanduser(), run / name, run / "checkpoints" / name):
+    for path in (expanded(name), run / name, run / "checkpoints" / name):
         if (path / MANIFEST).exists():
             return path
     choices = ["best", "latest", *sorted(path.name for path in run.glob("checkpoints/step-*"))]

@@ -14,17 +14,26 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from corral.core.config import RunConfig
-from corral.core.errors import InputError, LaterFormat, check_format, suggest
+from corral.core.errors import (
+    CorralError,
+    InputError,
+    LaterFormat,
+    check_format,
+    expanded,
+    plain_os_errors,
+    suggest,
+)
 from corral.core.log import warn_once
 from corral.core.protocols import Metrics
-from corral.core.recipes import config_from, read_layer
+from corral.core.recipes import CONFIG, RECORD, read_layer, reviewed_config
 from corral.runtime.storage import files
 from corral.runtime.storage.checkpoints import Checkpoint, Checkpoints
 from corral.runtime.storage.metrics import MetricsFile
 from corral.runtime.storage.provenance import describe_start
+from corral.runtime.storage.tasks import Tasks
 
 RUN_FORMAT = 1
-CONFIG, RECORD, LOCK = "config.yaml", "run.json", ".lock"
+LOCK = ".lock"
 DEFAULT_PARENT = Path("runs")
 
 PathLike = str | os.PathLike[str]
@@ -33,13 +42,15 @@ PathLike = str | os.PathLike[str]
 class Run:
     """A stored run, to read. It can stand wherever a run's path can."""
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, *, trust_code: bool = True) -> None:
+        """With `trust_code=False`, no call that is given this run imports code that the run names."""
+        self._trusts_code = trusts_code(path, trust_code)
         self._folder = RunFolder.open(path)
         self.path = self._folder.path
 
     @property
     def config(self) -> RunConfig:
-        return self._folder.read_config({})
+        return self._folder.read_config({}, trust_code=self._trusts_code, will_build=False)
 
     def metrics(self) -> list[Metrics]:
         """The rows of `metrics.jsonl`."""
@@ -54,14 +65,25 @@ class Run:
         return f"Run({str(self.path)!r})"
 
 
+def trusts_code(run: PathLike, trust_code: bool) -> bool:
+    return trust_code and (not isinstance(run, Run) or run._trusts_code)
+
+
+class MovedRun(CorralError):
+    """The run's path no longer leads to the folder that this process was writing."""
+
+
 class RunFolder:
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).expanduser()
+        self.path = expanded(path)
+        self._given = path
+        self._held: int | None = None
         self._absolute = self.path.absolute()  # The user's env may change the working directory.
         self.checkpoints = Checkpoints(self._absolute / "checkpoints")
         self.metrics = MetricsFile(self._absolute / "metrics.jsonl")
 
     @classmethod
+    @plain_os_errors()
     def open(cls, path: PathLike) -> "RunFolder":
         folder = cls(path)
         if not (folder.path / CONFIG).is_file() or not (folder.path / RECORD).is_file():
@@ -82,6 +104,7 @@ class RunFolder:
                 "or choose another --out."
             )
 
+    @plain_os_errors()
     def refuse_if_occupied(self) -> None:
         self.refuse_if_run()
         if not self.path.exists():
@@ -101,6 +124,7 @@ class RunFolder:
         try:
             self._absolute.mkdir(parents=True, exist_ok=True)
             lock.acquire()
+            self._held = os.open(self._absolute, os.O_RDONLY)  # Open, so that no new folder gets its inode.
         except Timeout:
             raise InputError(
                 f"Another process is training in {self.path}. Stop it, or wait for it."
@@ -110,7 +134,18 @@ class RunFolder:
         try:
             yield
         finally:
+            os.close(self._held)
+            self._held = None
             lock.release()
+
+    def refuse_if_moved(self) -> None:
+        """Call before each write: the path may by now be another run's."""
+        assert self._held is not None, "only the holder of the lock writes"
+        if not (self._absolute.exists() and os.path.samestat(os.fstat(self._held), self._absolute.stat())):
+            raise MovedRun(
+                f"{self.path} was moved or deleted during the run, so nothing more is written. "
+                "Go on from its last checkpoint with `corral resume` and the folder's new place."
+            )
 
     def record(self) -> dict[str, Any]:
         """`run.json`. It only describes the run, so damage to it stops nothing."""
@@ -124,26 +159,31 @@ class RunFolder:
             warn_once(f"{self.path / RECORD} is damaged, so the run's earlier starts are not on record.")
             return _new_record()
 
-    def read_config(self, overrides: Mapping[str, Any]) -> RunConfig:
-        return config_from(self.stored_config(), overrides)
+    def read_config(
+        self, overrides: Mapping[str, Any], *, trust_code: bool = True, will_build: bool = True
+    ) -> RunConfig:
+        is_trusted, layers = trusts_code(self._given, trust_code), [self.stored_config()]
+        return reviewed_config(self.path, layers, overrides, trust_code=is_trusted, will_build=will_build)
 
     def stored_config(self) -> dict[str, Any]:
         return read_layer(self._absolute / CONFIG)
 
-    def rewind(self, config: RunConfig, start: Checkpoint | None, damaged: list[Path]) -> None:
+    def rewind(self, config: RunConfig, tasks: Tasks, start: Checkpoint | None, damaged: list[Path]) -> None:
         """Make the folder ready to go on from `start`."""
+        self.refuse_if_moved()
         self.checkpoints.tidy(damaged)
         if start:
             self.metrics.rewind(start.manifest.steps)
         else:
             self.metrics.set_aside()
-        self.write_start(config, start.manifest.steps if start else 0)
+        self.write_start(config, tasks, start.manifest.steps if start else 0)
 
-    def write_start(self, config: RunConfig, steps: int) -> None:
+    def write_start(self, config: RunConfig, tasks: Tasks, steps: int) -> None:
         """Record a start or a resume. The config comes last: with it, the folder is a run."""
         is_new = not (self._absolute / CONFIG).exists()
         record = _new_record() if is_new else self.record()
-        record["starts"].append(describe_start(steps, config.to_dict()))
+        record["starts"].append(describe_start(steps, config.to_dict()) | {"digests": tasks.digests})
+        record["tasks"] = tasks.known
         files.write_atomically(self._absolute / RECORD, json.dumps(record, indent=2) + "\n")
         files.write_atomically(self._absolute / CONFIG, config.to_yaml())
 

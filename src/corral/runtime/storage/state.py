@@ -43,8 +43,12 @@ def _save_tensors(tensors: dict[str, torch.Tensor], path: Path, stem: Path) -> N
 
 
 def load_state(stem: Path, is_intact: Callable[[str], bool] = bool) -> State:
-    """Load what `save_state` wrote. A shard comes back empty unless `is_intact` accepts its file's name."""
-    tensors = load_file(stem.with_suffix(".safetensors"))
+    """Load what `save_state` wrote. A shard comes back empty unless `is_intact` accepts its file's name.
+
+    safetensors maps its file, which NFS then cannot delete, so tensors are copied. Shards are too large
+    to hold twice: whoever takes one copies it.
+    """
+    tensors = {name: tensor.clone() for name, tensor in load_file(stem.with_suffix(".safetensors")).items()}
 
     def restore(node: dict[str, Any]) -> Any:
         if "$tensor" in node:
