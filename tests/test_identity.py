@@ -11,7 +11,7 @@ import stored
 from helpers import small, small_replay
 
 import corral
-from corral.core import identity
+from corral.core import identity, references
 from corral.regress import judging, results, runner, suite
 from corral.report import curves
 
@@ -155,6 +155,7 @@ def test_another_network_of_the_same_name_is_pointed_out(capsys):
     )
     run = corral.train(small(model={"hidden": [64, 64], "network": first}))
     corral.evaluate(run, episodes=1)
+    corral.load_policy(run, network=references.resolve(first, ""))
     assert "warning" not in capsys.readouterr().err
     corral.evaluate(run, episodes=1, model={"network": other})
     corral.train(run.config.replace(init_from=run.path, model={"network": other}))

@@ -73,7 +73,7 @@ def resume(
             score = None if tasks.changed else start.manifest.score
             if reason := _stop_rule(config, start.manifest.steps, start.manifest.seconds, score):
                 log.info(f"{folder.path} has already reached {reason}. Raise that to train on.")
-                return Run(folder.path)
+                return Run(run, trust_code=trust_code)
         hooks = _hooks(config, callbacks)
         with closing(_build(config.replace(init_from=None) if start else config)) as algorithm:
             if start:
@@ -84,7 +84,7 @@ def resume(
             origin = f"checkpoint {start.path.name}" if start else "the start, as it has no checkpoint"
             log.info(f"Resuming {folder.path} from {origin}")
             _Loop(folder, config, algorithm, evaluate, hooks, signals, start, tasks.label).run()
-    return Run(folder.path)
+    return Run(run, trust_code=trust_code)
 
 
 @exits_as_failures()

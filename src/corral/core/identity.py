@@ -41,6 +41,7 @@ class Identity(NamedTuple):
 def of_code(code: Any) -> Identity:
     """Of a reference, a function or class, or a name such as an env's id."""
     name = references.name_of(code)
+    code = code if isinstance(code, str) else references.to_reference(code) or code
     if not isinstance(code, str):
         return Identity(name, digest(code))
     if code.startswith(references.UNIMPORTABLE):

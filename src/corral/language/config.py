@@ -247,6 +247,7 @@ class LanguageConfig(RunConfig):
                 for key, value in self.eval
                 if key not in ("every_steps", "at_start", "samples")
             },
+            "model.name": identity.of_data(self.model.name),
             "temperature": self.temperature,
             "max_new_tokens": self.max_new_tokens,
         }

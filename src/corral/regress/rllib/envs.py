@@ -48,7 +48,8 @@ def review(env: EnvConfig, algorithm: str) -> list[str]:
         if name in gymnasium.registry or name.startswith("ALE/"):
             raise InputError(f"MADDPG needs a PettingZoo env, and {name} is Gymnasium's.")
         return []
-    space, notes = None, []
+    space: type | None = None
+    notes = []
     if name.startswith("ALE/"):  # Known without the extra.
         space = gymnasium.spaces.Discrete
     if ":" not in name and not is_unknown(name):  # The user's own code is never run.
