@@ -2,20 +2,25 @@ import contextlib
 import csv
 import io
 import json
+import shutil
+import tracemalloc
 from pathlib import Path
 
+import pandas
 import pyarrow
 import pytest
+import transformers
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 from tiny import rows, small, write_lines
 
-from corral import InputError
+from corral import InputError, load_policy, train
 from corral.data.records import read_records
-from corral.language.config import DataConfig
-from corral.language.data.prompt_set import PromptSet
+from corral.language.config import DataConfig, RewardConfig
+from corral.language.data.prompt_set import Completion, PromptSet
 from corral.language.data.prompts import PromptFormat
+from corral.language.rewards.judge import Reward
 
 ROWS = [
     {"prompt": 'Café, "two"; lines\nhere', "answer": 7, "code": "025"},
@@ -94,7 +99,7 @@ def test_any_file_is_read_or_refused(text, name):
     ("name", "content", "message"),
     [
         ("a.csv", "question,answer\nq,1\n", "line 2: there is no column 'prompt'.*are: question, answer"),
-        ("a.csv", "prompt,answer\nwell, then,1\n", "line 2: 3 cells under 2 headings"),
+        ("a.csv", "prompt,answer\nwell, then,1\n", "line 2: there are more cells \\(3\\)"),
         ("a.csv", 'prompt,answer\n"open,1\n', "Check its quotes"),
         ("a.csv", "prompt,answer\na,1\n,2\n", "line 3: the column 'prompt' is empty"),
         ("a.csv", "prompt;answer\na;5\nb;2,5\n", "'2,5' may be a decimal"),
@@ -188,3 +193,113 @@ def test_two_lines_that_could_each_be_the_header_are_named():
     assert read("a.csv", 'prompt\n"Be kind, prompt, and brief"\n') == [
         {"prompt": "Be kind, prompt, and brief"}
     ]
+
+
+VERL = [
+    {"prompt": f"q{n}", "reward_model": {"ground_truth": f"{n} + 9i", "style": "rule"}, "info": {"n": n}}
+    for n in range(4)
+]
+
+
+def answers_given(path, column, name=None):
+    """What a reward gets as its answer for each row."""
+    prompts, seen = prompt_set(path=path, holdout=0), []
+
+    def remember(answer):
+        seen.extend(answer)
+        return [0] * len(answer)
+
+    entry = RewardConfig(name=name or remember, columns={"answer": column})
+    Reward("own", entry, prompts.column_names())(
+        [Completion(p, [1], "", False) for p in prompts.training], None
+    )
+    return seen
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.csv"])
+def test_a_dotted_name_reads_a_field_and_a_struct_is_no_answer(name):
+    parquet.write_table(pyarrow.Table.from_pylist(VERL), "a.parquet")
+    pandas.DataFrame(VERL).to_csv("a.csv")
+    write_lines("a.jsonl", VERL)
+    assert answers_given(name, "reward_model.ground_truth") == [f"{n} + 9i" for n in range(4)]
+    with pytest.raises(InputError, match=r"holds structs.*reward_model\.ground_truth"):
+        answers_given(name, "reward_model", "math_answer")
+    with pytest.raises(InputError, match=r"the columns are: .*reward_model\.ground_truth"):
+        answers_given(name, "reward_model.truth")
+    shaped = prompt_set(
+        path=name, holdout=0, prompt_column="reward_model.style", template="{prompt} {info.n} {a.b}"
+    )
+    assert shaped.training[3].content == "rule 3 {a.b}"
+
+
+def test_a_sharegpt_chat_is_read_up_to_its_last_reply():
+    turns = [("system", "be brief"), ("human", "a"), ("gpt", "b"), ("human", "c"), ("gpt", "the answer")]
+    chat = [{"from": speaker, "value": text} for speaker, text in turns]
+    roles = ["system", "user", "assistant", "user"]
+    expected = [{"role": role, "content": text} for role, (_, text) in zip(roles, turns, strict=False)]
+    shape = PromptFormat("q", None, None, False)
+    assert shape.content({"q": chat}) == shape.content({"q": chat[:-1]}) == expected
+    assert shape.source({"q": chat}) == expected
+    with pytest.raises(InputError, match="from 'narrator'"):
+        shape.content({"q": [{"from": "narrator", "value": "a"}]})
+
+
+def test_chats_and_answers_held_as_numpy_arrays():
+    chat = [{"role": "system", "content": "it's } {'so'"}, {"role": "user", "content": "a"}]
+    parquet.write_table(pyarrow.Table.from_pylist([{"prompt": chat, "answer": ["1", "2"]}]), "a.parquet")
+    frame = pandas.read_parquet("a.parquet")
+    frame.to_csv("a.csv")
+    for path in (lambda: frame, lambda: frame.to_dict("records"), "a.csv"):
+        prompts = prompt_set(path=path, holdout=0)
+        reward = Reward("own", RewardConfig(name="math_answer"), prompts.column_names())
+        assert prompts.training[0].content == chat
+        assert reward([Completion(prompts.training[0], [1], text, False) for text in "13"], None) == [1, 0]
+
+
+def test_stray_quotes_that_join_prompts_draw_a_warning(capsys):
+    lines = [f"q{n},{n}," + ('"' if n in (2, 8) else "") for n in range(10)]
+    assert len(read("a.csv", "\n".join(["prompt,answer,note", *lines]))) == 4
+    assert "a.csv, line 4: a double quote" in capsys.readouterr().err
+    read("a.csv", 'prompt,answer\n"Dear Bo,\nthanks",1\n"\nAdd 1, 2\nand 3\n",6\n')
+    assert not capsys.readouterr().err
+
+
+def test_a_point_among_semicolons_draws_a_warning(capsys):
+    read("a.csv", "prompt;answer\na;950\nb;1.250\n")
+    assert "'1.250' counts as a decimal" in capsys.readouterr().err
+
+
+def test_the_chat_templates_options_reach_training_and_the_stored_policy(llama):
+    shutil.copytree(llama, "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+    tokenizer.chat_template = "{{ messages[0].content }}{% if think is false %} no{% endif %}"
+    tokenizer.save_pretrained("model")
+    config = small("model", data={"path": rows, "chat_template_kwargs": {"think": False}}, stop={"steps": 1})
+    assert tokenizer.decode(config.build().collector.prompts.at(0).tokens).endswith(" no")
+    policy = load_policy(train(config))
+    with pytest.raises(InputError, match="has 203 tokens"):
+        policy.act("a" * 200)
+    state = policy.state_dict()
+    del state["format"]["chat_template_kwargs"]
+    with pytest.raises(InputError, match="has 200 tokens"):
+        type(policy).from_state(state, trust_code=False).act("a" * 200)
+    for keys, message in [
+        ({"chat_template_kwargs": {"thinks": False}}, "never reads 'thinks'"),
+        ({"chat_template_kwargs": {"think": False}, "chat": False}, "needs the chat template"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            small("model", data={"path": rows, **keys}).build()
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
+def test_prompts_take_about_their_size_in_memory(name, llama):
+    frame = pandas.DataFrame({"prompt": [f"{n} " + "add one " * 60 for n in range(1500)], "answer": 1})
+    frame.to_csv(name) if name == "a.csv" else frame.to_json(name, orient="records", lines=name == "a.jsonl")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
+    prompt_set().tokenize(tokenizer, 1000)
+    tracemalloc.start()
+    prompts = prompt_set(path=name, template="Solve: {prompt}")
+    prompts.tokenize(tokenizer, 1000)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert len(prompts.training) == 1350 and held < 1.5 * Path(name).stat().st_size

@@ -107,7 +107,7 @@ def test_an_episode_may_span_files_of_any_kind_and_files_may_reuse_names():
     Path("logs/3.CSV").write_text("".join(CLEAN.splitlines(keepends=True)[::3]))
     for source in ("logs", "logs/**/*.*", ["logs/old", "logs/1.parquet", "logs/3.CSV"]):
         assert_clean(read_logs(source, {}))
-    Path("a.csv").write_text(CLEAN), Path("b.csv").write_text(CLEAN)
+    Path("a.csv").write_text(CLEAN), Path("b.csv").write_text(CLEAN.replace("-2", "-3"))
     assert read_logs("*.csv", {}).episodes.lengths.tolist() == [2, 1, 2, 1]
 
 
@@ -342,7 +342,7 @@ def test_keys_are_joined_across_files_by_name():
 def test_a_pattern_enters_folders_reads_each_file_once_and_says_what_it_left_out(capfd):
     Path("logs/old").mkdir(parents=True)
     for name in ("a.csv", "old/b.csv", "c.csv.gz"):
-        Path("logs", name).write_text("reward\n1\n")
+        Path("logs", name).write_text(f"reward,note\n1,{name}\n")
     Path("logs/empty.csv").touch()
     assert len(read_logs(["logs/*", Path("logs/a.csv").resolve()], {}).rewards) == 2
     assert "logs/c.csv.gz, logs/empty.csv" in capfd.readouterr().err
@@ -364,7 +364,7 @@ def test_rows_in_memory_keep_late_fractions():
     [
         ("", "logs.csv", "is empty"),
         ("reward,action\n1,a,,7\n", "logs.csv", "more cells"),
-        ('reward,action\n1,24" tv\n1,b\n1,c\n', "logs.csv", "double quote"),
+        ('reward,action\n1,"24 tv\n1,b\n1,c\n', "logs.csv", "double quote"),
         ('{"reward": 1, "action": " "}', "logs.jsonl", "the cell is empty"),
         ('{"type": "SampleBatch", "rewards": [1, 1], "terminateds": [true]}', "logs.json", "1 values for 2"),
         (

@@ -102,8 +102,8 @@ def test_a_deterministic_continuous_target_gets_fqe_and_a_reason(cli):
             "row 1, column 'obs': it has 2 numbers",
         ),
         (
-            {"action": pl.when(t=3).then([2.5]).otherwise("action")},
-            r"row 4, column 'action': \[2.5\] is outside",
+            {"action": pl.when(pl.col("t") >= 3).then([25.0]).otherwise("action")},
+            r"row 4, column 'action': \[25.0\] is outside",
         ),
     ]:
         with pytest.raises(InputError, match=message):

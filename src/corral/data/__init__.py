@@ -1,1 +1,1 @@
-"""Reading users' files: logs and tables of prompts."""
+"""Reading users' tables. The files' formats are read here once, for both `logs` and `records` of prompts."""

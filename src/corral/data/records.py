@@ -1,27 +1,27 @@
-"""Reading rows of prompts from a file, a function or the hub."""
+"""A table as rows of Python values, from a file, a function or the hub: the form that prompts take."""
 
-import ast
-import csv
-import io
 import json
+import pickle
 import re
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from corral.core import references
-from corral.core.errors import InputError, describe, suggest
+from corral.core.errors import InputError, describe
 from corral.core.log import log
-from corral.data import csv_header
+from corral.data import csv_file, files, json_file, names
 
 MAX_FILE_BYTES = 2**32
-MAX_CELL_CHARACTERS = 2**24
 
 _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+|[\w-]+")
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?")
 _LOCAL_NUMBER = re.compile(r"-?[\d.\s]+(,\d+)?")
+
+_Rows = Iterator[tuple[str, int, dict[str, Any]]]
+"""Each row's unit ("row" or "line"), number and columns."""
 
 
 class Record(NamedTuple):
@@ -30,10 +30,50 @@ class Record(NamedTuple):
     columns: dict[str, Any]
 
 
+class Records:
+    """Rows that stay in the form in which their source holds them, until one is asked for."""
+
+    def __init__(self, source: str, rows: Any) -> None:
+        self._source, self._rows = source, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Record:
+        return self._record(index, self._rows[index])
+
+    def __iter__(self) -> Iterator[Record]:
+        return (self._record(index, row) for index, row in enumerate(self._rows))
+
+    def _record(self, index: int, row: Any) -> Record:
+        place = f"{self._source}, row {index + 1}"
+        if not isinstance(row, Mapping):
+            raise InputError(f'{place}: a row must name its columns, as in {{"prompt": "..."}}.')
+        return Record(place, dict(row))
+
+
+class _FileRecords(Records):
+    """Each row is packed into bytes, since as Python objects it takes several times its size."""
+
+    def __init__(self, file: Path, rows: _Rows) -> None:
+        super().__init__(file.name, [])
+        self._numbers = array("q")
+        for unit, number, columns in rows:
+            try:
+                self._rows.append(pickle.dumps((unit, columns)))
+            except RecursionError as error:
+                raise InputError(f"{file}, {unit} {number}: a value is too deep to read.") from error
+            self._numbers.append(number)
+
+    def _record(self, index: int, row: Any) -> Record:
+        unit, columns = pickle.loads(row)  # Only bytes that __init__ made.
+        return Record(f"{self._source}, {unit} {self._numbers[index]}", columns)
+
+
 def is_remote(source: Any) -> bool:
     if references.is_code(source) or Path(source).exists():
         return False
-    return bool(_HUB_NAME.fullmatch(source)) and Path(source).suffix.lower() not in _READERS
+    return bool(_HUB_NAME.fullmatch(source)) and Path(source).suffix.lower() not in files.FORMATS
 
 
 def is_dataset(source: Any) -> bool:
@@ -41,7 +81,7 @@ def is_dataset(source: Any) -> bool:
     return is_remote(source) or (isinstance(source, str) and Path(source).is_dir())
 
 
-def read_records(source: Any, subset: str | None, split: str, prompt_column: str) -> list[Record]:
+def read_records(source: Any, subset: str | None, split: str, prompt_column: str) -> Records:
     if references.is_code(source):
         records = _from_function(source)
     elif is_dataset(source):
@@ -53,147 +93,129 @@ def read_records(source: Any, subset: str | None, split: str, prompt_column: str
     return records
 
 
-def find_column(name: str, present: Iterable[str]) -> str | None:
-    """The column of that name, or the only one that differs from it in just case and spaces."""
-    alike = [column for column in present if column.strip().lower() == name.strip().lower()]
-    if name in alike:
-        return name
-    return alike[0] if len(alike) == 1 else None
-
-
-def _from_function(source: Any) -> list[Record]:
+def _from_function(source: Any) -> Records:
     function, name = references.resolve(source, "data.path"), references.name_of(source)
     try:
-        rows = list(function())
+        table = function()
+        rows = table.to_dict("records") if hasattr(table, "iloc") else list(table)
     except Exception as error:
         raise InputError(f"data.path: {name}() failed with {describe(error)}") from error
-    return _numbered(f"{name}()", rows)
+    return Records(f"{name}()", [dict(row) if isinstance(row, Mapping) else row for row in rows])
 
 
-def _from_hub(name: str, subset: str | None, split: str) -> list[Record]:
+def _from_hub(name: str, subset: str | None, split: str) -> Records:
     from datasets import load_dataset
 
     try:
-        rows = load_dataset(name, subset, split=split)
+        return Records(f"{name} ({split})", load_dataset(name, subset, split=split))
     except Exception as error:
         problem = f"Cannot load the split '{split}' of the dataset {name}."
         raise InputError(f"{problem} {describe(error)}") from error
-    return _numbered(f"{name} ({split})", rows)
 
 
-def _from_file(file: Path, prompt_column: str) -> list[Record]:
-    if not file.is_file():
-        nearby = [str(other) for other in file.parent.glob("*") if other.suffix.lower() in _READERS]
-        raise InputError(f"There is no file {file}.{suggest(str(file), nearby)}")
-    if file.suffix.lower() not in _READERS:
-        raise InputError(f"Cannot read {file}. Save it as one of: {', '.join(_READERS)}.")
+def _from_file(file: Path, prompt_column: str) -> Records:
+    kind = files.format_of(file)
     if file.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{file} is larger than the limit of 4 GB: prompts are held in memory.")
-    try:
-        return list(_READERS[file.suffix.lower()](file, prompt_column))
-    except UnicodeDecodeError as error:
-        raise InputError(f"{file} {csv_header.NOT_UTF8}") from error
-    except csv.Error as error:
-        raise InputError(f"Cannot read {file}: {error}.") from error
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror or error}.") from error
+    with files.reading(file):
+        if kind == "csv":
+            return _FileRecords(file, _csv_rows(file, prompt_column))
+        return _FileRecords(file, json_file.read_rows(file) if kind == "json" else _parquet_rows(file))
 
 
-def _read_json(file: Path, prompt_column: str) -> Iterator[Record]:
-    """A list of rows, or rows one after another, whichever suffix the file has."""
-    text = file.read_text(encoding="utf-8-sig")
-    decoder, space = json.JSONDecoder(), re.compile(r"\s*")
-    end = counted = 0
-    line = 1
-    while (start := space.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line += text.count("\n", counted, start)
-        counted = start
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise InputError(f"{file}, line {error.lineno}: not valid JSON: {error.msg}.") from error
-        except (RecursionError, ValueError) as error:
-            raise InputError(f"{file}, line {line}: a value is too deep or too long to read.") from error
-        if isinstance(value, list):
-            yield from _numbered(file.name, value)
-        else:
-            yield _record(f"{file.name}, line {line}", value)
-
-
-def _read_parquet(file: Path, prompt_column: str) -> list[Record]:
+def _parquet_rows(file: Path) -> _Rows:
     from pyarrow import ArrowException, parquet
 
     try:
-        rows = parquet.ParquetFile(file).read().to_pylist()
+        batches = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(1024)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+            yield "row", number, row
     except ArrowException as error:
         raise InputError(f"{file} is not a Parquet file: {error}") from error
-    return _numbered(file.name, rows)
 
 
-def _read_csv(file: Path, prompt_column: str) -> Iterator[Record]:
-    text = file.read_text(encoding="utf-8-sig")
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
-    skipped, delimiter = _find_header(file, text, prompt_column)
-    body = io.StringIO(text.split("\n", skipped)[-1])
-    reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=True)
-    try:
-        rows = [(skipped + reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
-    except csv.Error as error:
-        raise InputError(f"{file}, line {skipped + reader.line_num}: {error}. Check its quotes.") from error
-    header = [name.strip() for name in rows.pop(0)[1]] if rows else []
-    if repeated := [name for name in header if name and header.count(name) > 1]:
+def _csv_rows(file: Path, prompt_column: str) -> _Rows:
+    table = csv_file.CsvTable(file, _find_header(file, prompt_column), "line")
+    if repeated := [name for name in table.header if name and table.header.count(name) > 1]:
         raise InputError(f"{file} has two columns named '{repeated[0]}'. Rename one.")
-    for line, cells in rows:
-        if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-            log.warning(
-                f"{file}, line {line}: a quoted cell spans tabs and lines. A stray quote may join rows."
-            )
-        if any(map(str.strip, cells[len(header) :])):
-            raise InputError(
-                f"{file}, line {line}: {len(cells)} cells under {len(header)} headings. "
-                f"Put double quotes around text that holds {delimiter!r}."
-            )
-    columns = {}
-    for at, name in enumerate(header):
-        if not name:
-            continue
-        columns[name] = _typed([cells[at] if at < len(cells) else "" for _, cells in rows])
-        texts = [value for value in columns[name] if isinstance(value, str)]
-        if delimiter == ";" and all(map(_LOCAL_NUMBER.fullmatch, texts)) and "," in "".join(texts):
-            example = next(text for text in texts if "," in text)
-            raise InputError(
-                f"{file}: in the column '{name}', '{example}' may be a decimal, thousands or a list. "
-                "Write numbers as in 1250.5, and a list with a space after each comma."
-            )
-    for index, (line, _) in enumerate(rows):
-        yield Record(f"{file.name}, line {line}", {name: values[index] for name, values in columns.items()})
+    columns = {at: _CsvColumn(name) for at, name in enumerate(table.header) if name}
+    for _, cells in table:
+        for at, column in columns.items():
+            column.see(cells[at].strip())
+    for warning in table.warnings:
+        log.warning(warning)
+    if table.delimiter == ";":
+        for column in columns.values():
+            column.check_separators(file)
+    for number, cells in table:
+        yield table.unit, number, {column.name: column.parse(cells[at]) for at, column in columns.items()}
 
 
-def _find_header(file: Path, text: str, prompt_column: str) -> tuple[int, str]:
-    """How many lines lie above the row that names the prompt column, and that row's delimiter."""
-    lines = csv_header.top_lines(text.split("\n", csv_header.MAX_LINES_ABOVE_HEADER + 1))
-    names_prompt = partial(find_column, prompt_column)
-    if not (header := csv_header.find_header(lines, names_prompt)):
-        return 0, lines[0].delimiter
+def _find_header(file: Path, prompt_column: str) -> csv_file.CsvLine:
+    """A prompt is free text, which may itself look like a header."""
+    lines = csv_file.top_lines(file)
+    names_prompt = partial(_names_column, prompt_column)
+    if not (header := csv_file.find_header(lines, names_prompt)):
+        return next((line for line in lines if line.filled), lines[0])
     titles = lines[: header.above]
     filled = (sum(bool(cell.strip()) for cell in title.text.split(header.delimiter)) for title in titles)
     if max(filled, default=0) >= max(len(header.cells), 2):
-        return 0, lines[0].delimiter  # An earlier line is as full, so it is the header, and this is data.
-    if rival := csv_header.find_header(titles, names_prompt):
+        return lines[0]  # An earlier line is as full, so it is the header, and this is data.
+    if rival := csv_file.find_header(titles, names_prompt):
         raise InputError(
             f"{file}: line {rival.above + 1} or line {header.above + 1} could be the header. Remove the "
             "first if it is a title, or put double quotes around the second if it is a prompt."
         )
-    # One column alone has no delimiter, and its text may hold any of them.
-    return header.above, header.delimiter if len(header.cells) > 1 else "\x1f"
+    return header
 
 
-def _typed(cells: list[str]) -> list[Any]:
+def _names_column(name: str, cells: Iterable[str]) -> bool:
+    return any(names.matching(column, cells) for column in (name, *dict(names.splits(name))))
+
+
+class _CsvColumn:
     """A column becomes numbers, or lists, if all its cells are. "025" and "2.50" stay text."""
-    for parse in (_number, _listed):
-        with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            return [parse(cell.strip()) if cell.strip() else None for cell in cells]
-    return [cell if cell.strip() else None for cell in cells]
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._parsers: list[Callable[[str], Any]] = [_number, _listed]
+        self._is_numeric, self._has_decimal_point = True, False
+        self._with_comma = self._with_point = ""
+
+    def see(self, cell: str) -> None:
+        if not cell:
+            return
+        self._parsers = [parse for parse in self._parsers if _accepts(parse, cell)]
+        self._is_numeric = self._is_numeric and bool(_LOCAL_NUMBER.fullmatch(cell))
+        if self._is_numeric and "," in cell:
+            self._with_comma = self._with_comma or cell
+        elif self._is_numeric and re.match(csv_file.THOUSANDS_POINT, cell):
+            self._with_point = self._with_point or cell
+        elif self._is_numeric and "." in cell:
+            self._has_decimal_point = True
+
+    def check_separators(self, file: Path) -> None:
+        place = f"{file}: in the column '{self.name}',"
+        if self._is_numeric and self._with_comma:
+            raise InputError(
+                f"{place} '{self._with_comma}' may be a decimal, thousands or a list. "
+                "Write numbers as in 1250.5, and a list with a space after each comma."
+            )
+        if self._is_numeric and self._with_point and not self._has_decimal_point:
+            log.warning(f"{place} '{self._with_point}' counts as a decimal. Write thousands as in 1250.")
+
+    def parse(self, cell: str) -> Any:
+        if not cell.strip():
+            return None
+        return self._parsers[0](cell.strip()) if self._parsers else cell
+
+
+def _accepts(parse: Callable[[str], Any], cell: str) -> bool:
+    try:
+        parse(cell)
+    except names.PARSE_ERRORS:
+        return False
+    return True
 
 
 def _number(cell: str) -> int | float:
@@ -203,28 +225,7 @@ def _number(cell: str) -> int | float:
 
 
 def _listed(cell: str) -> list[Any]:
-    """Messages or texts, as JSON or as pandas writes them. [1, 2] may be an interval, so it is not one."""
+    """Messages or texts. [1, 2] may be an interval, so it is not one."""
     if not re.fullmatch(r"""\[\s*[{"'].*\]""", cell, re.DOTALL):
         raise ValueError(cell)
-    with suppress(ValueError):
-        return json.loads(cell)
-    return list(ast.literal_eval(cell))
-
-
-def _record(place: str, row: Any) -> Record:
-    if not isinstance(row, Mapping):
-        raise InputError(f'{place}: a row must name its columns, as in {{"prompt": "..."}}.')
-    return Record(place, dict(row))
-
-
-def _numbered(source: str, rows: Iterable[Any]) -> list[Record]:
-    return [_record(f"{source}, row {number}", row) for number, row in enumerate(rows, start=1)]
-
-
-_READERS: dict[str, Callable[[Path, str], Iterable[Record]]] = {
-    ".jsonl": _read_json,
-    ".json": _read_json,
-    ".csv": _read_csv,
-    ".tsv": _read_csv,
-    ".parquet": _read_parquet,
-}
+    return list(names.parse_nested(cell))

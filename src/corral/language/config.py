@@ -80,7 +80,9 @@ class DataConfig(Section):
     system_prompt: str | None = None
     """A system message for each prompt that has none."""
     chat: bool | None = None
-    """Put text prompts in the model's chat template; null for only when there is a system prompt."""
+    """Put text prompts in the model's chat template; null for only with a system prompt or its options."""
+    chat_template_kwargs: Arguments = Field(default_factory=dict)
+    """Variables for the model's chat template, as in {enable_thinking: false}."""
     max_prompt_tokens: Count | None = None
     """Leave out, and count, longer prompts; null for what the model's context leaves room for."""
     holdout: NonNegative = 0.1
@@ -94,6 +96,8 @@ class DataConfig(Section):
     def _check_together(self) -> Self:
         if self.chat is False and self.system_prompt:
             raise ValueError("has a system_prompt, which needs the chat template: leave chat at null")
+        if own := self.chat_template_kwargs.keys() & {"add_generation_prompt", "messages", "tokenize"}:
+            raise ValueError(f"cannot set {min(own)} in chat_template_kwargs, since Corral sets it")
         if self.holdout > 1 and not self.holdout.is_integer():
             raise ValueError("needs a holdout that is a fraction below 1, or a whole number")
         return self
@@ -238,6 +242,8 @@ class LanguageConfig(RunConfig):
     def _task_settings(self) -> list[Any]:
         rewards = [(reward.label(), reward.weight, reward.kwargs) for reward in self.rewards]
         data = {**dict(self.data), "path": None, "eval_path": None}
+        if not self.data.chat_template_kwargs:  # Runs from before this key keep their digest.
+            del data["chat_template_kwargs"]
         paths = self.data.path, self.data.eval_path or ""
         sources = [Path(references.name_of(path)).name for path in paths]
         sampling = self.eval.temperature, self.temperature, self.max_new_tokens, self.eval.pass_reward

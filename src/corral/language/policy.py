@@ -68,7 +68,7 @@ class LanguagePolicy:
     ) -> str:
         """Complete text, a chat or a row of columns, with the run's template and system prompt."""
         columns = observation if isinstance(observation, Mapping) else {self._format.column: observation}
-        prompt = encode(self.tokenizer, self._format.content(columns))
+        prompt = encode(self.tokenizer, self._format.content(columns), self._format.chat_template_kwargs)
         room = context_length(self.language_model.inner.config) - len(prompt)
         if room < 1:
             raise InputError(f"The prompt has {len(prompt):,} tokens, which fill the model's context.")

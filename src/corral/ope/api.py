@@ -76,7 +76,14 @@ def rank(
         )
 
     with_states = bool(policies)
-    steps = read_logs(logs, columns or {}, target_columns, with_states=with_states, policy_batch=policy_batch)
+    steps = read_logs(
+        logs,
+        columns or {},
+        target_columns,
+        with_states=with_states,
+        is_order_read=not all(map(is_uniform, policies)),
+        policy_batch=policy_batch,
+    )
     assessor = Assessor(steps, float(gamma), horizon and int(horizon), assume_ended)
     targets = [make_target(policy, mode, checkpoint, assessor.logs) for policy in policies]
     targets += [ColumnTarget(column, assessor.logs) for column in target_columns]

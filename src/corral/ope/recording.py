@@ -18,7 +18,7 @@ from corral.control.spaces import log_values
 from corral.core.errors import InputError
 from corral.core.log import log
 from corral.data.logs import read_logs
-from corral.data.logs.tables import FORMAT_KEY, LOG_FORMAT
+from corral.data.logs.sources import FORMAT_KEY, LOG_FORMAT
 from corral.ope.run_target import RunTarget, refuse_unfit_mode, require_single_agent, uniform_over
 from corral.ope.targets import Mode
 from corral.runtime.seeds import derive_seed

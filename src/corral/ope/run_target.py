@@ -14,7 +14,8 @@ from corral.control.spaces import log_values
 from corral.control.spaces.actions import BoxActions
 from corral.core.errors import InputError
 from corral.data.logs import Logs
-from corral.functional.distributions import Categorical, Distribution
+from corral.data.logs.blocks import as_numbers
+from corral.functional.distributions import Categorical, Distribution, Gaussian
 from corral.ope.targets import SAMPLED_ACTIONS, Choices, Mode, Target, Unavailable, chunks_by_width, logarithm
 from corral.runtime.storage.policies import load_policy
 from corral.runtime.storage.run import PathLike
@@ -30,7 +31,8 @@ class RunTarget(Target):
             if column is None:
                 raise InputError(f"{name} needs the logs' {role}. Name its column with --column {role}=NAME.")
         assert logs.states and logs.actions is not None
-        self._observations = log_values.in_order(policy.observation_space, *logs.states)
+        observations = as_numbers(logs.states.values)
+        self._observations = log_values.in_order(policy.observation_space, observations, logs.states.names)
         if misfit := log_values.misfit(policy.observation_space, self._observations):
             logs.refuse(misfit[0], "obs", f"{misfit[1]} So it does not fit the observations of {name}.")
         if misfit := _misfit(policy, logs.actions):
@@ -40,9 +42,17 @@ class RunTarget(Target):
         if policy.mask_source not in (None, "observation") and not logs.masks.shape[1]:
             raise InputError(f"{name} obeys action masks. Name their column with --column action_mask=NAME.")
         codec = policy.actions
-        self.actions = (
-            logs.actions if isinstance(codec, BoxActions) else codec.from_env(logs.actions).astype(int)
-        )
+        self._is_unclipped = False
+        if not isinstance(codec, BoxActions):
+            self.actions = codec.from_env(logs.actions).astype(int)
+        elif count := int(_is_outside(codec, logs.actions).any(1).sum()):
+            self.actions, self._is_unclipped = self._clipped(logs.actions), True
+            self.note = (
+                f"{count:,} actions lie outside {policy.action_space}. They are taken as samples that were "
+                "logged before they were clipped, as RLlib's are."
+            )
+        else:
+            self.actions = logs.actions
 
     @classmethod
     def of(cls, policy: Any, mode: Mode, checkpoint: PathLike, logs: Logs) -> Self:
@@ -86,6 +96,8 @@ class RunTarget(Target):
 
     def _log_probs(self, rows: slice) -> ndarray:
         assert self._logs.actions is not None
+        if self._is_unclipped:
+            return self._unclipped_log_probs(rows, self._logs.actions[rows])
         if (epsilon := self.mode.epsilon) is None:
             observations, settings = self._inputs(rows)
             return self._policy.log_prob(observations, self._clipped(self._logs.actions[rows]), **settings)
@@ -96,6 +108,17 @@ class RunTarget(Target):
         parts = np.split(legal, np.cumsum(self.sizes[:-1], dtype=int), 1)
         legal_count = math.prod(part.sum(1, dtype=float) for part in parts)
         return logarithm((1 - epsilon) * is_best + epsilon * is_legal / legal_count)
+
+    def _unclipped_log_probs(self, rows: slice, actions: ndarray) -> ndarray:
+        """The logs give the density of a sample before clipping, so the target must give that too."""
+        codec, (distribution, _) = self._policy.actions, self._distribution(rows)
+        assert isinstance(codec, BoxActions)
+        if not isinstance(distribution, Gaussian):  # A squashed sample never needs clipping.
+            observations, settings = self._inputs(rows)
+            return self._policy.log_prob(observations, actions, **settings)
+        samples = torch.from_numpy((actions - codec.center) / codec.scale)
+        gaussian = Gaussian(distribution.mean.cpu(), distribution.log_std.cpu())
+        return _to_numpy(gaussian.log_prob(samples)) - np.log(codec.scale).sum()
 
     def _clipped(self, actions: ndarray) -> ndarray:
         codec = self._policy.actions
@@ -145,14 +168,20 @@ def _to_numpy(actions: torch.Tensor) -> ndarray:
     return actions.detach().cpu().numpy()
 
 
+def _is_outside(codec: BoxActions, actions: ndarray, margin: ndarray | float = 0) -> ndarray:
+    margin = margin + 1e-5 * np.maximum(np.abs(actions), 1)  # Rounding.
+    return (actions < codec.low - margin) | (actions > codec.high + margin)
+
+
 def _misfit(policy: ControlPolicy[Any], actions: ndarray) -> tuple[int, str] | None:
     """The first logged action that the policy's env would not take, and why."""
     codec = policy.actions
     if actions.dtype == object or actions.shape[1] != codec.width:
         return 0, f"{actions[0].tolist()} is not {codec.width} {'numbers' if codec.width > 1 else 'number'}."
     if isinstance(codec, BoxActions):
-        rounding = 1e-5 * np.maximum(np.abs(actions), 1)
-        is_outside = (actions < codec.low - rounding) | (actions > codec.high + rounding)
+        # An unclipped sample may stray. A choice that is mostly far outside is in other units.
+        is_outside = _is_outside(codec, actions, margin=codec.scale)
+        is_outside &= is_outside.mean(0) > 0.5
     else:
         rows = codec.from_env(actions)
         is_outside = (rows < 0) | (rows >= codec.sizes) | (rows % 1 != 0)

@@ -11,6 +11,7 @@ from numpy import ndarray
 from corral.core import references
 from corral.core.errors import InputError, describe
 from corral.data.logs import Logs
+from corral.data.logs.blocks import as_numbers
 
 CHUNK_ROWS = 8192
 MAX_EXACT_ACTIONS = 64
@@ -125,14 +126,35 @@ class TableTarget(Target):
         super().__init__(name, logs)
         if logs.actions is None:
             raise InputError(f"{name} needs the logged actions. Name their column with --column action=NAME.")
-        if not logs.has_discrete_actions or logs.actions.shape[1] > 1:
-            at = 0 if logs.has_discrete_actions else int(np.argmax(logs.actions[:, 0] % 1 != 0))
-            problem = f"{name} needs one name or whole number as the action. Or give a run or a column."
-            logs.refuse(at, "action", problem)
-        seen, codes = np.unique(logs.actions[:, 0], return_inverse=True)
-        self._names: list[Any] = seen.tolist() if seen.dtype == object else list(map(int, seen))
-        self.actions, self.sizes = codes[:, None], (len(seen),)
-        self._by_text = {str(name): name for name in self._names}  # A CSV file cannot tell 7 from "7".
+        if logs.actions.shape[1] > 1:
+            logs.refuse(
+                0, "action", f"{name} needs one name or number as the action. Or give a run or a column."
+            )
+        if logs.has_discrete_actions:
+            seen, codes = np.unique(logs.actions[:, 0], return_inverse=True)
+            self._names: list[Any] = seen.tolist() if seen.dtype == object else list(map(int, seen))
+        else:
+            self._names, codes = self._price_list(logs.actions[:, 0])
+        self.actions, self.sizes = codes[:, None], (len(self._names),)
+        self._by_text = {str(name): name for name in self._names}
+
+    def _price_list(self, actions: ndarray) -> tuple[list[float], ndarray]:
+        """Fractional actions are choices if they recur, as prices do and continuous actions do not."""
+        seen, codes, counts = np.unique(actions.astype(np.float32), return_inverse=True, return_counts=True)
+        has_densities = self._logs.log_probs is not None and self._logs.log_probs.max() > 1e-6
+        if has_densities or counts.max() == 1 or np.count_nonzero(counts == 1) > max(len(actions) / 20, 3):
+            problem = (
+                f"{self.name} needs discrete actions, and these look continuous. Give a run or a column."
+            )
+            self._logs.refuse(int(np.argmax(actions % 1 != 0)), "action", problem)
+        return [float(str(price)) for price in seen], codes
+
+    def _logged_name(self, key: Any) -> Any:
+        """The logs' name for a function's action, since a CSV file cannot tell 7 from "7" or "07"."""
+        if str(key) not in self._by_text and not isinstance(self._names[0], str):
+            with suppress(ValueError, TypeError):
+                return float(str(np.float32(key))) if isinstance(self._names[0], float) else int(str(key))
+        return self._by_text.get(str(key), key)
 
     @abstractmethod
     def _table(self, states: slice) -> ndarray: ...
@@ -198,7 +220,7 @@ class FunctionTarget(TableTarget):
         super().__init__(function if isinstance(function, str) else references.name_of(function), logs)
         self._function = references.resolve(function, "--policy")
         self.mode = mode
-        given = self._call(slice(0, min(len(self.actions), 3)))
+        given = self._first_call(slice(0, min(len(self.actions), 3)))
         if isinstance(given, dict):
             if not given.keys() & set(self._names):
                 names = f"{_listed(list(given))}, and the logs have only {_listed(self._names)}"
@@ -229,9 +251,28 @@ class FunctionTarget(TableTarget):
             self._logs.refuse(states.start + at, "obs", problem)
         return self.mode.apply(table, np.where(legal, table, -1).argmax(1), legal)
 
+    def _first_call(self, states: slice) -> ndarray | dict[Any, ndarray]:
+        """Text stays text, even "01", unless the function only works on the numbers that it spells."""
+        logged = self._logs.states
+        values = logged.values if logged else np.zeros((len(self._logs.masks), 0))
+        self._observations = values if not logged or logged.as_typed is None else logged.as_typed
+        try:
+            given = self._call(states)
+        except InputError:
+            for parsed in (values, as_numbers(values)):
+                if parsed is not self._observations:
+                    self._observations = parsed
+                    with suppress(InputError):
+                        given = self._call(states)
+                        self.note = f"{self.name} fails on the text in obs, so it gets that as numbers."
+                        return given
+            raise
+        if self._observations is not values:
+            self.note = f"The table holds some numbers in obs as text, and {self.name} gets them as text."
+        return given
+
     def _call(self, states: slice) -> ndarray | dict[Any, ndarray]:
-        count, logged = states.stop - states.start, self._logs.states
-        observations = logged.values[states].copy() if logged else np.zeros((count, 0))
+        count, observations = states.stop - states.start, self._observations[states].copy()
         if observations.shape[1] == 1:
             observations = observations[:, 0]
             if observations.dtype != object and (observations % 1 == 0).all():
@@ -246,7 +287,7 @@ class FunctionTarget(TableTarget):
                 names = dict.fromkeys(name for row in given for name in row)
                 given = {name: [row.get(name, 0) for row in given] for name in names}
             if isinstance(given, Mapping):
-                given = {self._by_text.get(str(k), k): np.asarray(v, float) for k, v in given.items()}
+                given = {self._logged_name(k): np.asarray(v, float) for k, v in given.items()}
                 if all(column.shape == (count,) for column in given.values()):
                     return given
             elif (given := np.asarray(given, float)).ndim == 2 and len(given) == count:

@@ -65,14 +65,18 @@ Refuse = Callable[[int, str, str], NoReturn]
 """Takes a row in the files' order, a role and a problem."""
 
 
-def arrange(columns: EpisodeColumns, refuse: Refuse, notes: list[str]) -> tuple[ndarray, Episodes]:
-    """The order of the rows, and their episodes. What had to be assumed is added to `notes`."""
+def arrange(
+    columns: EpisodeColumns, refuse: Refuse, notes: list[str], warnings: list[str]
+) -> tuple[ndarray, Episodes]:
+    """The order of the rows, and their episodes. What had to be assumed is added to `notes` or `warnings`."""
     flags = [flag for flag in (columns.terminated, columns.truncated) if flag is not None]
     stops = np.logical_or.reduce(flags) if flags else np.zeros(len(columns.file), bool)
     if columns.episode is not None:
         order, is_first = _by_name(columns, columns.episode, stops, refuse, notes)
     elif flags:
         order, is_first = _by_flags(columns, stops, refuse)
+        if columns.t is not None:
+            _check_repeats(columns.t[order], is_first, order, refuse, warnings)
     else:
         order, is_first = np.arange(len(stops)), np.ones(len(stops), bool)
     firsts = is_first.nonzero()[0]
@@ -124,6 +128,23 @@ def _by_flags(columns: EpisodeColumns, stops: ndarray, refuse: Refuse) -> tuple[
         return order, np.append(True, stops[order[:-1]])
     restarts = np.diff(columns.file) != 0 if t is None else np.diff(t) < 0
     return np.arange(len(stops)), np.append(True, stops[:-1] | restarts)
+
+
+def _check_repeats(
+    t: ndarray, is_first: ndarray, order: ndarray, refuse: Refuse, warnings: list[str]
+) -> None:
+    """Flags alone cannot part episodes that are interleaved, as they are once sorted by `t`."""
+    rises = np.diff(t, prepend=t[0])
+    repeats, moves = ~is_first & (rises == 0), rises[~is_first & (rises != 0)]
+    if not repeats.any() or t.min() == t.max():
+        return
+    advice = "If episodes are interleaved, name their column with --column episode=NAME."
+    if t.min() in (0, 1) and len(moves) and (moves == 1).mean() >= 0.5:  # It counts steps.
+        refuse(order[repeats.argmax()], "t", f"t repeats in an episode. {advice} If not, give --column t=")
+    if np.count_nonzero(repeats) > len(moves):
+        warnings.append(
+            f"t repeats in an episode, in {repeats.sum():,} rows. {advice} If not, give --column t="
+        )
 
 
 def _has_start(times: ndarray | None, is_first: ndarray, order: ndarray, refuse: Refuse) -> ndarray:

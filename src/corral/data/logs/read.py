@@ -9,11 +9,13 @@ import polars as pl
 from numpy import ndarray
 
 from corral.core.errors import InputError
-from corral.data.logs import cells
-from corral.data.logs.cells import Block
+from corral.data.logs import cells, remarks
+from corral.data.logs.blocks import Block, read_block
 from corral.data.logs.episodes import EpisodeColumns, Episodes, Refuse, arrange
-from corral.data.logs.roles import ColumnRoles, Columns, normalize, target_role
-from corral.data.logs.tables import Table, read_tables
+from corral.data.logs.roles import ColumnRoles, Columns, target_role
+from corral.data.logs.sources import read_tables
+from corral.data.logs.table import Table
+from corral.data.logs.times import read_times
 
 MAX_REWARD = 1e30
 
@@ -53,24 +55,36 @@ def read_logs(
     target_columns: Sequence[str] = (),
     *,
     with_states: bool = True,
+    is_order_read: bool = True,
     policy_batch: str | None = None,
 ) -> Logs:
-    tables = list(read_tables(source, ColumnRoles(columns, target_columns), policy_batch))
-    if not (filled := [table for table in tables if len(table.frame)]):
+    """`is_order_read` says whether any policy will depend on the order of an observation's columns."""
+    roles = ColumnRoles(columns, target_columns)
+    tables = list(read_tables(source, roles, policy_batch))
+    if not (filled := [table for table in tables if len(table.rows)]):
         raise InputError(f"{tables[0].source if tables else 'The list of logs'} has no rows.")
     rows = _JoinedTables(filled)
     notes: list[str] = []
-    order, episodes = arrange(rows.episode_columns(notes), rows.refuse, notes)
+    warnings = [warning for table in tables for warning in table.warnings]
+    order, episodes = arrange(rows.episode_columns(notes), rows.refuse, notes, warnings)
     rewards = rows.read("reward")
     rows.refuse_where(np.abs(rewards) > MAX_REWARD, "reward", f"is past the limit of {MAX_REWARD:g}.")
     log_probs = rows.log_probs()
-    actions = rows.block("action", may_mix=True)
+    actions = rows.block("action")
     states, masks, next_states, origins = _states(rows, order, episodes, with_states)
 
     def refuse(at: int, role: str, problem: str) -> NoReturn:
         rows.refuse(origins[at], role if at < len(order) else f"next_{role}", problem)
 
-    logs = Logs(
+    notes += remarks.on_columns(filled)
+    if with_states and is_order_read:
+        warnings += remarks.on_order(roles.reordered, rows.roles)
+    if states:
+        notes += remarks.on_numbers_in_text(filled)
+        warnings += remarks.on_states(states, episodes)
+    if actions:
+        warnings += remarks.on_actions(actions.values)
+    return Logs(
         episodes=episodes,
         rewards=rewards[order],
         log_probs=None if log_probs is None else log_probs[order],
@@ -82,9 +96,8 @@ def read_logs(
         roles=rows.roles,
         refuse=refuse,
         notes=notes,
+        warnings=warnings,
     )
-    _add_notes(logs, filled)
-    return logs
 
 
 class _JoinedTables:
@@ -92,7 +105,7 @@ class _JoinedTables:
 
     def __init__(self, tables: list[Table]) -> None:
         self._tables, self.roles = tables, tables[0].roles
-        self._edges = np.cumsum([0, *(len(table.frame) for table in tables)])
+        self._edges = np.cumsum([0, *(len(table.rows) for table in tables)])
         for table in tables:
             if odd := table.roles.keys() ^ self.roles.keys():
                 role = odd.pop()
@@ -106,24 +119,14 @@ class _JoinedTables:
 
     def refuse_where(self, is_bad: ndarray, role: str, problem: str) -> None:
         for table, part in zip(self._tables, np.split(is_bad, self._edges[1:-1]), strict=True):
-            cells.refuse_first(table, table.roles[role][0], part, problem)
+            table.refuse_first(table.roles[role][0], part, problem)
 
     def read(self, role: str, parse: Callable[[Table, str], ndarray] = cells.numbers) -> ndarray:
         return np.concatenate([parse(table, table.roles[role][0]) for table in self._tables])
 
-    def block(self, role: str, *, may_mix: bool = False) -> Block | None:
-        if role not in self.roles:
-            return None
-        blocks = [cells.block(table, table.roles[role], may_mix=may_mix) for table in self._tables]
-        first, source = blocks[0], self._tables[0].source
-        blocks = [block.ordered_like(first) for block in blocks]
-        for start, block in zip(self._edges, blocks, strict=False):
-            odd = sorted(set(first.names) ^ set(block.names))
-            if odd and set(first.names) & set(block.names):
-                self.refuse(start, role, f"'{odd[0]}' is in only one of this and {source}.")
-            if _kinds(block) != _kinds(first):
-                self.refuse(start, role, f"its length or type is not that in {source}.")
-        return Block(np.concatenate([block.values for block in blocks]), first.names)
+    def block(self, role: str, *more: str) -> Block | None:
+        present = [name for name in (role, *more) if name in self.roles]
+        return read_block(self._tables, present) if role in self.roles else None
 
     def masks(self, role: str) -> ndarray | None:
         if not (block := self.block(role)):
@@ -157,7 +160,7 @@ class _JoinedTables:
             cluster = episode if cluster is None else cluster
             episode = episode * (agent.max() + 1) + agent
         files = np.repeat(np.arange(len(self._tables)), np.diff(self._edges))
-        t = self.read("t", _times) if "t" in self.roles else None
+        t = read_times(self._tables) if "t" in self.roles else None
         terminated = self.read("terminated", cells.flags) if "terminated" in self.roles else None
         truncated = self.read("truncated", cells.flags) if "truncated" in self.roles else None
         return EpisodeColumns(files, episode, t, terminated, truncated, cluster)
@@ -167,27 +170,16 @@ class _JoinedTables:
         if role not in self.roles:
             return None
         parts = [cells.labels(table, table.roles[role][0]) for table in self._tables]
-        is_one_type = len({part.dtype for part in parts}) == 1
-        names = pl.concat(parts if is_one_type else [part.cast(pl.String) for part in parts])
-        if names.dtype == pl.String and not (whole := names.cast(pl.Int64, strict=False)).null_count():
-            names = whole
-        return names.rank("dense").to_numpy().astype(np.int64) - 1
-
-
-def _kinds(block: Block) -> list[bool]:
-    return [isinstance(value, str) for value in block.values[0]]
-
-
-def _times(table: Table, column: str) -> ndarray:
-    times = cells.labels(table, column)
-    if times.dtype == pl.String and times.str.contains(r"^\d{4}-\d\d-\d\d").all():
-        try:
-            times = times.str.to_datetime(time_zone="UTC")
-        except pl.exceptions.PolarsError:
-            table.refuse(0, column, "write every time in one form, as in 2024-01-31T09:30:00.")
-    if times.dtype.is_temporal() or times.dtype.is_integer():
-        return times.to_physical().cast(pl.Int64, wrap_numerical=True).to_numpy()
-    return cells.numbers(table, column)
+        if len({part.dtype for part in parts}) == 1 and parts[0].dtype != pl.String:
+            return pl.concat(parts).rank("dense").to_numpy().astype(np.int64) - 1
+        # 7 is also "7", 7.0 and "07", unless one file tells such names apart.
+        texts = [part.cast(pl.String) for part in parts]
+        wholes = [text.str.strip_suffix(".0").cast(pl.Int64, strict=False) for text in texts]
+        pairs = zip(texts, wholes, strict=True)
+        are_whole = all(
+            not whole.null_count() and whole.n_unique() == text.n_unique() for text, whole in pairs
+        )
+        return pl.concat(wholes if are_whole else texts).rank("dense").to_numpy().astype(np.int64) - 1
 
 
 def _states(
@@ -196,56 +188,22 @@ def _states(
     """The states, masks and next states as `Logs` holds them, and each state's row in the files."""
     next_states = np.arange(1, len(order) + 1)
     next_states[episodes.lasts] = -1
-    obs, masks = (rows.block("obs"), rows.masks("action_mask")) if is_wanted else (None, None)
+    obs, masks = (rows.block("obs", "next_obs"), rows.masks("action_mask")) if is_wanted else (None, None)
     masks = np.ones((len(order), 0), bool) if masks is None else masks[order]
-    if not obs or not (next_obs := rows.block("next_obs")):
-        return obs and obs._replace(values=obs.values[order]), masks, next_states, order
-    next_obs = next_obs.ordered_like(obs)
-    if _kinds(next_obs) != _kinds(obs):
-        rows.refuse(
-            0, "next_obs", f"it must have the length and types of obs, with {len(obs.names)} entries."
-        )
-    values, next_values = obs.values[order], next_obs.values[order]
+    if not obs or "next_obs" not in rows.roles:
+        return obs and obs.take(order), masks, next_states, order
+    next_rows = len(order) + order  # In the block, next_obs lies below obs.
     next_masks = rows.masks("next_action_mask")
-    differs = ~_is_same(next_values, values[next_states])
+    differs = ~_is_same(obs.values[next_rows], obs.values[order[next_states]])
     extra = ((next_states < 0) | differs.any(1)).nonzero()[0]
     next_states[extra] = len(order) + np.arange(len(extra))
     if next_masks is not None and next_masks.shape != masks.shape:
         rows.refuse(0, "next_action_mask", "it must have the length of action_mask.")
     last_masks = np.ones_like(masks[extra]) if next_masks is None else next_masks[order[extra]]
     last_masks |= ~last_masks.any(1, keepdims=True)  # A final state may allow nothing.
-    states = obs._replace(values=np.concatenate([values, next_values[extra]]))
+    states = obs.take(np.append(order, next_rows[extra]))
     return states, np.concatenate([masks, last_masks]), next_states, np.append(order, order[extra])
 
 
 def _is_same(left: ndarray, right: ndarray) -> ndarray:
     return left == right if right.dtype == object else np.isclose(left, right, rtol=1e-4, atol=1e-6)
-
-
-def _add_notes(logs: Logs, tables: list[Table]) -> None:
-    """Say what was assumed of the logs, and what in them looks wrong."""
-    if "terminated" not in logs.roles and "truncated" not in logs.roles:
-        logs.notes.append(
-            "The logs have no ending flags, so each episode is taken to end with its last row."
-            if "episode" in logs.roles
-            else "The logs have no episode or ending flags, so each row is an episode of one step."
-        )
-    done = logs.roles.get("terminated", [""])[0]
-    if normalize(done) in ("done", "dones") and "truncated" not in logs.roles:
-        logs.notes.append(f"'{done}' does not tell a time limit from an ending, and is taken as an ending.")
-    if unused := list(dict.fromkeys(name for table in tables for name in table.unused)):
-        more = f" and {len(unused) - 8} more" if len(unused) > 8 else ""
-        logs.notes.append(f"Columns with no role: {', '.join(unused[:8])}{more}.")
-    breaks = len(logs.states.values) - len(logs.rewards) - len(logs.episodes) if logs.states else 0
-    if breaks > 0:
-        logs.warnings.append(
-            f"In {breaks:,} rows, next_obs is not the obs of the episode's next row. "
-            "Rows may be missing or out of order: give episode and t."
-        )
-    if logs.actions is not None and logs.actions.dtype == object:
-        spellings: dict[str, str] = {}
-        for name in dict.fromkeys(map(str, logs.actions.flat)):
-            if (other := spellings.setdefault(name.lower(), name)) != name:
-                warning = f"'{other}' and '{name}' count as two actions. If they are one, spell it one way."
-                logs.warnings.append(warning)
-                break

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from corral.core.errors import InputError, suggest
+from corral.data.names import matching, natural_key, normalize, splits
 
 # A role's own name comes first, and then RLlib's.
 NAMES = {
@@ -24,6 +26,7 @@ NAMES = {
     "next_action_mask": ("next_action_mask",),
 }
 _WIDE_ROLES = ("obs", "next_obs", "action")
+_SIGNED_ROLES = (*_WIDE_ROLES, "reward", "action_logp")
 _ALTERNATIVES = {"action_prob": "action_logp", "action_logp": "action_prob"}
 
 _SHARING_ROLES = ("obs", "next_obs", "cluster")  # Their columns keep any role of their own, such as t.
@@ -31,9 +34,16 @@ _SHARING_ROLES = ("obs", "next_obs", "cluster")  # Their columns keep any role o
 Columns = Mapping[str, str | Sequence[str] | None]
 
 
-def normalize(name: str) -> str:
-    """The form in which headings are compared: `Action Prob` is `action_prob`."""
-    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+class Column(NamedTuple):
+    heading: str
+    field: str = ""
+    """A dotted path into the heading's structs."""
+    is_negated: bool = False
+
+    @property
+    def name(self) -> str:
+        name = f"{self.heading}.{self.field}" if self.field else self.heading
+        return f"-{name}" if self.is_negated else name
 
 
 class ColumnRoles:
@@ -47,55 +57,75 @@ class ColumnRoles:
             listed = [names] if isinstance(names, str) else names or []
             self._given[normalize(role)] = [name for name in listed if name]
         self._given |= {target_role(name): [name] for name in targets}
+        self.reordered: dict[str, list[str]] = {}
+        """For each pattern whose sorted columns stand otherwise in some table, that table's order."""
 
     def is_header(self, cells: Sequence[str]) -> bool:
-        reward_names = set(map(normalize, self._given.get("reward", NAMES["reward"])))
-        return any(normalize(cell) in reward_names for cell in cells)
+        names = self._given.get("reward", NAMES["reward"])
+        names = [*names, *(name.strip().removeprefix("-") for name in names)]
+        return any(matching(heading, cells) for name in names for heading in (name, *dict(splits(name))))
 
-    def assign(self, header: Sequence[str], source: str) -> dict[str, list[str]]:
+    def assign(self, header: Sequence[str], source: str) -> dict[str, list[Column]]:
         """The columns of each role that `header` fills."""
+        if not any(header):
+            raise InputError(f"{source} is empty.")
         found = {
-            role: [column for name in names for column in _given(role, name, header, source)]
+            role: [column for name in names for column in self._find(role, name, header, source)]
             for role, names in self._given.items()
         }
-        taken = {
-            column for role, columns in found.items() if role not in _SHARING_ROLES for column in columns
-        }
-        free = [column for column in header if column not in taken]
+        exclusive = [column for role in found.keys() - set(_SHARING_ROLES) for column in found[role]]
+        taken = {column.heading for column in exclusive if not column.field}
+        free = [heading for heading in header if heading not in taken]
         for role, names in NAMES.items():
             if role not in self._given and _ALTERNATIVES.get(role) not in self._given:
                 # A target's column may be the logged policy's own.
                 usual = header if role in _ALTERNATIVES else free
                 matches = (_named(name, usual, source) or _numbered(role, name, usual) for name in names)
-                found[role] = next(filter(None, matches), [])
+                found[role] = [Column(heading) for heading in next(filter(None, matches), [])]
         for role, columns in found.items():
             if len(columns) > 1 and role not in _WIDE_ROLES:
-                raise InputError(f"{source}: {role} is one column, not {', '.join(columns)}.")
-        if not any(header):
-            raise InputError(f"{source} is empty.")
+                listed = ", ".join(column.name for column in columns)
+                raise InputError(f"{source}: {role} is one column, not {listed}.")
         if not found.get("reward"):
             hint = _offer("reward", header)
             raise InputError(f"{source} has no column 'reward'. Name it with --column reward=NAME.{hint}")
         return {role: columns for role, columns in found.items() if columns}
+
+    def _find(self, role: str, name: str, header: Sequence[str], source: str) -> list[Column]:
+        """A heading as it stands comes first, and only then does a comma, minus, dot or * mean anything."""
+        if found := _named(name, header, source):
+            return [Column(found[0])]
+        if "," in name:
+            return [column for part in name.split(",") for column in self._find(role, part, header, source)]
+        if found := [heading for heading in header if _fits(heading, name)]:
+            ordered = sorted(found, key=lambda heading: natural_key(normalize(heading)))
+            if ordered != found:
+                self.reordered[role] = found
+            return [Column(heading) for heading in ordered]
+        for outer, inner in splits(name):
+            if inner and (found := _named(outer, header, source)):
+                return [Column(found[0], inner.strip())]
+        if name.strip().startswith("-"):
+            if role not in _SIGNED_ROLES:
+                raise InputError(f"'{name}' negates a column, which the {role.split()[0]} cannot be.")
+            columns = self._find(role, name.strip()[1:], header, source)
+            return [column._replace(is_negated=not column.is_negated) for column in columns]
+        raise InputError(f"{source} has no column '{name}' for the {role.split()[0]}.{_offer(name, header)}")
 
 
 def target_role(column: str) -> str:
     return f"target {column}"
 
 
-def _given(role: str, name: str, header: Sequence[str], source: str) -> list[str]:
-    if found := _named(name, header, source):
-        return found
-    if "," in name:
-        return [column for part in name.split(",") for column in _given(role, part, header, source)]
-    if found := [column for column in header if fnmatchcase(normalize(column), normalize(name))]:
-        return sorted(found, key=_natural_key)
-    raise InputError(f"{source} has no column '{name}' for the {role.split()[0]}.{_offer(name, header)}")
+def _fits(heading: str, pattern: str) -> bool:
+    # The hyphen of a range, as in obs_[0-3], is no separator.
+    ranges = iter(re.findall(r"\[[^]]+\]", pattern.lower()))
+    normal = re.sub(r"\[[^]]+\]", lambda _: next(ranges), normalize(pattern))
+    return bool(heading) and fnmatchcase(normalize(heading), normal)
 
 
 def _named(name: str, header: Sequence[str], source: str) -> list[str]:
-    alike = [column for column in header if normalize(column) == normalize(name)]
-    alike = [column for column in alike if column == name] or alike
+    alike = matching(name, header)
     if len(alike) > 1:
         raise InputError(f"{source} has two columns named '{name}'. Rename one.")
     return alike
@@ -105,12 +135,8 @@ def _numbered(role: str, name: str, header: Sequence[str]) -> list[str]:
     """obs_0, obs_1 and so on."""
     if role not in _WIDE_ROLES:
         return []
-    pattern = rf"{name}[_.]?\d+"
-    return sorted((column for column in header if re.fullmatch(pattern, normalize(column))), key=_natural_key)
-
-
-def _natural_key(name: str) -> list[str]:
-    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", normalize(name))]
+    found = (heading for heading in header if re.fullmatch(rf"{name}[_.]?\d+", normalize(heading)))
+    return sorted(found, key=lambda heading: natural_key(normalize(heading)))
 
 
 def _offer(name: str, header: Sequence[str]) -> str:

@@ -2,16 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, overload
 
 import numpy as np
+from numpy import ndarray
 
 from corral.core.errors import InputError
 from corral.core.log import log, warn_once
-from corral.data.records import is_dataset, read_records
+from corral.data.records import Records, is_dataset, read_records
 from corral.language.config import DataConfig
 from corral.language.data.prompts import Content, PromptFormat, Tokens, encode
 from corral.runtime.seeds import derive_seed
@@ -48,29 +50,96 @@ Group = list[Completion]
 
 
 def prompt_format(config: DataConfig) -> PromptFormat:
-    chat = bool(config.system_prompt) if config.chat is None else config.chat
-    return PromptFormat(config.prompt_column, config.template, config.system_prompt, chat)
+    options = config.chat_template_kwargs
+    chat = bool(config.system_prompt or options) if config.chat is None else config.chat
+    return PromptFormat(config.prompt_column, config.template, config.system_prompt, chat, options)
+
+
+@dataclass(frozen=True)
+class Prompts(Sequence[Prompt]):
+    """Some of a table's rows. Each is formatted and tokenised when it is asked for, to save memory."""
+
+    rows: ndarray
+    make: Callable[[int], Prompt]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @overload
+    def __getitem__(self, index: int) -> Prompt: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Prompts": ...
+    def __getitem__(self, index: int | slice) -> "Prompt | Prompts":
+        if isinstance(index, slice):
+            return Prompts(self.rows[index], self.make)
+        return self.make(int(self.rows[index]))
+
+    def __add__(self, other: "Prompts") -> "Prompts":
+        return Prompts(np.append(self.rows, other.rows), self.make)
+
+
+class _Rows:
+    """The rows of the training data, and then any of the evaluation data."""
+
+    def __init__(self, config: DataConfig) -> None:
+        self._config, self.format = config, prompt_format(config)
+        self._tables: list[Records] = []
+        self.tokenizer: Any = None
+        self.digests = np.zeros(0, "V32")
+        self.example: dict[str, Any] = {}
+        """A value of each column and field that any row has."""
+        self.has_chats = False
+
+    def read(self, source: Any, split: str) -> ndarray:
+        """Check each row of one more source, and give their numbers."""
+        records = read_records(source, self._config.subset, split, self._config.prompt_column)
+        digests = bytearray()
+        for place, columns in records:
+            with _errors_at(place):
+                self.has_chats |= not isinstance(self.format.content(columns), str)
+            raw = json.dumps(self.format.source(columns), default=str)
+            digests += hashlib.sha256(raw.encode()).digest()
+            _merge(self.example, columns)
+        self._tables.append(records)
+        self.digests = np.append(self.digests, np.frombuffer(digests, "V32"))
+        return np.arange(len(self.digests) - len(records), len(self.digests))
+
+    def distinct(self, rows: ndarray) -> ndarray:
+        """In the order of their digests, which neither the seed nor the order of rows can change."""
+        return rows[np.unique(self.digests[rows], return_index=True)[1]]
+
+    def prompt(self, row: int) -> Prompt:
+        first = self._tables[0]
+        place, columns = first[row] if row < len(first) else self._tables[1][row - len(first)]
+        content, tokens = self.format.content(columns), []
+        if self.tokenizer is not None:
+            with _errors_at(place):
+                if not (tokens := encode(self.tokenizer, content, self.format.chat_template_kwargs)):
+                    raise InputError("the prompt has no tokens.")
+        return Prompt(place, columns, content, self.digests[row].tobytes(), tokens)
 
 
 class PromptSet:
     def __init__(self, config: DataConfig, seed: int) -> None:
         self._seed = seed
-        self._orders: dict[int, list[int]] = {}
+        self._orders: dict[int, ndarray] = {}
         self.overlong = 0
         needs_hub = config.subset or config.split != "train" or (config.eval_split and not config.eval_path)
         if not is_dataset(config.path) and needs_hub:
             raise InputError("data.subset, data.split and data.eval_split apply only to a hub dataset.")
-        prompts = _read(config, config.path, config.split)
+        self._rows = rows = _Rows(config)
+        prompts = rows.read(config.path, config.split)
         has_eval_data = config.eval_path or config.eval_split
         if has_eval_data:
-            held_out = _read(config, config.eval_path or config.path, config.eval_split or "train")
+            held_out = rows.distinct(rows.read(config.eval_path or config.path, config.eval_split or "train"))
         else:
-            distinct = _distinct(prompts)
+            distinct = rows.distinct(prompts)
             count = round(config.holdout * len(distinct)) if config.holdout < 1 else int(config.holdout)
-            held_out = distinct[: max(count, 1)] if config.holdout > 0 else []
-        self.held_out = _distinct(held_out)
-        unseen = {prompt.digest for prompt in self.held_out}
-        self.training = [prompt for prompt in prompts if prompt.digest not in unseen]
+            held_out = distinct[: max(count, 1) if config.holdout > 0 else 0]
+        self.held_out = Prompts(held_out, rows.prompt)
+        self.training = Prompts(prompts[~np.isin(rows.digests[prompts], rows.digests[held_out])], rows.prompt)
+        if config.chat_template_kwargs and not rows.has_chats:
+            raise InputError("data.chat_template_kwargs needs the chat template: leave data.chat at null.")
         if not self.training:
             raise InputError(
                 f"All {len(prompts):,} prompts are held out. Lower data.holdout, or add prompts."
@@ -79,22 +148,32 @@ class PromptSet:
         if has_eval_data and overlap:
             log.warning(f"{overlap:,} rows are also held out, so they are not trained on.")
 
-    def column_names(self) -> list[str]:
-        names = (name for prompt in self.training + self.held_out for name in prompt.columns)
-        return list(dict.fromkeys(names))
+    def column_names(self) -> Mapping[str, Any]:
+        """With a value for each, in which the fields of a struct can be found."""
+        return self._rows.example
 
     def tokenize(self, tokenizer: Any, limit: int) -> None:
         """Prompts of more than `limit` tokens are left out, and never cut."""
-        training = [_tokenized(prompt, tokenizer) for prompt in self.training]
-        held_out = [_tokenized(prompt, tokenizer) for prompt in self.held_out]
-        overlong = [prompt for prompt in training + held_out if len(prompt.tokens) > limit]
+        for name in self._rows.format.chat_template_kwargs:
+            if tokenizer.chat_template and not re.search(
+                rf"\b{re.escape(name)}\b", str(tokenizer.chat_template)
+            ):
+                raise InputError(
+                    f"data.chat_template_kwargs: the model's chat template never reads '{name}'."
+                )
+        self._rows.tokenizer = tokenizer
+        every = self.training + self.held_out
+        overlong = every.rows[np.fromiter((len(prompt.tokens) > limit for prompt in every), bool)]
         self.overlong = len(overlong)
-        self.training = [prompt for prompt in training if len(prompt.tokens) <= limit]
-        self.held_out = [prompt for prompt in held_out if len(prompt.tokens) <= limit]
-        if overlong:
+        self.training, self.held_out = (
+            Prompts(own.rows[~np.isin(own.rows, overlong)], own.make)
+            for own in (self.training, self.held_out)
+        )
+        if self.overlong:
+            first = self._rows.prompt(int(overlong[0])).place
             message = (
-                f"{len(overlong):,} of {len(training + held_out):,} prompts have more than {limit:,} tokens, "
-                f"and are left out (the first: {overlong[0].place}). The limit is data.max_prompt_tokens, "
+                f"{len(overlong):,} of {len(every):,} prompts have more than {limit:,} tokens, "
+                f"and are left out (the first: {first}). The limit is data.max_prompt_tokens, "
                 "or else the model's context less max_new_tokens."
             )
             if not self.training:
@@ -107,7 +186,7 @@ class PromptSet:
         epoch, index = divmod(position, len(self.training))
         if epoch not in self._orders:
             rng = np.random.default_rng(derive_seed(self._seed, "order", epoch))
-            self._orders = {epoch: rng.permutation(len(self.training)).tolist()}
+            self._orders = {epoch: rng.permutation(len(self.training))}
         return self.training[self._orders[epoch][index]]
 
     def for_selection(self, count: int) -> Sequence[Prompt]:
@@ -125,29 +204,14 @@ class PromptSet:
         return [pool[index] for index in np.random.default_rng(seed).permutation(len(pool))[:count]]
 
 
-def _read(config: DataConfig, source: Any, split: str) -> list[Prompt]:
-    formatter = prompt_format(config)
-    prompts = []
-    for place, columns in read_records(source, config.subset, split, config.prompt_column):
-        with _errors_at(place):
-            content = formatter.content(columns)
-        raw = json.dumps(formatter.source(columns), default=str)
-        prompts.append(Prompt(place, columns, content, hashlib.sha256(raw.encode()).digest()))
-    return prompts
-
-
-def _tokenized(prompt: Prompt, tokenizer: Any) -> Prompt:
-    with _errors_at(prompt.place):
-        tokens = encode(tokenizer, prompt.content)
-        if not tokens:
-            raise InputError("the prompt has no tokens.")
-    return replace(prompt, tokens=tokens)
-
-
-def _distinct(prompts: list[Prompt]) -> list[Prompt]:
-    """In the order of their digests, which neither the seed nor the order of rows can change."""
-    by_digest = {prompt.digest: prompt for prompt in reversed(prompts)}
-    return [by_digest[digest] for digest in sorted(by_digest)]
+def _merge(example: dict[str, Any], row: Mapping[str, Any]) -> None:
+    for name, value in row.items():
+        if isinstance(value, Mapping):
+            if not isinstance(example.get(name), dict):
+                example[name] = {}
+            _merge(example[name], value)
+        elif example.get(name) is None:
+            example[name] = value
 
 
 @contextmanager

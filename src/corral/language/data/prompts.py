@@ -2,18 +2,27 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from corral.core.errors import InputError, describe
-from corral.data.records import find_column
+from corral.core.log import warn_once
+from corral.data.names import cell, fields_of, find_column, listed
 
 Tokens = list[int]
 Messages = list[dict[str, Any]]
 Content = str | Messages
 
 # The first branch swallows LaTeX, so that \boxed{answer} never gives the answer away.
-_PLACEHOLDER = re.compile(r"\\[A-Za-z]+(?:\{[^{}]*\})+|\{([^\W\d][\w -]*)\}")
+_PLACEHOLDER = re.compile(r"\\[A-Za-z]+(?:\{[^{}]*\})+|\{([^\W\d][\w -]*(?:\.[^\W\d][\w -]*)*)\}")
+_SHAREGPT_ROLES = {
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "assistant", "model", "bard", "bing"), "assistant"),
+    **dict.fromkeys(("tool", "observation"), "tool"),
+    "system": "system",
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,7 @@ class PromptFormat:
     template: str | None
     system_prompt: str | None
     chat: bool
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.template and re.search(r"\\n(?![a-z])", self.template):
@@ -35,14 +45,15 @@ class PromptFormat:
 
     def source(self, columns: Mapping[str, Any]) -> Any:
         """The cells of a row that go into its prompt."""
-        prompt = _value(columns, self.column, "data.prompt_column")
-        names = sorted(set(_PLACEHOLDER.findall(self.template or "")) - {"", "prompt", self.column})
+        prompt = self._prompt(columns)
+        found = set(_PLACEHOLDER.findall(self.template or "")) - {"", "prompt", self.column}
+        names = sorted(name for name in found if _is_placeholder(name, columns))
         return [prompt, *(_value(columns, name, "data.template") for name in names)] if names else prompt
 
     def content(self, columns: Mapping[str, Any]) -> Content:
-        prompt = _value(columns, self.column, "data.prompt_column")
+        prompt = self._prompt(columns)
         if isinstance(prompt, list):
-            messages = _checked_messages(prompt)
+            messages = prompt
             if user_turns := [message for message in messages if message["role"] == "user"]:
                 user_turns[-1]["content"] = self._fill(user_turns[-1]["content"], columns)
         elif isinstance(prompt, str | int | float) and str(prompt).strip():
@@ -56,12 +67,16 @@ class PromptFormat:
             messages.insert(0, {"role": "system", "content": self.system_prompt})
         return messages
 
+    def _prompt(self, columns: Mapping[str, Any]) -> Any:
+        prompt = _value(columns, self.column, "data.prompt_column")
+        return _messages(list(prompt)) if isinstance(prompt, list | tuple) else prompt
+
     def _fill(self, prompt: str, columns: Mapping[str, Any]) -> str:
         def replacement(match: re.Match[str]) -> str:
-            if match[1] is None:
-                return match[0]
             if match[1] in ("prompt", self.column):
                 return prompt
+            if match[1] is None or not _is_placeholder(match[1], columns):
+                return match[0]
             return str(_value(columns, match[1], "data.template"))
 
         if self.template is None:
@@ -69,7 +84,7 @@ class PromptFormat:
         return _PLACEHOLDER.sub(replacement, self.template)
 
 
-def encode(tokenizer: Any, content: Content) -> Tokens:
+def encode(tokenizer: Any, content: Content, chat_template_kwargs: Mapping[str, Any] | None = None) -> Tokens:
     """The tokens of a text or a chat, with the model's start token exactly once if it has one."""
     raw = content if isinstance(content, str) else "".join(message["content"] for message in content)
     if re.search("[\ud800-\udfff]", raw):
@@ -85,28 +100,50 @@ def encode(tokenizer: Any, content: Content) -> Tokens:
         )
     is_prefill = content[-1]["role"] == "assistant"
     try:
-        text = tokenizer.apply_chat_template(
-            content, tokenize=False, add_generation_prompt=not is_prefill, continue_final_message=is_prefill
-        )
+        ending = {"add_generation_prompt": not is_prefill, "continue_final_message": is_prefill}
+        text = tokenizer.apply_chat_template(content, tokenize=False, **ending, **chat_template_kwargs or {})
     except Exception as error:
         raise InputError(f"the model's chat template refuses this chat. {describe(error)}") from error
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)  # The template writes its own.
 
 
+def _is_placeholder(name: str, columns: Mapping[str, Any]) -> bool:
+    """With a dot it must name a column or lead into a struct, so that {os.path} stays as it is."""
+    if "." not in name or find_column(name, columns):
+        return True
+    outer = find_column(name.partition(".")[0], columns)
+    return outer is not None and bool(fields_of(columns[outer]))
+
+
 def _value(columns: Mapping[str, Any], name: str, key: str) -> Any:
     found = find_column(name, columns)
     if found is None:
-        raise InputError(f"there is no column '{name}' ({key}). The columns are: {', '.join(columns)}.")
-    if columns[found] is None or columns[found] != columns[found]:  # NaN is how a table says empty.
+        raise InputError(f"there is no column '{name}' ({key}). The columns are: {listed(columns)}.")
+    value = cell(columns, found)
+    if isinstance(value, np.ndarray):  # As pandas holds a list.
+        return value.tolist()
+    if value is None or value != value:  # NaN is how a table says empty.
         raise InputError(f"the column '{found}' is empty. Fill it in, or remove the row.")
-    return columns[found]
+    return value
 
 
-def _checked_messages(messages: list[Any]) -> Messages:
-    def is_message(item: Any) -> bool:
-        keys = ("role", "content")
-        return isinstance(item, Mapping) and all(isinstance(item.get(key), str) for key in keys)
+def _messages(items: list[Any]) -> Messages:
+    def all_have(*keys: str) -> bool:
+        return all(
+            isinstance(item, Mapping) and isinstance(item.get(key), str) for item in items for key in keys
+        )
 
-    if not messages or not all(map(is_message, messages)):
+    if items and all_have("role", "content"):
+        return [dict(message) for message in items]
+    if not items or not all_have("from", "value"):
         raise InputError('a chat must be a list of messages, each like {"role": "user", "content": "..."}.')
-    return [dict(message) for message in messages]
+    if unknown := {item["from"].lower() for item in items} - _SHAREGPT_ROLES.keys():
+        raise InputError(f"a message is from '{min(unknown)}'. Call its speaker human, gpt, system or tool.")
+    messages = [{"role": _SHAREGPT_ROLES[item["from"].lower()], "content": item["value"]} for item in items]
+    # ShareGPT holds whole conversations, so a last reply is the answer, and not the start of one.
+    if len(messages) > 1 and messages[-1]["role"] == "assistant":
+        warn_once(
+            "A ShareGPT chat that ends with the model's reply is used up to that reply, which is left out."
+        )
+        return messages[:-1]
+    return messages

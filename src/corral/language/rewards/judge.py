@@ -6,7 +6,7 @@ import inspect
 import math
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from statistics import fmean
 from types import SimpleNamespace
@@ -14,7 +14,7 @@ from typing import Any
 
 from corral.core import references
 from corral.core.errors import CorralError, InputError, describe, suggest
-from corral.data.records import find_column
+from corral.data.names import cell, fields_of, find_column, listed
 from corral.language import rewards as built_in
 from corral.language.config import RewardConfig
 from corral.language.data.prompt_set import Completion, Group
@@ -27,7 +27,11 @@ _GIVEN = (*_PER_COMPLETION, "trainer_state", "log_extra", "log_metric")
 
 class Reward:
     def __init__(
-        self, label: str, entry: RewardConfig, columns: Sequence[str], model: Callable[..., Any] | None = None
+        self,
+        label: str,
+        entry: RewardConfig,
+        columns: Collection[str],
+        model: Callable[..., Any] | None = None,
     ) -> None:
         """`model` is the loaded reward model, if the entry names one."""
         self.label, self.weight = label, entry.weight
@@ -35,7 +39,7 @@ class Reward:
         is_built_in = model is None and not references.is_code(entry.name)
         code: Any = entry.name
         function = model or (getattr(built_in, code) if is_built_in else references.resolve(code, "rewards"))
-        self._function = function
+        self._function, self._is_built_in = function, is_built_in
         parameters = inspect.signature(function).parameters
         named = {name: p for name, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         takes_any = not is_built_in and any(p.kind is p.VAR_KEYWORD for p in parameters.values())
@@ -52,11 +56,13 @@ class Reward:
                 self._columns[name] = found
             elif name in entry.columns or named[name].default is inspect.Parameter.empty:
                 raise InputError(
-                    f"The reward {label} needs '{wanted}', but the columns are: {', '.join(columns)}. "
+                    f"The reward {label} needs '{wanted}', but the columns are: {listed(columns)}. "
                     f"Give its entry `columns: {{{name}: COLUMN}}`, or `kwargs: {{{name}: VALUE}}`."
                 )
         if is_built_in:
             self._check_built_in(entry)
+            if "answer" in self._columns and isinstance(columns, Mapping):
+                self._refuse_struct(entry, self._columns["answer"], cell(columns, self._columns["answer"]))
 
     def _check_built_in(self, entry: RewardConfig) -> None:
         """A built-in reward reads only `answer` from the data, even if a column is named like an option."""
@@ -69,6 +75,16 @@ class Reward:
             re.compile(str(self._kwargs.get("regex", "")))
         except re.error as error:
             raise InputError(f"The regex of the reward {self.label} is not valid: {error}.") from error
+
+    def _refuse_struct(self, entry: RewardConfig, column: str, example: Any) -> None:
+        item = example[0] if isinstance(example, list) and example else example
+        is_text = isinstance(item, str) and entry.name == "exact_match"  # JSON may be the very answer.
+        if not is_text and (fields := fields_of(item)):
+            names = ", ".join(f"{column}.{field}" for field in fields)
+            raise InputError(
+                f"The reward {self.label} needs an answer, and '{column}' holds structs. Name the field that "
+                f"is the answer, as in `columns: {{answer: COLUMN.FIELD}}`. There are: {names}."
+            )
 
     def __call__(self, batch: Sequence[Completion], state: SimpleNamespace) -> list[float | None]:
         try:
@@ -98,7 +114,9 @@ class Reward:
 
         given: dict[str, Any] = {}
         for name, column in self._columns.items():
-            given[name] = [item.prompt.columns.get(column) for item in batch]
+            given[name] = [cell(item.prompt.columns, column) for item in batch]
+            if self._is_built_in:  # pandas holds a list of answers as an array.
+                given[name] = [value.tolist() if hasattr(value, "tolist") else value for value in given[name]]
         given["prompts"] = [item.prompt.content for item in batch]
         given["completions"] = [_content(item) for item in batch]
         given["completion_ids"] = [item.tokens for item in batch]

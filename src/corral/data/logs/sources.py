@@ -1,0 +1,157 @@
+"""From files, data frames and dicts to tables. Only the columns that have a role are converted."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from corral.core.errors import InputError, check_format
+from corral.data import csv_file, files, json_file
+from corral.data.logs import rllib
+from corral.data.logs.roles import NAMES, ColumnRoles
+from corral.data.logs.table import Cells, Table, are_strings, from_json, headings, make_table, plain, tidy
+
+LOG_FORMAT = 1
+FORMAT_KEY = "corral_log_format"
+_LINES_FOR_NAMES = 100
+_CHUNK_ROWS = 512
+_IN_MEMORY = "The table"
+
+
+def read_tables(logs: Any, roles: ColumnRoles, policy_batch: str | None) -> Iterator[Table]:
+    """`logs` is a file, folder or pattern, a list of those, a data frame, columns or rows."""
+    paths = [logs] if isinstance(logs, str | os.PathLike) else logs
+    if not (isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths)):
+        rllib.refuse_choice(policy_batch, "the table")
+        yield _from_memory(logs, roles)
+        return
+    for file in files.find_files([Path(path) for path in paths]):
+        kind = files.format_of(file)
+        with files.reading(file, pl.exceptions.PolarsError):
+            if kind == "json":
+                yield _read_json(file, roles, policy_batch)
+            else:
+                rllib.refuse_choice(policy_batch, file)
+                yield _read_csv(file, roles) if kind == "csv" else _read_parquet(file, roles)
+
+
+def _from_memory(logs: Any, roles: ColumnRoles) -> Table:
+    try:
+        header, columns = _columns_of(logs)
+        assigned = roles.assign(header, _IN_MEMORY)
+        wanted = headings(assigned)
+        values = {str(at): _without_pandas(columns[header.index(name)]) for at, name in enumerate(wanted)}
+        frame = pl.DataFrame(values, strict=False, infer_schema_length=None)
+    except InputError:
+        raise
+    except (TypeError, ValueError, OverflowError, ImportError, pl.exceptions.PolarsError) as error:
+        raise InputError(f"The logs must be a path, a data frame or a dict of columns. {error}") from error
+    cells = {name: Cells(plain(frame.to_series(at)), is_typed=True) for at, name in enumerate(wanted)}
+    return make_table(_IN_MEMORY, header, assigned, cells.__getitem__, np.arange(len(frame)) + 1)
+
+
+def _columns_of(logs: Any) -> tuple[list[str], list[Any]]:
+    if hasattr(logs, "iloc") and logs.ndim == 2:  # A pandas frame, whose named index is columns too.
+        levels = [name for name in logs.index.names if name is not None and name not in logs.columns]
+        pairs = [*((name, logs.index.get_level_values(name).to_series()) for name in levels), *logs.items()]
+    elif isinstance(logs, Mapping):
+        pairs = list(logs.items())
+    elif isinstance(logs, list | tuple) and all(isinstance(row, Mapping) for row in logs):
+        pairs = [(name, [row.get(name) for row in logs]) for name in dict.fromkeys(chain.from_iterable(logs))]
+    else:
+        if not isinstance(logs, pl.DataFrame):
+            logs = pl.DataFrame(logs, strict=False, infer_schema_length=None)
+        pairs = [(column.name, column) for column in logs.get_columns()]
+    return [str(name) for name, _ in pairs], [column for _, column in pairs]
+
+
+def _without_pandas(column: Any) -> Any:
+    """Through NumPy or Python's own values, since polars needs pyarrow to read pandas."""
+    if hasattr(column, "iloc"):
+        if getattr(column.dtype, "tz", None):
+            column = column.dt.tz_convert(None)
+        if isinstance(column.dtype, np.dtype) and column.dtype != object:
+            return pl.Series(column.to_numpy(), nan_to_null=True)
+        column = column.astype(object).where(column.notna(), None).to_numpy()
+    if isinstance(column, list) or (isinstance(column, np.ndarray) and column.dtype == object):
+        if len(column) and all(isinstance(cell, np.ndarray) for cell in column):
+            is_even = len({cell.shape for cell in column}) == 1 and column[0].dtype != object
+            return np.stack(list(column)) if is_even else [cell.tolist() for cell in column]
+        return [cell.tolist() if hasattr(cell, "tolist") else cell for cell in column]
+    return column
+
+
+def _read_parquet(file: Path, roles: ColumnRoles) -> Table:
+    with file.open("rb") as stream:
+        version = pl.read_parquet_metadata(stream).get(FORMAT_KEY, str(LOG_FORMAT))
+    check_format(int(version) if version.isdecimal() else version, LOG_FORMAT, file)
+    lazy = pl.scan_parquet(file, glob=False, hive_partitioning=False)
+    header = lazy.collect_schema().names()
+    assigned = roles.assign(header, str(file))
+    frame = lazy.select(pl.nth([header.index(name) for name in headings(assigned)])).collect()
+    cells = {column.name: Cells(plain(column), is_typed=True) for column in frame.get_columns()}
+    return make_table(str(file), header, assigned, cells.__getitem__, np.arange(len(frame)) + 1)
+
+
+def _read_csv(file: Path, roles: ColumnRoles) -> Table:
+    lines = csv_file.top_lines(file)
+    top = csv_file.find_header(lines, roles.is_header) or csv_file.likeliest_header(lines)
+    table = csv_file.CsvTable(file, top, "row")
+    assigned = roles.assign(table.header, str(file))
+    wanted = {name: table.header.index(name) for name in headings(assigned)}
+    numbers, parts = [np.zeros(0, int)], {name: [pl.Series(dtype=pl.String)] for name in wanted}
+    rows = iter(table)
+    while chunk := list(islice(rows, _CHUNK_ROWS)):
+        places, records = zip(*chunk, strict=True)
+        numbers.append(np.array(places))
+        columns = list(zip(*records, strict=True))
+        for name, at in wanted.items():
+            parts[name].append(pl.Series(columns[at], dtype=pl.String))
+
+    def read(name: str) -> Cells:
+        return Cells(tidy(pl.concat(parts.pop(name), rechunk=True)), is_typed=False)
+
+    result = make_table(str(file), table.header, assigned, read, np.concatenate(numbers))
+    return result._replace(has_semicolons=table.delimiter == ";", warnings=table.warnings)
+
+
+def _read_json(file: Path, roles: ColumnRoles, policy_batch: str | None) -> Table:
+    first = list(islice(json_file.read_rows(file), 1))
+    rows = ((row.number, row.columns) for row in json_file.read_rows(file))
+    if first and rllib.is_batch(first[0].columns):
+        return _from_rows(file, rllib.rows(file, rows, policy_batch), roles)
+    rllib.refuse_choice(policy_batch, file)
+    if first and first[0].unit == "line":
+        with suppress(pl.exceptions.PolarsError):  # Python's parser is slower, but reads NaN, and says more.
+            return _read_json_lines(file, roles)
+    return _from_rows(file, rows, roles)
+
+
+def _read_json_lines(file: Path, roles: ColumnRoles) -> Table:
+    first = [row.columns for row in islice(json_file.read_rows(file), _LINES_FOR_NAMES)]
+    early = dict.fromkeys(chain(*first))
+    late = [name for name in chain(*NAMES.values()) if name not in early]  # May appear in later lines.
+    frame = pl.read_ndjson(file.read_bytes(), schema=dict.fromkeys([*early, *late], pl.String))
+    texts = {column.name: column for column in frame.get_columns()}
+    header = [*early, *(name for name in late if texts[name].null_count() < len(frame))]
+
+    def read(name: str) -> Cells:
+        return Cells(tidy(texts[name]), is_typed=are_strings([row.get(name) for row in first]))
+
+    return make_table(str(file), header, roles.assign(header, str(file)), read, np.arange(len(frame)) + 1)
+
+
+def _from_rows(file: Path, numbered: Iterable[tuple[int, dict[str, Any]]], roles: ColumnRoles) -> Table:
+    pairs = list(numbered)
+    header = list(dict.fromkeys(name for _, row in pairs for name in row))
+
+    def read(name: str) -> Cells:
+        return from_json([row.get(name) for _, row in pairs])
+
+    numbers = np.array([number for number, _ in pairs])
+    return make_table(str(file), header, roles.assign(header, str(file)), read, numbers)
