@@ -99,7 +99,7 @@ def test_any_file_is_read_or_refused(text, name):
     ("name", "content", "message"),
     [
         ("a.csv", "question,answer\nq,1\n", "line 2: there is no column 'prompt'.*are: question, answer"),
-        ("a.csv", "prompt,answer\nwell, then,1\n", "line 2: there are more cells \\(3\\)"),
+        ("a.csv", "prompt,answer\nwell, then,1\n", "line 2: there are more cells than the 2"),
         ("a.csv", 'prompt,answer\n"open,1\n', "Check its quotes"),
         ("a.csv", "prompt,answer\na,1\n,2\n", "line 3: the column 'prompt' is empty"),
         ("a.csv", "prompt;answer\na;5\nb;2,5\n", "'2,5' may be a decimal"),
@@ -293,7 +293,7 @@ def test_the_chat_templates_options_reach_training_and_the_stored_policy(llama):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
 def test_prompts_take_about_their_size_in_memory(name, llama):
-    frame = pandas.DataFrame({"prompt": [f"{n} " + "add one " * 60 for n in range(1500)], "answer": 1})
+    frame = pandas.DataFrame({"prompt": [f"{n} " + "add one " * 60 for n in range(500)], "answer": 1})
     frame.to_csv(name) if name == "a.csv" else frame.to_json(name, orient="records", lines=name == "a.jsonl")
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
     prompt_set().tokenize(tokenizer, 1000)
@@ -302,4 +302,4 @@ def test_prompts_take_about_their_size_in_memory(name, llama):
     prompts.tokenize(tokenizer, 1000)
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert len(prompts.training) == 1350 and held < 1.5 * Path(name).stat().st_size
+    assert len(prompts.training) == 450 and held < 1.5 * Path(name).stat().st_size

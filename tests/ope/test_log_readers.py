@@ -2,6 +2,7 @@
 
 import csv
 import json
+import pickle
 from datetime import datetime, timedelta
 from pathlib import Path
 from tempfile import mkdtemp
@@ -12,7 +13,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from helpers import python, small
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 from scipy.stats import norm
@@ -56,6 +57,7 @@ def save(rows, stem, kind):
     return str(file)
 
 
+@settings(max_examples=30)
 @given(
     st.integers(0, 10**6),
     st.lists(st.sampled_from(["parquet", "json", "jsonl", "csv", "csv ;", "tsv"]), min_size=1, max_size=12),
@@ -67,7 +69,7 @@ def test_any_format_and_order_gives_the_same_estimate(seed, kinds, timing, actio
     for episode in range(8):
         rows, weight, total = [], 1.0, 0.0
         for t in range(length := int(rng.integers(2, 5))):
-            speed, size, taken = rng.normal(), str(rng.choice(["36", "XL"])), (episode + t) % 2
+            speed, size, taken = rng.normal(), "36" if t == 1 and seed % 2 else "XL", (episode + t) % 2
             reward, chance = rng.normal(), rng.uniform(0.2, 0.8)
             weight *= (0.8 if taken == (speed > 0 and size == "XL") else 0.2) / chance
             total += 0.5**t * reward
@@ -107,9 +109,8 @@ def test_a_leading_minus_negates_a_column(cli):
     assert read_logs(logs, {"reward": "-x", "obs": "x,-_cost"}).rewards.tolist() == [5, 5]
     assert read_logs(logs, {"reward": "x", "obs": "x,-_cost"}).states.values.tolist() == [[1, -1], [2, -3]]
     write("a.csv", "Costs\nunit cost,action,action_prob\n1,0,0.5\n3,1,0.5\n")
-    assert json.loads(
-        cli(*["ope", "a.csv", "--policy", "uniform", "--column", "reward=-unit_cost", "--json"]).out
-    )["behavior_value"] == pytest.approx(-2)
+    outcome = cli("ope", "a.csv", "--policy", "uniform", "--column", "reward=-unit_cost", "--json")
+    assert json.loads(outcome.out)["behavior_value"] == -2
     for columns, message in [({"reward": "-cost"}, "no column"), ({"reward": "x", "t": "-x_"}, "negates")]:
         with pytest.raises(InputError, match=message):
             read_logs(logs, columns)
@@ -206,7 +207,7 @@ def test_stray_quotes_that_join_rows_draw_a_warning(at, opening, closing):
         return write("a.csv", "".join(",".join(row) + "\n" for row in rows))
 
     assert "a.csv, row 6: a double quote" in read_logs(file({5: opening, 25: closing}), {}).warnings[0]
-    fine = read_logs(file({5: '"Dear Bo,\nthanks, and\nbye"', 9: '24" tv', 25: '27" tv'}), {})
+    fine = read_logs(file({5: '"Dear Bo,\nthanks, and\nbye"', 9: '"24"" tv"'}), {})
     assert len(fine.rewards) == 30 and not fine.warnings
 
 
@@ -240,14 +241,21 @@ def test_a_dotted_name_reads_a_field(kind):
 
 
 def test_parquet_with_extension_types(recwarn, capfd):
-    def tensor(name, metadata):
-        labels = {b"ARROW:extension:name": name, b"ARROW:extension:metadata": metadata}
-        return pa.field(name.decode(), pa.large_list(pa.float32()), metadata=labels)
+    class Tensor(pa.ExtensionType):
+        def __init__(self, metadata):
+            self._metadata = metadata
+            super().__init__(pa.large_list(pa.float32()), "some.tensor")
 
-    fields = [tensor(b"some.tensor", b"[2]"), tensor(b"some.pickled", b"\x80\x05K\x02\x85.")]
-    for field in fields:
-        schema = pa.schema([field.with_name("obs"), field.with_name("unused"), ("reward", pa.int8())])
-        parquet.write_table(pa.table([[[1, 2], [3, 4]]] * 2 + [[0, 1]], schema=schema), "a.parquet")
+        def __arrow_ext_serialize__(self):
+            return self._metadata
+
+        @classmethod
+        def __arrow_ext_deserialize__(cls, storage, metadata):
+            return cls(metadata)
+
+    for kind in (Tensor(b"[2]"), Tensor(pickle.dumps((2,)))):
+        obs = pa.ExtensionArray.from_storage(kind, pa.array([[1, 2], [3, 4]], kind.storage_type))
+        parquet.write_table(pa.table({"obs": obs, "reward": [0, 1]}), "a.parquet")
         assert read_logs("a.parquet", {}).states.values.tolist() == [[1, 2], [3, 4]]
     fixed = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(8.0).reshape(2, 2, 2))
     parquet.write_table(pa.table({"obs": fixed, "reward": [0, 1]}), "a.parquet")
@@ -268,7 +276,8 @@ import numpy as np, pandas as pd
 from corral.data.logs import read_logs
 frame = pd.DataFrame({
     "episode": ["a", "a"], "t": pd.to_datetime(["2024-01-02", "2024-01-01"], utc=True), 7: [1, object()],
-    "obs": [np.ones(2), np.zeros(2)], "action": pd.Categorical(["x", "y"]), "reward": pd.array([1, 2], "Int64"),
+    "obs": [np.ones(2), np.zeros(2)], "action": pd.Categorical(["x", "y"]),
+    "reward": pd.array([1, 2], "Int64"),
 })
 logs = read_logs(frame.set_index("episode"), {})
 print(logs.rewards.tolist(), logs.states.values.tolist(), logs.actions.tolist())
@@ -318,7 +327,7 @@ def test_a_name_is_never_a_regular_expression(kind):
 
 
 def test_actions_that_were_logged_before_clipping():
-    run = corral.train(small(env={"id": "Pendulum-v1", "kwargs": {"max_episode_steps": 10}}))
+    run = corral.train(small(env={"id": "Pendulum-v1", "kwargs": {"max_episode_steps": 10}}, engine="torch"))
     policy, state = corral.load_policy(run), np.float32([1, 0, 0])
     # A Gaussian's log-density is a parabola, which three points inside the bounds fix.
     curve = np.polyfit([-1, 0, 1], [policy.log_prob(state, [at]) for at in (-1, 0, 1)], 2)

@@ -364,7 +364,7 @@ def test_rows_in_memory_keep_late_fractions():
     [
         ("", "logs.csv", "is empty"),
         ("reward,action\n1,a,,7\n", "logs.csv", "more cells"),
-        ('reward,action\n1,"24 tv\n1,b\n1,c\n', "logs.csv", "double quote"),
+        ('reward,action\n1,24" tv\n1,b\n1,c\n', "logs.csv", "double quote"),
         ('{"reward": 1, "action": " "}', "logs.jsonl", "the cell is empty"),
         ('{"type": "SampleBatch", "rewards": [1, 1], "terminateds": [true]}', "logs.json", "1 values for 2"),
         (

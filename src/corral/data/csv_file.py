@@ -1,15 +1,20 @@
-"""A CSV file as people save it: a title may stand above the header, and delimiters vary."""
+"""A CSV file as people save it: a title may stand above the header, and delimiters vary.
+
+The csv module splits prompts, whose free text may hold any quote. Logs are long, so polars splits them.
+"""
 
 import csv
+import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from corral.core.errors import InputError
 
 MAX_LINES_ABOVE_HEADER = 20
 MAX_CELL_CHARACTERS = 2**24
+QUOTE_ADVICE = 'Check its quotes, and write a cell that holds one as in "24"" screen".'
 THOUSANDS_POINT = r"^[+-]?[1-9]\d{0,2}(\.\d{3})+$"
 """1.250, which is over a thousand where cells are parted by semicolons because decimals have commas."""
 
@@ -34,7 +39,7 @@ class CsvLine(NamedTuple):
 def top_lines(file: Path) -> list[CsvLine]:
     """The lines that might be the header, each split at the delimiter that it uses most."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
-    with file.open(encoding="utf-8-sig") as stream:
+    with file.open(encoding="utf-8-sig", newline="") as stream:
         texts = list(islice(stream, MAX_LINES_ABOVE_HEADER + 1)) or [""]
     lines = []
     for above, text in enumerate(texts):
@@ -56,66 +61,56 @@ def likeliest_header(lines: Sequence[CsvLine]) -> CsvLine:
     return next(line for line in lines if line.reach >= fullest.reach and 2 * line.filled >= fullest.filled)
 
 
-class CsvTable:
-    """The rows under a header, read anew in each pass."""
-
-    def __init__(self, file: Path, header: CsvLine, unit: str) -> None:
-        """`unit` is how rows are numbered: by "line" as in an editor, or by "row" as in a spreadsheet."""
-        self._file, self._above, self.unit = file, header.above, unit
-        # One column alone has no delimiter, and its text may hold any of them.
-        self.delimiter = header.delimiter if len(header.cells) > 1 else "\x1f"
-        self.warnings: list[str] = []
-        self.header = [name.strip() for name in next(self._records(), (0, False, []))[2]]
-
-    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row that is not blank, with its number and a cell for each heading."""
-        width = len(self.header)
-        self.warnings = []
-        for number, spans_lines, cells in islice(self._records(), 1, None):
-            if spans_lines and not self.warnings:
-                self._check_quotes(number, cells)
-            if len(cells) != width:
-                if any(map(str.strip, cells[width:])):
-                    raise InputError(
-                        f"{self._place(number)}: there are more cells ({len(cells)}) than headings ({width})."
-                        f" Put double quotes around a cell that holds {self.delimiter!r}."
-                    )
-                cells = (cells + [""] * width)[:width]
-            if cells[0].strip() or any(map(str.strip, cells)):
-                yield number, cells
-
-    def _records(self) -> Iterator[tuple[int, bool, list[str]]]:
-        by_line, number, lines = self.unit == "line", self._above + 1, 0
-        with self._file.open(encoding="utf-8-sig") as stream:
-            body = islice(stream, self._above, None)
-            reader = csv.reader(body, delimiter=self.delimiter, strict=True, skipinitialspace=True)
-            try:
-                for cells in reader:
-                    span = reader.line_num - lines
-                    yield number, span > 1, cells
-                    lines += span
-                    number += span if by_line else 1
-            except csv.Error as error:
-                advice = 'Check its quotes, and write a cell that holds a double quote as in "24"" screen".'
-                raise InputError(f"{self._place(number)}: {error}. {advice}") from error
-
-    def _check_quotes(self, number: int, cells: list[str]) -> None:
-        for at, cell in enumerate(cells):
-            if "\n" in cell and _holds_rows(cell, self.delimiter, at, len(self.header)):
-                count = cell.count("\n")
-                self.warnings.append(
-                    f"{self._place(number)}: a double quote makes one cell of the next {count:,} lines, "
-                    'which look like rows. If they are, write a cell that is only a quote as """".'
-                )
-                return
-
-    def _place(self, number: int) -> str:
-        return f"{self._file}, {self.unit} {number}"
+def with_whole_headings(file: Path, header: CsvLine) -> CsvLine:
+    """The header with all its cells, where a quoted heading goes on in the next line."""
+    cells = next(_split(file, header), (0, []))[1]
+    return header._replace(cells=[cell.strip() for cell in cells])
 
 
-def _holds_rows(cell: str, delimiter: str, at: int, width: int) -> bool:
-    """Whether a cell of several lines, in column `at`, is what two stray quotes would make of whole rows."""
-    first, *inner, last = cell.split("\n")
+def read_rows(file: Path, header: CsvLine) -> Iterator[tuple[int, list[str]]]:
+    """Each row under the header that is not blank, with its line and a cell for each heading."""
+    width = len(header.cells)
+    for line, cells in islice(_split(file, header), 1, None):
+        if any(map(str.strip, cells[width:])):
+            refuse_crowded(f"{file}, line {line}", header)
+        if any(map(str.strip, cells)):
+            yield line, (cells + [""] * width)[:width]
+
+
+def _split(file: Path, header: CsvLine) -> Iterator[tuple[int, list[str]]]:
+    line = header.above + 1
+    with file.open(encoding="utf-8-sig") as stream:
+        body = islice(stream, header.above, None)
+        reader = csv.reader(body, delimiter=header.delimiter, strict=True, skipinitialspace=True)
+        try:
+            for cells in reader:
+                yield line, cells
+                line = header.above + 1 + reader.line_num
+        except csv.Error as error:
+            raise InputError(f"{file}, line {line}: {error}. {QUOTE_ADVICE}") from error
+
+
+def refuse_crowded(place: str, header: CsvLine) -> NoReturn:
+    raise InputError(
+        f"{place}: there are more cells than the {len(header.cells)} headings. "
+        f"Put double quotes around a cell that holds {header.delimiter!r}."
+    )
+
+
+def stray_quote_warning(place: str, cells: Sequence[str | None], header: CsvLine) -> str | None:
+    for at, cell in enumerate(cells):
+        lines = re.split(r"\r\n?|\n", cell) if cell and ("\n" in cell or "\r" in cell) else []
+        if lines and _are_rows(lines, header.delimiter, at, len(header.cells)):
+            return (
+                f"{place}: a double quote makes one cell of the next {len(lines) - 1:,} lines, which look "
+                f"like rows. {QUOTE_ADVICE}"
+            )
+    return None
+
+
+def _are_rows(lines: list[str], delimiter: str, at: int, width: int) -> bool:
+    """Whether the lines of a cell in column `at` are what two stray quotes would make of whole rows."""
+    first, *inner, last = lines
     opens_alone, closes_alone = first[:1] in ("", delimiter), last[-1:] in ("", delimiter)
     if opens_alone and closes_alone and (first or last or width == 1):
         return True

@@ -34,14 +34,15 @@ def format_of(file: Path) -> str:
 
 
 @contextmanager
-def reading(file: Path, *library_errors: type[BaseException]) -> Iterator[None]:
+def reading(file: Path, *library_errors: type[Exception]) -> Iterator[None]:
+    unreadable: tuple[type[Exception], ...] = (OSError, csv.Error, *library_errors)
     try:
         yield
     except UnicodeDecodeError as error:
         raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8 (in Excel, 'CSV UTF-8').") from error
     except UnicodeEncodeError as error:
         raise InputError(f"{file} holds half of a character, such as a cut emoji. Remove it.") from error
-    except (OSError, csv.Error, *library_errors) as error:
+    except unreadable as error:
         cause = getattr(error, "strerror", None) or str(error).partition("\n")[0][:200]
         raise InputError(f"Cannot read {file}: {cause}") from error
 
@@ -50,9 +51,9 @@ def find_files(paths: Sequence[Path]) -> list[Path]:
     """The files, folders and patterns as files, each once, in the order in which their rows follow."""
     texts = list(map(str, paths))
     # A shell expands part-* in the order of text, with or without regard to punctuation.
-    if texts in (sorted(texts), sorted(texts, key=lambda text: re.sub(r"[\W_]", "", text).lower())):
-        if len({re.sub(r"\d+", "", text) for text in texts}) == 1:
-            paths = sorted(paths, key=lambda path: natural_key(str(path)))
+    is_sorted = texts in (sorted(texts), sorted(texts, key=lambda text: re.sub(r"[\W_]", "", text).lower()))
+    if is_sorted and len({re.sub(r"\d+", "", text) for text in texts}) == 1:
+        paths = sorted(paths, key=lambda path: natural_key(str(path)))
     files = {file.resolve(): file for path in paths for file in _expand(path.expanduser())}
     by_stem: dict[Path, Path] = {}
     distinct = _without_copies(list(files.values()))

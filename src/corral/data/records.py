@@ -135,20 +135,22 @@ def _parquet_rows(file: Path) -> _Rows:
 
 
 def _csv_rows(file: Path, prompt_column: str) -> _Rows:
-    table = csv_file.CsvTable(file, _find_header(file, prompt_column), "line")
-    if repeated := [name for name in table.header if name and table.header.count(name) > 1]:
+    header = csv_file.with_whole_headings(file, _find_header(file, prompt_column))
+    if repeated := [name for name in header.cells if name and header.cells.count(name) > 1]:
         raise InputError(f"{file} has two columns named '{repeated[0]}'. Rename one.")
-    columns = {at: _CsvColumn(name) for at, name in enumerate(table.header) if name}
-    for _, cells in table:
+    columns = {at: _CsvColumn(name) for at, name in enumerate(header.cells) if name}
+    warning = None
+    for line, cells in csv_file.read_rows(file, header):
+        warning = warning or csv_file.stray_quote_warning(f"{file}, line {line}", cells, header)
         for at, column in columns.items():
             column.see(cells[at].strip())
-    for warning in table.warnings:
+    if warning:
         log.warning(warning)
-    if table.delimiter == ";":
+    if header.delimiter == ";":
         for column in columns.values():
             column.check_separators(file)
-    for number, cells in table:
-        yield table.unit, number, {column.name: column.parse(cells[at]) for at, column in columns.items()}
+    for line, cells in csv_file.read_rows(file, header):
+        yield "line", line, {column.name: column.parse(cells[at]) for at, column in columns.items()}
 
 
 def _find_header(file: Path, prompt_column: str) -> csv_file.CsvLine:
@@ -166,7 +168,8 @@ def _find_header(file: Path, prompt_column: str) -> csv_file.CsvLine:
             f"{file}: line {rival.above + 1} or line {header.above + 1} could be the header. Remove the "
             "first if it is a title, or put double quotes around the second if it is a prompt."
         )
-    return header
+    # One column alone has no delimiter, and its text may hold any of them.
+    return header if len(header.cells) > 1 else header._replace(delimiter="\x1f")
 
 
 def _names_column(name: str, cells: Iterable[str]) -> bool:

@@ -19,7 +19,7 @@ from corral.data.logs.table import Cells, Table, are_strings, from_json, heading
 LOG_FORMAT = 1
 FORMAT_KEY = "corral_log_format"
 _LINES_FOR_NAMES = 100
-_CHUNK_ROWS = 512
+_SPARE_COLUMNS = 8
 _IN_MEMORY = "The table"
 
 
@@ -91,33 +91,73 @@ def _read_parquet(file: Path, roles: ColumnRoles) -> Table:
         version = pl.read_parquet_metadata(stream).get(FORMAT_KEY, str(LOG_FORMAT))
     check_format(int(version) if version.isdecimal() else version, LOG_FORMAT, file)
     lazy = pl.scan_parquet(file, glob=False, hive_partitioning=False)
-    header = lazy.collect_schema().names()
+    try:
+        header = lazy.collect_schema().names()
+    except pl.exceptions.ComputeError:
+        lazy = pl.scan_parquet(_without_arrow_schema(file))
+        header = lazy.collect_schema().names()
     assigned = roles.assign(header, str(file))
     frame = lazy.select(pl.nth([header.index(name) for name in headings(assigned)])).collect()
     cells = {column.name: Cells(plain(column), is_typed=True) for column in frame.get_columns()}
     return make_table(str(file), header, assigned, cells.__getitem__, np.arange(len(frame)) + 1)
 
 
+def _without_arrow_schema(file: Path) -> bytes:
+    """Ray Data may put pickles in it, which polars rejects. Parquet's own schema is enough."""
+    before, key, after = file.read_bytes().rpartition(b"ARROW:schema")
+    return before + key.lower() + after
+
+
 def _read_csv(file: Path, roles: ColumnRoles) -> Table:
     lines = csv_file.top_lines(file)
     top = csv_file.find_header(lines, roles.is_header) or csv_file.likeliest_header(lines)
-    table = csv_file.CsvTable(file, top, "row")
-    assigned = roles.assign(table.header, str(file))
-    wanted = {name: table.header.index(name) for name in headings(assigned)}
-    numbers, parts = [np.zeros(0, int)], {name: [pl.Series(dtype=pl.String)] for name in wanted}
-    rows = iter(table)
-    while chunk := list(islice(rows, _CHUNK_ROWS)):
-        places, records = zip(*chunk, strict=True)
-        numbers.append(np.array(places))
-        columns = list(zip(*records, strict=True))
-        for name, at in wanted.items():
-            parts[name].append(pl.Series(columns[at], dtype=pl.String))
+    assigned, width = roles.assign(top.cells, str(file)), len(top.cells)
+    wanted = {name: str(top.cells.index(name)) for name in headings(assigned)}
+    line_end = "\r" if top.text.endswith("\r") else "\n"
+    lazy = pl.scan_csv(
+        file,
+        separator=top.delimiter,
+        eol_char=line_end,
+        has_header=False,
+        skip_lines=top.above + 1,
+        schema={str(index): pl.String for index in range(width + _SPARE_COLUMNS)},
+        missing_columns="insert",
+        truncate_ragged_lines=True,
+        extra_columns="ignore",
+        raise_if_empty=False,
+        glob=False,
+    ).with_row_index("row", top.above + 2)
+    cells, spare = pl.nth(range(1, 1 + width)), pl.nth(range(1 + width, 1 + width + _SPARE_COLUMNS))
+    rows = lazy.select(
+        "row",
+        pl.col(*wanted.values()).str.strip_chars().replace("", None),
+        is_filled=pl.any_horizontal(cells.str.strip_chars() != ""),
+        is_crowded=pl.any_horizontal(spare.str.strip_chars() != ""),
+        spans_lines=pl.any_horizontal(cells.str.contains(line_end, literal=True)),
+    )
+    try:
+        frame = rows.filter(pl.col("is_filled") | pl.col("is_crowded")).collect(engine="streaming")
+    except pl.exceptions.ComputeError as error:
+        if "malformed" not in str(error):
+            raise
+        raise InputError(f"{file}: a double quote is not closed. {csv_file.QUOTE_ADVICE}") from error
+    if frame["is_crowded"].any():
+        csv_file.refuse_crowded(f"{file}, row {frame.filter('is_crowded')['row'][0]}", top)
+    warnings = []
+    if frame["spans_lines"].any():
+        suspects = lazy.filter(pl.col("row").is_in(frame.filter("spans_lines")["row"].implode()))
+        records = suspects.collect(engine="streaming").iter_rows()
+        found = (csv_file.stray_quote_warning(f"{file}, row {row}", own, top) for row, *own in records)
+        warnings = list(islice(filter(None, found), 1))
 
     def read(name: str) -> Cells:
-        return Cells(tidy(pl.concat(parts.pop(name), rechunk=True)), is_typed=False)
+        texts = frame[wanted[name]].alias("")
+        if f"{top.delimiter} " in top.text:  # After a space, polars keeps a cell's quotes.
+            texts = texts.str.replace(r'^"(.*)"$', "$1")
+        return Cells(texts, is_typed=False)
 
-    result = make_table(str(file), table.header, assigned, read, np.concatenate(numbers))
-    return result._replace(has_semicolons=table.delimiter == ";", warnings=table.warnings)
+    table = make_table(str(file), top.cells, assigned, read, frame["row"].to_numpy())
+    return table._replace(has_semicolons=top.delimiter == ";", warnings=warnings)
 
 
 def _read_json(file: Path, roles: ColumnRoles, policy_batch: str | None) -> Table:

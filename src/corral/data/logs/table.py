@@ -92,7 +92,10 @@ def _field(table: Table, column: str, cells: Cells, path: str) -> Cells:
 def plain(values: pl.Series) -> pl.Series:
     """Without a name, and without an Arrow extension type, which only labels how values are stored."""
     values = values.alias("")
-    return values.ext.storage() if isinstance(values.dtype, pl.BaseExtension) else values
+    if not isinstance(values.dtype, pl.BaseExtension):
+        return values
+    is_ragged = values.dtype.ext_name().endswith(("variable_shape_tensor", "variable_shaped_tensor"))
+    return values.ext.storage().struct.field("data").alias("") if is_ragged else values.ext.storage()
 
 
 def tidy(texts: pl.Series) -> pl.Series:
