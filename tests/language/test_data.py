@@ -264,9 +264,10 @@ def test_stray_quotes_that_join_prompts_draw_a_warning(capsys):
     assert not capsys.readouterr().err
 
 
-def test_a_point_among_semicolons_draws_a_warning(capsys):
-    read("a.csv", "prompt;answer\na;950\nb;1.250\n")
-    assert "'1.250' counts as a decimal" in capsys.readouterr().err
+@pytest.mark.parametrize(("cell", "message"), [("1.250", "counts as a decimal"), ("#DIV/0!", "line 3")])
+def test_a_doubtful_number_draws_a_warning(capsys, cell, message):
+    assert read("a.csv", f"prompt;answer\na;950\nb;{cell}\n")[1]["answer"] == cell
+    assert message in capsys.readouterr().err
 
 
 def test_the_chat_templates_options_reach_training_and_the_stored_policy(llama):

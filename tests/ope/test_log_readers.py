@@ -275,7 +275,8 @@ import sys; sys.modules["pyarrow"] = None
 import numpy as np, pandas as pd
 from corral.data.logs import read_logs
 frame = pd.DataFrame({
-    "episode": ["a", "a"], "t": pd.to_datetime(["2024-01-02", "2024-01-01"], utc=True), 7: [1, object()],
+    "episode": ["a", "a"], "t": pd.to_datetime(["2024-01-02", "2024-01-01"], utc=True).as_unit("s"),
+    7: [1, object()],
     "obs": [np.ones(2), np.zeros(2)], "action": pd.Categorical(["x", "y"]),
     "reward": pd.array([1, 2], "Int64"),
 })
@@ -303,6 +304,7 @@ def test_prices_are_discrete_actions():
         ("12/31/2023 11:00:00 PM", "1/9/2024 12:00:00 PM", "1/10/2024"),
         ("31/01/2024 09:00", "01/02/2024 08:00", "13/02/2024 07:00"),
         ("2024/1/9", "2024/1/10", "2024/02/01"),
+        ("30 Jan 2024 09:00", "February 1, 2024 8:00 AM", "01-Dec-2024"),
         ("1/2/24", "1/3/24", "1/10/24"),
         ("2024/01/10 09:00 +02:00", "2024/01/10 08:00 UTC", "2024/01/10 04:00 -0500"),
         ("1700000000000000001", "1700000000000000002", "1700000000000000003"),

@@ -15,6 +15,7 @@ from corral.core.errors import InputError
 MAX_LINES_ABOVE_HEADER = 20
 MAX_CELL_CHARACTERS = 2**24
 QUOTE_ADVICE = 'Check its quotes, and write a cell that holds one as in "24"" screen".'
+SPREADSHEET_ERRORS = ("#N/A", "#VALUE!", "#DIV/0!", "#REF!", "#NUM!", "#NAME?")
 THOUSANDS_POINT = r"^[+-]?[1-9]\d{0,2}(\.\d{3})+$"
 """1.250, which is over a thousand where cells are parted by semicolons because decimals have commas."""
 

@@ -139,12 +139,17 @@ def _csv_rows(file: Path, prompt_column: str) -> _Rows:
     if repeated := [name for name in header.cells if name and header.cells.count(name) > 1]:
         raise InputError(f"{file} has two columns named '{repeated[0]}'. Rename one.")
     columns = {at: _CsvColumn(name) for at, name in enumerate(header.cells) if name}
-    warning = None
+    stray = None
+    errors: dict[int, str] = {}
     for line, cells in csv_file.read_rows(file, header):
-        warning = warning or csv_file.stray_quote_warning(f"{file}, line {line}", cells, header)
+        stray = stray or csv_file.stray_quote_warning(f"{file}, line {line}", cells, header)
         for at, column in columns.items():
             column.see(cells[at].strip())
-    if warning:
+            if cells[at] in csv_file.SPREADSHEET_ERRORS:
+                errors.setdefault(
+                    at, f"{file}, line {line}: '{column.name}' is {cells[at]}, which is read as text."
+                )
+    for warning in filter(None, [stray, *errors.values()]):
         log.warning(warning)
     if header.delimiter == ";":
         for column in columns.values():

@@ -153,7 +153,10 @@ class TableTarget(Target):
         """The logs' name for a function's action, since a CSV file cannot tell 7 from "7" or "07"."""
         if str(key) not in self._by_text and not isinstance(self._names[0], str):
             with suppress(ValueError, TypeError):
-                return float(str(np.float32(key))) if isinstance(self._names[0], float) else int(str(key))
+                number = float(key)
+                if isinstance(self._names[0], float):
+                    return float(str(np.float32(number)))
+                return int(number) if number.is_integer() else number
         return self._by_text.get(str(key), key)
 
     @abstractmethod

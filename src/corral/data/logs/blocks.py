@@ -147,7 +147,7 @@ def _are_names(parts: list[_Part], is_action: bool) -> bool:
     if is_action and (len(odd) or _holds_ids(texts)):
         return True
     if all(map(_is_typed_text, parts)):
-        merges = not len(words) and numbers.n_unique() < texts.n_unique()
+        merges = not len(words) and numbers.n_unique() < texts.str.strip_suffix(".0").n_unique()
         is_padded = not is_action and texts.str.contains(_LEADING_ZERO).any()
         # Codes, such as 10115 beside SW1A. A fraction or a "?" shows numbers with gaps instead.
         are_codes = len(odd) > 0 and texts.str.contains(r"^\w[\w -]*$").all()

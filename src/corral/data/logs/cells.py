@@ -34,7 +34,7 @@ def labels(table: Table, column: str) -> pl.Series:
     cells = filled(table, column)
     if cells.dtype.is_float():
         table.refuse_first(column, ~cells.is_finite(), "is not a finite number.")
-    if cells.dtype.is_nested() or cells.dtype == pl.Object:
+    if cells.dtype.is_nested():
         table.refuse(0, column, "a list cannot name anything. Give one number or name in each row.")
     return cells
 

@@ -75,6 +75,8 @@ def _without_pandas(column: Any) -> Any:
     if hasattr(column, "iloc"):
         if getattr(column.dtype, "tz", None):
             column = column.dt.tz_convert(None)
+        if column.dtype in ("datetime64[s]", "timedelta64[s]"):  # polars has no such unit.
+            column = column.dt.as_unit("ms")
         if isinstance(column.dtype, np.dtype) and column.dtype != object:
             return pl.Series(column.to_numpy(), nan_to_null=True)
         column = column.astype(object).where(column.notna(), None).to_numpy()

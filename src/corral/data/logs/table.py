@@ -92,6 +92,8 @@ def _field(table: Table, column: str, cells: Cells, path: str) -> Cells:
 def plain(values: pl.Series) -> pl.Series:
     """Without a name, and without an Arrow extension type, which only labels how values are stored."""
     values = values.alias("")
+    if values.dtype == pl.Object:  # Such as a UUID or an interval, which names something.
+        return pl.Series([None if value is None else str(value) for value in values], dtype=pl.String)
     if not isinstance(values.dtype, pl.BaseExtension):
         return values
     is_ragged = values.dtype.ext_name().endswith(("variable_shape_tensor", "variable_shaped_tensor"))

@@ -14,6 +14,12 @@ _DATE = r"^(?<a>\d{1,4})[-/.](?<b>\d{1,2})[-/.](?<c>\d{1,4})"
 _CLOCK = r"(?<hour>\d{1,2}):(?<minute>\d\d)(?::(?<second>\d\d(?:[.,]\d+)?))?\s*(?:(?<half>[ap])\.?m\.?)?"
 _ZONE = r"(?:utc|gmt|z)?\s*(?:(?<sign>[+-])(?<zone_hour>\d\d?)(?::?(?<zone_minute>\d\d))?)?(?:\s*utc)?"
 _TIME = rf"{_DATE}(?:[t,\s]+{_CLOCK})?\s*{_ZONE}$"
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH = rf"(?<month>{'|'.join(_MONTHS)})[a-z]*\.?"
+_NAMED_DATES = (
+    rf"^(?<day>\d\d?)[ -]{_MONTH}[ -](?<year>\d{{4}})",
+    rf"^{_MONTH} (?<day>\d\d?),? (?<year>\d{{4}})",
+)
 _ORDERS = ("abc", "cab", "cba")  # Which part is the year, the month and the day.
 _ADVICE = "Write times as in 2024-01-31T09:30:00."
 
@@ -43,7 +49,7 @@ def _ranks(times: ndarray) -> ndarray:
 
 def _readings(table: Table, column: str, times: pl.Series) -> dict[str, ndarray]:
     """The times under each order of a date's parts that fits all of them. Dates count microseconds."""
-    if times.dtype == pl.String and times.head(1).str.contains(_DATE).all():
+    if times.dtype == pl.String and _with_numbered_months(times.head(1)).str.contains(_DATE).all():
         with suppress(pl.exceptions.PolarsError):  # ISO 8601 needs no more than this.
             if times.str.contains(r"^\d{4}-\d\d-\d\d").all():
                 times = times.str.to_datetime(time_zone="UTC", time_unit="us")
@@ -58,8 +64,16 @@ def _readings(table: Table, column: str, times: pl.Series) -> dict[str, ndarray]
     return dict.fromkeys(_ORDERS, cells.numbers(table, column))
 
 
+def _with_numbered_months(texts: pl.Series) -> pl.Series:
+    """In lower case, and with 2024-1-30 for 30 Jan 2024."""
+    texts = texts.str.to_lowercase()
+    for pattern in _NAMED_DATES:
+        texts = texts.str.replace(pattern, "${year}-${month}-${day}")
+    return texts.str.replace_many(list(_MONTHS), [str(number) for number in range(1, 13)])
+
+
 def _written_times(table: Table, column: str, texts: pl.Series) -> dict[str, ndarray]:
-    parts = texts.str.to_lowercase().str.extract_groups(_TIME).struct.unnest()
+    parts = _with_numbered_months(texts).str.extract_groups(_TIME).struct.unnest()
     table.refuse_first(column, parts["a"].is_null(), f"is not a time that Corral reads. {_ADVICE}")
 
     def number(name: str) -> ndarray:

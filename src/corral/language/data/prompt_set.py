@@ -74,6 +74,9 @@ class Prompts(Sequence[Prompt]):
             return Prompts(self.rows[index], self.make)
         return self.make(int(self.rows[index]))
 
+    def __iter__(self) -> Iterator[Prompt]:
+        return (self.make(int(row)) for row in self.rows)
+
     def __add__(self, other: "Prompts") -> "Prompts":
         return Prompts(np.append(self.rows, other.rows), self.make)
 
