@@ -311,7 +311,7 @@ def test_prices_are_discrete_actions():
     ],
 )
 def test_times_as_people_write_them(times):
-    text = "episode,t,reward\n" + "".join(f"a,{times[at]},{at}\n" for at in (2, 0, 1))
+    text = "episode,t,reward\n" + "".join(f'a,"{times[at]}",{at}\n' for at in (2, 0, 1))
     assert read_logs(write("a.csv", text), {}).rewards.tolist() == [0, 1, 2]
 
 
