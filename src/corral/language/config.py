@@ -80,7 +80,9 @@ class DataConfig(Section):
     system_prompt: str | None = None
     """A system message for each prompt that has none."""
     chat: bool | None = None
-    """Put text prompts in the model's chat template; null for only when there is a system prompt."""
+    """Put text prompts in the model's chat template; null for only with a system prompt or its options."""
+    chat_template_kwargs: Arguments = Field(default_factory=dict)
+    """Variables for the model's chat template, as in {enable_thinking: false}."""
     max_prompt_tokens: Count | None = None
     """Leave out, and count, longer prompts; null for what the model's context leaves room for."""
     holdout: NonNegative = 0.1
@@ -94,6 +96,8 @@ class DataConfig(Section):
     def _check_together(self) -> Self:
         if self.chat is False and self.system_prompt:
             raise ValueError("has a system_prompt, which needs the chat template: leave chat at null")
+        if own := self.chat_template_kwargs.keys() & {"add_generation_prompt", "messages", "tokenize"}:
+            raise ValueError(f"cannot set {min(own)} in chat_template_kwargs, since Corral sets it")
         if self.holdout > 1 and not self.holdout.is_integer():
             raise ValueError("needs a holdout that is a fraction below 1, or a whole number")
         return self
