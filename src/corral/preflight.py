@@ -43,15 +43,7 @@ def _envs_show_all(config: ControlConfig) -> bool:
 
 
 def _check_language(config: LanguageConfig) -> None:
-    """Local data and reward functions are tried. Nothing is downloaded."""
-    from corral.data.records import is_remote
-    from corral.language.data.prompt_set import PromptSet
-    from corral.language.rewards.judge import Reward
-
     registry.require_extra_of("language")
-    if is_remote(config.data.path) or (config.data.eval_path and is_remote(config.data.eval_path)):
-        return
-    columns = PromptSet(config.data, config.seed).column_names()
-    for entry, label in zip(config.rewards, config.reward_labels(), strict=True):
-        if entry.name is not None:
-            Reward(label, entry, columns)
+    from corral.language import dry_run
+
+    dry_run.check(config)

@@ -56,6 +56,9 @@ def evaluate(
         seed = derive_seed(config.seed, "held out")
         if video is not None:
             _record_video(algorithm, Path(video).expanduser(), seed)
+        for part in parts_of(algorithm):
+            if hasattr(part, "recall_run"):
+                part.recall_run(RunFolder.open(run).stored_config())
         outcomes = algorithm.evaluate(episodes, seed)
     metric = config.eval.metric
     low, high = mean_interval(outcomes_of(metric, outcomes))

@@ -157,8 +157,7 @@ def test_held_out_prompts_are_never_trained_on_whatever_the_seed_order_or_repeat
     held_out = [prompt.content for prompt in first.held_out]
     assert held_out == [prompt.content for prompt in second.held_out] and len(held_out) == 5
     assert len(second.training) == 30 and not {prompt.content for prompt in second.training} & set(held_out)
-    chosen, scored = first.for_selection(2), first.for_scoring(100, 2, seed=0)
-    assert sorted(prompt.content for prompt in [*chosen, *scored]) == sorted(held_out)
+    assert [prompt.content for prompt in first.for_selection(2)] == held_out[:2]
 
 
 def test_an_eval_file_is_kept_out_of_training(capsys):

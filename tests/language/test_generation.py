@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import END, START, TURN_END, make_model, small
+from tiny import END, START, TURN_END, make_model, plain_sample, small
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
@@ -13,17 +13,6 @@ from corral import InputError
 from corral.functional.tokens import pass_at_k, sample_tokens
 from corral.language.data.prompts import encode
 from corral.language.model.generation import Request
-
-
-def plain_sample(module, request, limit, temperature):
-    """No cache, no batch, and none of the model's own generation settings."""
-    tokens = []
-    for uniform in np.random.default_rng(request.seed).random(limit, np.float32):
-        logits = module(torch.tensor([request.prompt + tokens])).logits[0, -1].detach().double()
-        tokens.append(int(((logits / temperature).softmax(-1).cumsum(-1) <= uniform).sum()))
-        if tokens[-1] in (END, TURN_END):
-            break
-    return tokens
 
 
 @pytest.mark.parametrize("budget", [1, 70, 10_000])

@@ -4,6 +4,7 @@ import json
 import string
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, processors
@@ -32,6 +33,11 @@ ARCHITECTURES = {
     "mistral": {**SIZES, **HEADS, "sliding_window": 9},
     "granite": {**SIZES, **HEADS, "logits_scaling": 3.0},
     "bloom": {"hidden_size": 16, "n_layer": 2, "n_head": 2, "initializer_range": 0.3},
+    "nanochat": {**SIZES, **HEADS, "final_logit_softcapping": 15.0},
+    # Recurrent layers, which read padding.
+    "rwkv": {"hidden_size": 16, "num_hidden_layers": 2, "context_length": 96},
+    "xlstm": {"hidden_size": 128, "num_hidden_layers": 1, "num_heads": 2, "chunk_size": 4},
+    "recurrent_gemma": {**SIZES, "num_hidden_layers": 3, "num_attention_heads": 2, "lru_width": 16},
 }
 
 
@@ -104,6 +110,19 @@ def plain_log_probs(module, prompt, tokens, temperature=1.0):
     """One row alone, through the model's own forward pass."""
     logits = module(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
     return (logits / temperature).log_softmax(-1)[range(len(tokens)), tokens]
+
+
+def plain_sample(module, request, limit, temperature):
+    """No cache, no batch, and none of the model's own generation settings."""
+    tokens = []
+    for uniform in np.random.default_rng(request.seed).random(limit, np.float32):
+        logits = (
+            module(torch.tensor([request.prompt + tokens]), use_cache=False).logits[0, -1].detach().double()
+        )
+        tokens.append(int(((logits / temperature).softmax(-1).cumsum(-1) <= uniform).sum()))
+        if tokens[-1] in (END, TURN_END):
+            break
+    return tokens
 
 
 def weights(policy):

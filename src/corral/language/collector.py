@@ -1,19 +1,22 @@
 """Generating and judging groups of completions, shared out over the ranks."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
+from corral.core import references
 from corral.core.errors import CorralError, InputError
 from corral.core.log import log, warn_once
 from corral.core.protocols import Metrics, Outcomes, State
 from corral.core.schedule import staged
 from corral.functional.tokens import pass_at_k
-from corral.language.config import LanguageConfig
-from corral.language.data.prompt_set import Completion, Group, Prompt, PromptSet
+from corral.language.config import DataConfig, LanguageConfig, LanguageEvalConfig
+from corral.language.data.prompt_set import Completion, Group, Prompt, PromptSet, prompt_format
 from corral.language.data.prompts import Tokens
+from corral.language.history import PromptHistory
 from corral.language.model import loading
 from corral.language.model.generation import Request
 from corral.language.policy import context_length
@@ -33,26 +36,21 @@ class GroupCollector(AlgorithmPart):
         super().__init__(weakref.proxy(algorithm))  # A cycle would keep a finished run's model in memory.
         config: LanguageConfig = self.config
         device = choose_device(config.device)
+        ranks.require_own_gpu(device)
         self.prompts = PromptSet(config.data, config.seed)
         self._rewards = []
         for label, entry in zip(config.reward_labels(), config.rewards, strict=True):
-            model = RewardModel(entry.model, device, **entry.kwargs) if entry.model else None
+            model = RewardModel(entry.model, device, entry.kwargs) if entry.model else None
             self._rewards.append(Reward(label, entry, self.prompts.column_names(), model))
         self.tokenizer = loading.load_tokenizer(config.model.name)
-        self._tokenize_prompts()
+        tokenize_prompts(config, self.prompts, self.tokenizer)
+        self._format = prompt_format(config.data)
         self.position = 0
         """How many prompts earlier steps have taken."""
 
-    def _tokenize_prompts(self) -> None:
-        config, prompts = self.config, self.prompts
-        context = context_length(loading.load_config(config.model.name))
-        if (room := context - config.longest_completion()) < 1:
-            raise InputError(f"max_new_tokens must leave room for a prompt in {context:,} tokens of context.")
-        prompts.tokenize(self.tokenizer, min(config.data.max_prompt_tokens or room, room))
-        if config.eval.episodes and not prompts.held_out:
-            raise InputError("No prompt is held out. Set data.holdout or data.eval_path, or eval.episodes=0.")
-        if (selected := len(prompts.for_selection(config.eval.episodes))) < config.eval.episodes:
-            log.info(f"Evaluations during training use {selected} prompts: half of those that are held out")
+    @property
+    def _history(self) -> PromptHistory:
+        return self._algorithm.policy._history
 
     def collect(self, skip: int = 0) -> list[Group]:
         """A batch, from the prompts after those of earlier steps and `skip` more."""
@@ -66,6 +64,7 @@ class GroupCollector(AlgorithmPart):
     def finish_step(self, groups: Sequence[Group]) -> Metrics:
         """Move past the prompts of all the `groups` that this step sampled, and describe them."""
         self.position += len(groups)
+        self._history.add_trained([group[0].prompt for group in groups], self._format)
         batch = [item for group in groups for item in group]
         unscored = fmean(item.reward is None for item in batch)
         if unscored:
@@ -91,29 +90,64 @@ class GroupCollector(AlgorithmPart):
     def evaluate(self, episodes: int, seed: int) -> Outcomes:
         """A value for each held-out prompt that got a reward."""
         settings = self.config.eval
+        if not self.prompts.held_out:
+            raise InputError("No prompt is held out. Set data.holdout or data.eval_path.")
         if seed == self._algorithm.selection_seed:
             prompts = self.prompts.for_selection(episodes)
+            self._history.add_selecting(prompts, self._format)
         else:
-            prompts = self.prompts.for_scoring(episodes, settings.episodes, seed)
-        if not prompts:
-            raise InputError("No prompt is held out. Set data.holdout or data.eval_path.")
+            prompts = self._history.for_scoring(self.prompts.held_out, self._format, episodes, seed)
         temperature = self.config.temperature if settings.temperature is None else settings.temperature
         jobs = [(prompt, (seed, prompt.digest.hex())) for prompt in prompts]
         outcomes: dict[str, list[float]] = {}
         with limit_threads(self.config.threads):
             groups = self._groups(jobs, settings.samples, temperature, self.position)
         for group in groups:
-            rewards = [item.reward for item in group if item.reward is not None]
-            # Weights that add up to the bar may miss it by rounding.
-            passed = sum(reward >= settings.pass_reward - 1e-9 for reward in rewards)
-            count = len(rewards)
-            passes = {f"pass@{k}": pass_at_k(count, passed, min(k, count)) for k in settings.pass_sizes()}
-            for name, value in {**_means(group), **passes}.items():
-                if rewards and value is not None:
-                    outcomes.setdefault(name, []).append(value)
-        if not outcomes:
-            raise CorralError("Every reward was None for every held-out prompt, so there is no score.")
+            if any(item.reward is not None for item in group):
+                for name, value in {**_means(group), **_passes(group, settings)}.items():
+                    if value is not None:
+                        outcomes.setdefault(name, []).append(value)
+        if settings.metric not in outcomes:
+            raise CorralError(
+                f"The reward was None for every held-out prompt, so there is no {settings.metric}."
+            )
+        unscored = [fmean(not _is_scored(item, group, settings) for item in group) for group in groups]
+        if any(unscored):
+            outcomes["unscored_fraction"] = unscored
+            warn_once(
+                "Some held-out completions got None or NaN (see unscored_fraction). They do not pass in "
+                "pass@K, and a prompt that has no other completions is left out."
+            )
+        if settings.pass_metric is None and [entry.weight for entry in self.config.rewards] != [1]:
+            names = " or ".join(f"reward_{reward.label}" for reward in self._rewards)
+            warn_once(
+                f"pass@K counts the completions whose weighted total reaches {settings.pass_reward:g}, right "
+                f"or not. Set eval.pass_metric to the one that means right ({names}), or to reward."
+            )
         return outcomes
+
+    def recall_run(self, stored: Mapping[str, Any]) -> None:
+        """Before a final score: learn from the run's own config, which overrides may differ from."""
+        data = DataConfig(**stored["data"])
+        if not self._history.is_whole:
+            self._history.add_selecting(self._selected_under(stored, data), prompt_format(data))
+        self._history.add_former_template(data.template)
+
+    def _selected_under(self, stored: Mapping[str, Any], data: DataConfig) -> Sequence[Prompt]:
+        """For a checkpoint that kept no history: the prompts that the run's config selects on."""
+        episodes = stored["eval"]["episodes"]
+        keys = "max_new_tokens", "data"
+        config = self.config.replace(**{key: stored[key] for key in keys}, eval={"episodes": episodes})
+        if not episodes or config == self.config.replace(eval={"episodes": episodes}):
+            return self.prompts.for_selection(episodes)
+        code = {source for source in (data.path, data.eval_path) if references.is_code(source)}
+        if code <= {self.config.data.path, self.config.data.eval_path}:  # Overridden code stays unimported.
+            with suppress(InputError):
+                prompts = PromptSet(data, config.seed)
+                tokenize_prompts(config, prompts, self.tokenizer)
+                return prompts.for_selection(episodes)
+        warn_once("The run's own prompts are not at hand, so any that may have chosen its best are left out.")
+        return self.prompts.for_selection(episodes)
 
     def state_dict(self) -> State:
         return {"position": self.position}
@@ -141,6 +175,47 @@ class GroupCollector(AlgorithmPart):
             return groups
 
         return ranks.share(work, jobs)
+
+
+def prompt_limit(config: LanguageConfig) -> int:
+    """The most tokens that a prompt may have."""
+    context = context_length(loading.load_config(config.model.name))
+    if (room := context - config.longest_completion()) < 1:
+        raise InputError(f"max_new_tokens must leave room for a prompt in {context:,} tokens of context.")
+    return min(config.data.max_prompt_tokens or room, room)
+
+
+def tokenize_prompts(config: LanguageConfig, prompts: PromptSet, tokenizer: Any) -> None:
+    prompts.tokenize(tokenizer, prompt_limit(config))
+    if config.eval.episodes and not prompts.held_out:
+        raise InputError("No prompt is held out. Set data.holdout or data.eval_path, or eval.episodes=0.")
+    if (selected := len(prompts.for_selection(config.eval.episodes))) < config.eval.episodes:
+        log.info(f"Evaluations during training use {selected} prompts: half of those that are held out")
+
+
+def _passes(group: Group, settings: LanguageEvalConfig) -> dict[str, float]:
+    """pass@K over all the completions, or nothing if the reward does not apply to this prompt."""
+    if all(_deciding_score(item, settings) is None for item in group):
+        return {}
+    scores = [_deciding_score(item, settings) for item in group if _is_scored(item, group, settings)]
+    # Weights that add up to the bar may miss it by rounding.
+    passed = sum(score is not None and score >= settings.pass_reward - 1e-9 for score in scores)
+    return {f"pass@{k}": pass_at_k(len(group), passed, k) for k in settings.pass_sizes()}
+
+
+def _deciding_score(item: Completion, settings: LanguageEvalConfig) -> float | None:
+    if settings.pass_metric is None or settings.pass_metric == "reward":
+        return item.reward
+    return item.scores[settings.pass_metric.removeprefix("reward_")]
+
+
+def _is_scored(item: Completion, group: Group, settings: LanguageEvalConfig) -> bool:
+    """A total in which the group's mean stands in for a missing score is not the completion's own."""
+    if settings.pass_metric in (None, "reward"):
+        missing = [label for label, score in item.scores.items() if score is None]
+        if any(other.scores[label] is not None for other in group for label in missing):
+            return False
+    return _deciding_score(item, settings) is not None
 
 
 def _means(batch: Sequence[Completion]) -> dict[str, float | None]:

@@ -15,6 +15,8 @@ from corral.core.schedule import Scheduled, Staged, stages
 from corral.core.section import Section
 
 BUILT_IN_REWARDS = ("exact_match", "length", "math_answer", "pattern")
+MAX_SIZE = 2**22
+"""Of a step's completions, and of one's tokens. A step is held in memory, so more is a slip of the hand."""
 
 
 def _place(value: Any) -> Any:
@@ -159,7 +161,9 @@ class LanguageEvalConfig(EvalConfig):
     temperature: NonNegative | None = None
     """0 takes the likeliest tokens; null for the training temperature."""
     pass_reward: float = 1.0
-    """The reward at which a completion passes."""
+    """The value of eval.pass_metric at which a completion passes."""
+    pass_metric: str | None = None
+    """What says that a completion is right, for pass@K: reward_NAME or reward; null for the total."""
 
     def pass_sizes(self) -> list[int]:
         return sorted({*(2**power for power in range(self.samples.bit_length())), self.samples})
@@ -192,7 +196,7 @@ class LanguageConfig(RunConfig):
     """The longest completion: a number, or [step, value] pairs."""
     temperature: Positive = 1.0
     """Of sampling, and so of the probabilities that are trained."""
-    epochs: Count = 1
+    epochs: Annotated[int, between(1, 65_536)] = 1
     """Passes over each batch."""
     minibatch_prompts: Count | None = None
     """Prompts in an update, with all their completions; null for the whole batch."""
@@ -210,9 +214,24 @@ class LanguageConfig(RunConfig):
     @model_validator(mode="after")
     def _check_metric(self) -> Self:
         passes = [f"pass@{k}" for k in self.eval.pass_sizes()]
-        known = ["reward", *passes, *(f"reward_{label}" for label in self.reward_labels())]
+        rewards = ["reward", *(f"reward_{label}" for label in self.reward_labels())]
+        if (deciding := self.eval.pass_metric) is not None and deciding not in rewards:
+            raise ValueError(f"Unknown eval.pass_metric '{deciding}'.{suggest(deciding, rewards)}")
+        known = [*rewards, *passes]
         if self.eval.metric not in known:
             raise ValueError(f"Unknown eval.metric '{self.eval.metric}'.{suggest(self.eval.metric, known)}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_batch(self) -> Self:
+        group_size = max(size for _, size in stages(self.group_size))
+        if group_size > 65_536 or group_size * self.prompts_per_step > MAX_SIZE:
+            raise ValueError(
+                f"group_size must be at most 65,536, and times prompts_per_step at most {MAX_SIZE:,} "
+                f"(got {group_size:,} and {self.prompts_per_step:,}): a step is held in memory."
+            )
+        if self.longest_completion() > MAX_SIZE:
+            raise ValueError(f"max_new_tokens must be at most {MAX_SIZE:,}.")
         return self
 
     def reward_labels(self) -> list[str]:
@@ -240,8 +259,14 @@ class LanguageConfig(RunConfig):
         data = {**dict(self.data), "path": None, "eval_path": None}
         paths = self.data.path, self.data.eval_path or ""
         sources = [Path(references.name_of(path)).name for path in paths]
-        sampling = self.eval.temperature, self.temperature, self.max_new_tokens, self.eval.pass_reward
+        sampling = self.eval.temperature, self.temperature, self.max_new_tokens, self._pass_rule()
         return [*super()._task_settings(), rewards, data, sources, sampling, self.eval.episodes]
+
+    def _pass_rule(self) -> Any:
+        """Only the bar where the total decides, so that stored runs keep their digest."""
+        if self.eval.pass_metric in (None, "reward"):
+            return self.eval.pass_reward
+        return self.eval.pass_metric, self.eval.pass_reward
 
     def label(self) -> str:
         return self.name or f"{super().label()}-{Path(self.model.name).name}"

@@ -17,11 +17,13 @@ from corral.core.protocols import State
 from corral.language.config import LanguageConfig, LanguageModelConfig, LoraConfig
 from corral.language.data.prompt_set import prompt_format
 from corral.language.data.prompts import PromptFormat, Tokens, encode
+from corral.language.history import PromptHistory
 from corral.language.model import loading
 from corral.language.model.causal import LanguageModel
 from corral.language.model.generation import Generator, LocalGenerator, Request
 from corral.runtime.hardware import choose_device
 
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _MOVED_BASE = "The adapters need their base model (in Python, pass model= if it has moved)"
 
 
@@ -43,6 +45,8 @@ class LanguagePolicy:
         self.model, self.tokenizer = language_model.module, tokenizer
         self.max_new_tokens, self.temperature = sampling["max_new_tokens"], sampling["temperature"]
         self._config, self._format = config, prompt_format
+        self._export_dtype = "float32"
+        self._history = PromptHistory()
         inner = language_model.inner
         sources = inner.generation_config, inner.config.get_text_config(), tokenizer
         ends = (getattr(source, "eos_token_id", None) for source in sources)
@@ -56,7 +60,10 @@ class LanguagePolicy:
             log.info(f"{type(model.inner).__name__} cannot share a prompt between rows, so it runs slower")
         sampling = {"max_new_tokens": config.longest_completion(), "temperature": config.temperature}
         template = prompt_format(config.data)
-        return cls(model, tokenizer, config.model, template, sampling, config.generation_tokens)
+        policy = cls(model, tokenizer, config.model, template, sampling, config.generation_tokens)
+        stored = torch.bfloat16 if config.model.bf16 else loading.load_config(config.model.name).dtype
+        policy._export_dtype = next((name for name, dtype in _DTYPES.items() if dtype == stored), "float32")
+        return policy
 
     def act(
         self,
@@ -80,16 +87,28 @@ class LanguagePolicy:
         return self.decode(self.generator.generate([request], limit, temperature)[0])
 
     def decode(self, tokens: Tokens) -> str:
-        text = tokens[:-1] if tokens[-1] in self.end_tokens else tokens
-        return self.tokenizer.decode(text, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        """Other special tokens stay, since a reward may look for a tag such as </think>."""
+        hidden = {*self.end_tokens, self.tokenizer.pad_token_id}
+        text = [token for token in tokens if token not in hidden]
+        return self.tokenizer.decode(text, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def export(self, folder: Path, *, merge_lora: bool) -> None:
         if merge_lora and not self._config.lora.rank:
             raise InputError(
                 "This run trained every weight, so it has no LoRA to merge. Leave out --merge-lora."
             )
+        is_adapter = self._config.lora.rank and not merge_lora
+        if is_adapter and loading.adapter_base(self._config.name):
+            raise InputError(
+                f"These adapters lie on top of those in {self._config.name}, and are of no use alone. "
+                "Add --merge-lora."
+            )
+        model = self.model.merge_and_unload() if merge_lora else self.model
+        if not is_adapter and self._export_dtype != "float32":
+            log.info(f"Rounding the weights to {self._export_dtype}, as the model was stored or computed")
+            model = model.to(_DTYPES[self._export_dtype])
         with loading.quietly():
-            (self.model.merge_and_unload() if merge_lora else self.model).save_pretrained(folder)
+            model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
     def state_dict(self) -> State:
@@ -105,6 +124,8 @@ class LanguagePolicy:
             "lora": dict(self._config.lora),
             "format": asdict(self._format),
             "sampling": {"max_new_tokens": self.max_new_tokens, "temperature": self.temperature},
+            "export_dtype": self._export_dtype,
+            "history": self._history.state_dict(),
             "files": files,
             "weights": trained_weights(self.model),
         }
@@ -119,6 +140,7 @@ class LanguagePolicy:
         if lora.rank and Path(state["name"]).name != Path(self._config.name).name:
             raise InputError(f"The saved adapters belong to {state['name']}, not to {self._config.name}.")
         load_trained_weights(self.model, state["weights"])
+        self._history = PromptHistory.from_state(state.get("history"))
 
     @classmethod
     def from_state(cls, state: State, *, trust_code: bool, model: str | None = None) -> Self:
@@ -137,7 +159,10 @@ class LanguagePolicy:
                 module.generation_config = transformers.GenerationConfig.from_pretrained(folder)
         load_trained_weights(module, state["weights"])
         template = PromptFormat(**state["format"])
-        return cls(LanguageModel(module), tokenizer, config, template, state["sampling"])
+        policy = cls(LanguageModel(module), tokenizer, config, template, state["sampling"])
+        policy._export_dtype = state.get("export_dtype", "float32")
+        policy._history = PromptHistory.from_state(state.get("history"))
+        return policy
 
 
 def build_model(config: LanguageModelConfig, device: torch.device) -> LanguageModel:

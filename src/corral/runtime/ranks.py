@@ -16,6 +16,7 @@ from corral.core.errors import CorralError, Diverged, InputError, describe
 from corral.core.log import log
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 Item = TypeVar("Item")
@@ -46,7 +47,7 @@ def join() -> None:
 
     if distributed.is_initialized():
         return
-    if torch.cuda.is_available():
+    if torch.cuda.is_available():  # A launcher may show each rank only its own GPU.
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     distributed.init_process_group(backend, timeout=_TIMEOUT)
@@ -55,6 +56,23 @@ def join() -> None:
         log.setLevel(logging.ERROR)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         threading.Thread(target=_die_with_launcher, args=(os.getppid(),), daemon=True).start()
+
+
+def require_own_gpu(device: "torch.device") -> None:
+    """NCCL cannot join two ranks on one GPU, and would only say so at the first update."""
+    import torch
+
+    if world_size() > 1 and device.type == "cuda":
+        refuse_shared_gpus(gather(lambda: str(torch.cuda.get_device_properties(device).uuid)))
+
+
+def refuse_shared_gpus(gpus: Sequence[str]) -> None:
+    """`gpus` identifies the GPU of each rank."""
+    if sharing := [str(index) for index, gpu in enumerate(gpus) if gpus.count(gpu) > 1]:
+        raise InputError(
+            f"Ranks {', '.join(sharing)} have no GPU of their own. Use device=auto with --nproc-per-node "
+            "at most the number of GPUs, or use device=cpu."
+        )
 
 
 def gather(work: Callable[[], Result]) -> list[Result]:

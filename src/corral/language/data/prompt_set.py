@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from corral.core.errors import InputError
-from corral.core.log import log, warn_once
+from corral.core.log import log
 from corral.data.records import is_dataset, read_records
 from corral.language.config import DataConfig
 from corral.language.data.prompts import Content, PromptFormat, Tokens, encode
@@ -113,16 +113,6 @@ class PromptSet:
     def for_selection(self, count: int) -> Sequence[Prompt]:
         """The held-out prompts that choose the best checkpoint: never more than half of them."""
         return self.held_out[: min(count, (len(self.held_out) + 1) // 2)]
-
-    def for_scoring(self, count: int, selection_count: int, seed: int) -> Sequence[Prompt]:
-        """Held-out prompts for a final score: those that played no part in choosing the best checkpoint."""
-        fresh = self.held_out[len(self.for_selection(selection_count)) :]
-        if not fresh:
-            warn_once("The only held-out prompt also chose the best checkpoint. Raise data.holdout.")
-        elif len(fresh) < count:
-            warn_once(f"Only {len(fresh):,} held-out prompts played no part in choosing the best checkpoint.")
-        pool = fresh or self.held_out
-        return [pool[index] for index in np.random.default_rng(seed).permutation(len(pool))[:count]]
 
 
 def _read(config: DataConfig, source: Any, split: str) -> list[Prompt]:

@@ -132,8 +132,11 @@ class Decoder:
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     """In and out as [batch, tokens, heads, width]."""
+    # Not enable_gqa: on CUDA, with a mask or in float32, only the kernel of quadratic memory has it.
+    if (repeats := query.shape[2] // key.shape[2]) > 1:
+        key, value = (part.repeat_interleave(repeats, 2) for part in (key, value))
     query, key, value = (part.transpose(1, 2) for part in (query, key, value))
-    return scaled_dot_product_attention(query, key, value, enable_gqa=True, **options).transpose(1, 2)
+    return scaled_dot_product_attention(query, key, value, **options).transpose(1, 2)
 
 
 def _planned_attention(

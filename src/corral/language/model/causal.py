@@ -1,5 +1,6 @@
 """A causal model as a function from prompts and completions to log-probabilities."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -39,6 +40,7 @@ class LanguageModel:
         self.head = self.inner.get_output_embeddings()
         self.is_bf16 = bf16
         self.shares_prompts = self._try_sharing()
+        self.ignores_left_padding = self.shares_prompts or self._try_left_padding()
         if gradient_checkpointing:
             self._checkpoint_layers()
 
@@ -131,17 +133,45 @@ class LanguageModel:
         rows = [Row([1, 2, 3], [3, 0, 2]), Row([1, 2, 3], [1, 0]), Row([3], [2, 1])]
         expected = self._read_plain(rows, 1.0)
         original = self.inner.config._attn_implementation
-        tolerance = 1e-3 if self.inner.dtype == torch.float32 else 5e-2
         try:
+            if not self._head_gives_logits():
+                return False
             self.inner.set_attn_implementation(attention.NAME)
             pairs = zip(self._read_shared(rows, 1.0), expected, strict=True)
-            agrees = all((got - right).norm() <= tolerance * right.norm() for got, right in pairs)
+            agrees = all(self._is_close(got, right) for got, right in pairs)
             self.run(self._tensor([[1]]), self._tensor([[0]]), attention.Decoder([1], [1], 1, self.device))
         except Exception:  # Whatever an unknown architecture makes of the plan, the plain path still works.
             agrees = False
         if not agrees:
             self.inner.set_attn_implementation(original)
         return agrees
+
+    def _head_gives_logits(self) -> bool:
+        """Whether the model does nothing around its head. A cap only shows on large logits, so they grow."""
+        inputs = {"input_ids": self._tensor([[1, 2, 3]]), "use_cache": False}
+        with self.head.register_forward_hook(lambda _, __, logits: logits * 1024):
+            direct = self.head(self.inner.base_model(**inputs).last_hidden_state)
+            return torch.equal(direct.float(), self.inner(**inputs).logits.float())
+
+    @torch.no_grad()
+    def _try_left_padding(self) -> bool:
+        """Whether a row is the same after masked padding. A recurrent layer may read it all the same."""
+        if "position_ids" not in inspect.signature(self.inner.forward).parameters:
+            return False
+
+        def logits(padding: Tokens) -> Tensor:
+            mask = self._tensor([[0] * len(padding) + [1, 1]])
+            tokens, positions = self._tensor([[*padding, 3, 2]]), (mask.cumsum(1) - 1).clamp(min=0)
+            output = self.inner(tokens, attention_mask=mask, position_ids=positions, use_cache=False)
+            return output.logits[0, -2:].float()
+
+        padded = logits([0, 0, 0])
+        # No tolerance in the first: what the padding holds must not count at all.
+        return torch.equal(padded, logits([1, 2, 3])) and self._is_close(padded, logits([]))
+
+    def _is_close(self, got: Tensor, right: Tensor) -> bool:
+        tolerance = 1e-3 if self.inner.dtype == torch.float32 else 5e-2
+        return bool((got - right).norm() <= tolerance * right.norm())
 
     def _checkpoint_layers(self) -> None:
         """transformers' own switch works only in training mode, which would bring dropout back."""

@@ -1,8 +1,8 @@
 """Sampling. Only the temperature shapes it, so completions come from the distribution that is trained."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, groupby
 from typing import NamedTuple, Protocol
 
@@ -45,7 +45,12 @@ class LocalGenerator:
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], max_new_tokens: int, temperature: float) -> list[Tokens]:
         def fits(rows: list[Request]) -> bool:
-            return len(rows) * (max(len(row.prompt) for row in rows) + max_new_tokens) <= self._budget
+            lengths = {len(row.prompt) for row in rows}
+            if len(lengths) > 1 and not self._model.ignores_left_padding:
+                return False
+            if len(rows) > 1 and not self._keeps_rows_apart:
+                return False
+            return len(rows) * (max(lengths) + max_new_tokens) <= self._budget
 
         completions = []
         decode = self._decode_shared if self._model.shares_prompts else self._decode_plain
@@ -91,27 +96,50 @@ class LocalGenerator:
         return completions
 
     def _decode_plain(self, prompts: list[Tokens], uniforms: Tensor, temperature: float) -> list[Tokens]:
-        """Any architecture, through transformers' own loop, which is made to take the tokens sampled here."""
+        def choose(step: int, logits: Tensor) -> Tensor:
+            return _sample(logits, uniforms[:, step], temperature)
+
+        completions = self._generate(prompts, uniforms.shape[1], choose, sorted(self._end_tokens))
+        return list(map(self._without_padding, completions))
+
+    @cached_property
+    def _keeps_rows_apart(self) -> bool:
+        """Whether a row is blind to its batch. transformers' RWKV mixes the cached states of its rows."""
+        if self._model.ignores_left_padding:
+            return True
+        seen = []
+
+        def choose(step: int, logits: Tensor) -> Tensor:
+            seen.append(logits[1].clone())
+            return logits.new_ones(2, dtype=torch.long)
+
+        for neighbour in ([1, 2], [3, 0]):
+            self._generate([neighbour, [2, 3]], 3, choose, ends=[])
+        return torch.equal(seen[2], seen[5])
+
+    def _generate(
+        self, prompts: list[Tokens], steps: int, choose: Callable[[int, Tensor], Tensor], ends: Tokens
+    ) -> list[Tokens]:
+        """Any architecture, through transformers' own loop, which is made to take the tokens chosen here."""
         model = self._model.inner
         width = max(map(len, prompts))
 
         def force(so_far: Tensor, logits: Tensor) -> Tensor:
-            chosen = _sample(logits, uniforms[:, so_far.shape[1] - width], temperature)
+            chosen = choose(so_far.shape[1] - width, logits)
             return torch.full_like(logits, -torch.inf).scatter(1, chosen[:, None], 0.0)
 
-        ends = sorted(self._end_tokens)
         left_padded = [[-1] * (width - len(prompt)) + prompt for prompt in prompts]
         padded = torch.tensor(left_padded, device=model.device)
         own_settings = model.generation_config  # It may hold penalties that would bend the distribution.
         model.generation_config = GenerationConfig(
-            max_new_tokens=uniforms.shape[1], eos_token_id=ends or None, pad_token_id=ends[0] if ends else 0
+            max_new_tokens=steps, eos_token_id=ends or None, pad_token_id=ends[0] if ends else 0
         )
         try:
             attended = (padded >= 0).long()
             output = model.generate(padded.clamp(min=0), attention_mask=attended, logits_processor=[force])
         finally:
             model.generation_config = own_settings
-        return [self._without_padding(row) for row in output[:, width:].tolist()]
+        return output[:, width:].tolist()
 
     def _without_padding(self, tokens: Tokens) -> Tokens:
         ends = [index for index, token in enumerate(tokens) if token in self._end_tokens]

@@ -1,7 +1,10 @@
 """Loading from the hub or a folder, never running code that comes with a model."""
 
+import json
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,11 +15,15 @@ from corral.language.config import LoraConfig
 
 
 def load_tokenizer(name: str, key: str = "model.name") -> Any:
+    if (base := adapter_base(name, key)) and not any(Path(name).glob("tokenizer*")):
+        return load_tokenizer(base, _base_key(name, key))
     with _loading(name, key):
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
 def load_config(name: str, key: str = "model.name") -> Any:
+    if base := adapter_base(name, key):
+        return load_config(base, _base_key(name, key))
     with _loading(name, key):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     config._attn_implementation = None  # A config can name a kernel on the hub, which is code.
@@ -27,6 +34,8 @@ def load_model(
     name: str, dtype: torch.dtype = torch.float32, kind: str = "CausalLM", key: str = "model.name"
 ) -> Any:
     """The model stays in eval mode: with dropout, an update would not see the policy that sampled."""
+    if base := adapter_base(name, key):
+        return _merged(load_model(base, dtype, kind, _base_key(name, key)), name, key)
     config = load_config(name, key)
     with _loading(name, key):
         loader = getattr(transformers, f"AutoModelFor{kind}")
@@ -36,6 +45,47 @@ def load_model(
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{key}: {name} is no trained {kind} model: it lacks weights such as {missing[0]}.")
     return model.eval()
+
+
+def adapter_base(name: str, key: str = "model.name") -> str | None:
+    """If `name` is the folder of a peft adapter, the model that it adapts."""
+    file = Path(name, "adapter_config.json")
+    if not file.is_file():
+        return None
+    with _loading(name, key):
+        settings = json.loads(file.read_bytes())
+        base = settings.get("base_model_name_or_path")
+    if settings.get("megatron_config"):  # peft would import the module that the adapter names.
+        raise InputError(f"{key}: the adapter {name} has a megatron_config, which runs code. Remove that.")
+    if not isinstance(base, str) or not base or Path(base, file.name).is_file():
+        raise InputError(f"{key}: base_model_name_or_path in {file} must name a whole model (got {base!r}).")
+    if any(Path(name).glob("model*.safetensors")):
+        raise InputError(f"{key}: {name} holds both a model and an adapter. Give each a folder of its own.")
+    return base
+
+
+def check_weights(folder: str, key: str = "model.name") -> None:
+    """For a dry run: the files are there, without the cost of reading them."""
+    if not any(path.suffix in (".safetensors", ".bin") for path in Path(folder).iterdir()):
+        raise InputError(f"{key}: {folder} holds no weights, such as model.safetensors.")
+
+
+def _base_key(adapter: str, key: str) -> str:
+    return f"{key}: the base model in {Path(adapter, 'adapter_config.json')}"
+
+
+def _merged(base: Any, adapter: str, key: str) -> Any:
+    """One plain model, so that it trains, saves and serves as the reference like any other."""
+    import peft
+
+    check_weights(adapter, key)
+    with _loading(adapter, key), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys")
+        model = peft.PeftModel.from_pretrained(base, adapter).merge_and_unload()
+    vars(model).pop("peft_config", None)
+    if head := model.get_output_embeddings():  # An adapter may bring a head of its own.
+        model.config.tie_word_embeddings = head.weight is model.get_input_embeddings().weight
+    return model.requires_grad_().eval()
 
 
 def add_lora(model: Any, lora: LoraConfig) -> Any:

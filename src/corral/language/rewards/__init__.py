@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
+
+import numpy as np
 
 from corral.language.data.prompts import Content
 from corral.language.rewards import answers
@@ -13,13 +16,22 @@ __all__ = ["exact_match", "length", "math_answer", "pattern"]
 def exact_match(
     completions: Sequence[Content], answer: Sequence[Any], *, ignore_case: bool = False, **_: Any
 ) -> list[float | None]:
-    """1 where the completion equals the `answer` column, ignoring outer spaces. None without an answer."""
+    """1 where the completion equals the `answer` column, ignoring outer spaces. None without an answer.
 
-    def clean(value: Any) -> str:
-        return str(value).strip().casefold() if ignore_case else str(value).strip()
+    The column may hold a list of answers, of which any is right.
+    """
 
-    pairs = zip(map(text_of, completions), answer, strict=True)
-    return [None if right is None else float(clean(text) == clean(right)) for text, right in pairs]
+    def clean(text: str) -> str:
+        return text.strip().casefold() if ignore_case else text.strip()
+
+    rewards: list[float | None] = []
+    for text, cell in zip(map(text_of, completions), answer, strict=True):
+        accepted = {clean(form) for right in _answers_in(cell) for form in _written_forms(right)}
+        if isinstance(cell, list | tuple):  # The list itself may be what was asked for.
+            accepted.add(clean(str(cell)))
+        is_scored = bool(_answers_in(cell)) or clean(text) in accepted
+        rewards.append(float(clean(text) in accepted) if is_scored else None)
+    return rewards
 
 
 def pattern(completions: Sequence[Content], *, regex: str, **_: Any) -> list[float]:
@@ -49,14 +61,27 @@ def math_answer(
     """
     rewards: list[float | None] = []
     for text, right in zip(map(text_of, completions), answer, strict=True):
-        accepted = right if isinstance(right, list | tuple) else [right]
-        truths = [answers.reference(item) for item in accepted]
+        truths = [answers.reference(item) for item in _answers_in(right)]
         if after is not None:
             text = text.rpartition(after)[2] if after in text else ""
         given = answers.last_box(text) if boxed else answers.final_answer(text)
         is_right = given is not None and any(answers.are_equal(given, truth) for truth in truths if truth)
         rewards.append(float(is_right) if any(truths) else None)
     return rewards
+
+
+def _answers_in(cell: Any) -> list[Any]:
+    """None, NaN and pandas' NA are how tables say that there is no answer."""
+    items = cell if isinstance(cell, list | tuple) or np.ndim(cell) else [cell]
+    return [item for item in items if item is not None and str(item) != "<NA>" and np.all(item == item)]
+
+
+def _written_forms(answer: Any) -> list[str]:
+    """One empty cell makes a table's whole numbers floats, so 18.0 is also written 18."""
+    if not isinstance(answer, float | np.floating | Decimal):
+        return [str(answer)]
+    positional = format(Decimal(str(answer)), "f")
+    return [str(answer), positional, re.sub(r"\.0*$|(\.\d*[1-9])0+$", r"\1", positional)]
 
 
 def text_of(completion: Content) -> str:

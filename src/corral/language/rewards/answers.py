@@ -13,20 +13,27 @@ from pathlib import Path
 from typing import Any
 
 from corral.core.errors import CorralError, require_extra
+from corral.language.rewards import spelling
+from corral.language.rewards.spelling import CURRENCY, DIGITS, SCALE
 
 MAX_ANSWER_CHARACTERS = 1000
 
-_TOLERANCE = Decimal("1e-9")
-_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][+-]?\d{1,2}(?!\d))?"
-_NUMBER = re.compile(rf"(-?)\\?\$?({_DIGITS})")
 _BRACES = r"\{(?:[^{}]|\{[^{}]*\})*\}"
-_FACTOR = rf"(?:{_DIGITS}|\\(?:[dt]?frac|sqrt|pi)(?![a-z])(?:{_BRACES})*)"
-# A formula between delimiters, or a number with the fractions, roots and powers that cling to it.
-_FORMULA = re.compile(
-    r"\$\$(?P<display>[^$]+)\$\$|\$(?P<inline>[^$\n]*[^$\s])\$(?!\d)|\\[(\[](?P<bracketed>[^$]{1,999}?)\\[)\]]"
-    rf"|(?P<bare>(?:(?<![\w)])-)?\$?{_FACTOR}(?:(?:[/^]-?|(?=\\)){_FACTOR}|\^{_BRACES})*)"
+_FACTOR = rf"(?:{DIGITS}|\\(?:[dt]?frac|sqrt|pi)(?![a-z])(?:{_BRACES})*)"
+# A number with the fractions, roots and powers that cling to it.
+_BARE = (
+    rf"(?:(?<![\w)])-)?(?:{CURRENCY}-?)?{_FACTOR}"
+    rf"(?:(?:[/^]-?|\*?(?=\\)|(?<=\\pi)\*){_FACTOR}|\^{_BRACES})*(?:{SCALE})?"
 )
-_MARKED = re.compile(rf"#### *(-?\$?{_DIGITS}) *$", re.MULTILINE)
+_FORMULA = re.compile(
+    r"\$\$(?P<display>[^$]+)\$\$|(?<!\\)\$(?P<inline>[^$\n]*[^$\s\\])\$(?!-?\d)"
+    rf"|\\[(\[](?P<bracketed>[^$]{{1,999}}?)\\[)\]]|(?P<bare>{_BARE})"
+)
+# A number after ####, if what follows is not more of a formula. "#### 2. Add" above more text is a heading.
+_MARKED = re.compile(
+    rf"#### *(?!\d+[.):] +\S.*\n)((?>{_BARE}))(?=[ .,;:\r]*$|[.;] | +\(|[ ,:\u2013\u2014-]+[^\W\d]{{2}})",
+    re.MULTILINE,
+)
 _WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}")
 _PROSE = re.compile(rf"{_WORD.pattern}|(?<![\\A-Za-z])[A-Za-z]+[ ':]+[A-Za-z\d]|[=$\n]|\\[(\[]")
 
@@ -48,13 +55,15 @@ def final_answer(text: str) -> str | None:
     """The last box; else what follows ####; else a bare formula; else the last formula or number."""
     if (box := last_box(text)) is not None:
         return box
-    text = re.sub(r"\*\*(.+?)\*\*", r"\1", text.replace("\N{MINUS SIGN}", "-"))  # Without Markdown's bold.
-    # A Markdown heading starts with #### too, so above the last line only a number counts.
-    last_line = text.strip().rpartition("\n")[2]
+    text = re.sub(r"\*\*(.+?)\*\*", r"\1", spelling.respelled(text)).strip()  # Without Markdown's bold.
+    last_line = text.rpartition("\n")[2]
     if "####" in last_line:
-        text = last_line.rpartition("####")[2]
-    elif marked := _MARKED.findall(text):
+        text = "####" + last_line.rpartition("####")[2]
+    if marked := _MARKED.findall(text):
         return marked[-1]
+    # A Markdown heading starts with #### too, so above the last line only a number counts.
+    if "####" in last_line:
+        text = text.removeprefix("####")
     text = text.strip().removesuffix(".")[-10 * MAX_ANSWER_CHARACTERS :]
     if text and not _PROSE.search(text):
         return text
@@ -64,26 +73,47 @@ def final_answer(text: str) -> str | None:
 
 def reference(answer: Any) -> str | None:
     """The answer in a cell, which may be a number, a formula or a whole solution."""
-    if answer is None or answer != answer:
-        return None
-    text = format(Decimal(repr(answer)), "f") if type(answer) is float else str(answer)
-    text = text.rpartition("####")[2].strip()
-    if re.fullmatch(r"-?\d{1,3}(\s\d{3})+(\.\d+)?", text):  # Thousands, as a spreadsheet may space them.
-        return "".join(text.split())
+    _, marker, text = str(answer).rpartition("####")
+    text = text.strip()
     is_solution = len(_WORD.findall(text)) > 2 and not text.startswith("\\")
-    return (final_answer(text) if is_solution else last_box(text)) or text.strip("$ ") or None
+    return (final_answer(f"{marker} {text}") if is_solution else last_box(text)) or text.strip("$ ") or None
 
 
 def are_equal(given: str, truth: str) -> bool:
     if max(len(given), len(truth)) > MAX_ANSWER_CHARACTERS:
         return given == truth
-    matches = [_NUMBER.fullmatch(text) for text in (given, truth)]
-    values = [Decimal(match[1] + match[2].replace(",", "")) for match in matches if match]
-    if len(values) == 2:
-        # math-verify rounds to six places, which would make all tiny numbers equal.
-        are_whole = all(value == value.to_integral_value() for value in values)
-        return abs(values[0] - values[1]) <= (0 if are_whole else abs(values[1]) * _TOLERANCE)
-    return given == truth or _grader.are_equal(given, truth)
+    (given, given_scale), (truth, true_scale) = _number_and_scale(given), _number_and_scale(truth)
+    # A question may ask for a percentage, or for millions, so 12.5% is both 12.5 and 0.125.
+    if not (given_scale and true_scale) and _are_equal(given, truth):
+        return True
+    if given_scale == true_scale:
+        return bool(given_scale) and _are_equal(given, truth)
+    return _are_equal(_scaled(given, given_scale), _scaled(truth, true_scale))
+
+
+def _number_and_scale(answer: str) -> tuple[str, int]:
+    """The answer respelled, and the power of ten of a % or a word such as million after a number."""
+    text = spelling.respelled(answer)
+    words = re.sub(r" ?\\text\{ ?([a-z]+|\\?%)\}$", r" \1", text)
+    if found := re.fullmatch(rf"({_BARE})(?<![%a-z])({SCALE})", words):
+        return found[1], spelling.SCALES[found[2].strip("\\ ")]
+    return text, 0
+
+
+def _scaled(number: str, power: int) -> str:
+    if (value := spelling.value_of(number)) is None:
+        return rf"({number}) \times 10^{{{power}}}" if power else number
+    sign, digits, exponent = value.as_tuple()
+    return str(Decimal((sign, digits, int(exponent) + power)))
+
+
+def _are_equal(given: str, truth: str) -> bool:
+    first, second = spelling.value_of(given), spelling.value_of(truth)
+    if first is not None and second is not None:
+        return spelling.are_same_number(first, second)
+    if given == truth or _grader.are_equal(*map(spelling.without_e_notation, (given, truth))):
+        return True
+    return "e" in given + truth and _grader.are_equal(given, truth)  # 2e-1 may mean twice e, less 1.
 
 
 class _Grader:

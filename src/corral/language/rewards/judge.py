@@ -6,7 +6,9 @@ import inspect
 import math
 import re
 import threading
+import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import cache
 from statistics import fmean
 from types import SimpleNamespace
@@ -14,6 +16,7 @@ from typing import Any
 
 from corral.core import references
 from corral.core.errors import CorralError, InputError, describe, suggest
+from corral.core.log import log
 from corral.data.records import find_column
 from corral.language import rewards as built_in
 from corral.language.config import RewardConfig
@@ -24,12 +27,20 @@ from corral.language.data.prompts import Content
 _PER_COMPLETION = ("prompts", "completions", "completion_ids", "is_truncated")
 _GIVEN = (*_PER_COMPLETION, "trainer_state", "log_extra", "log_metric")
 
+_RETRY_SECONDS = (0.25, 1.0)
+"""The pause before each further try of a reward that raised."""
+
 
 class Reward:
     def __init__(
-        self, label: str, entry: RewardConfig, columns: Sequence[str], model: Callable[..., Any] | None = None
+        self,
+        label: str,
+        entry: RewardConfig,
+        columns: Sequence[str] | None,
+        model: Callable[..., Any] | None = None,
     ) -> None:
-        """`model` is the loaded reward model, if the entry names one."""
+        """`model` is the loaded reward model, if the entry names one. Without `columns`, any may exist."""
+        self._is_async = False
         self.label, self.weight = label, entry.weight
         self._kwargs = {} if model else entry.kwargs
         is_built_in = model is None and not references.is_code(entry.name)
@@ -44,6 +55,10 @@ class Reward:
             if not takes_any and name not in named:
                 raise InputError(f"The reward {label} has no argument '{name}'.{suggest(name, named)}")
 
+        if columns is None:
+            columns = (
+                [*named, *entry.columns.values()] if not is_built_in else ["answer", *entry.columns.values()]
+            )
         self._columns = {name: name for name in columns if name not in _GIVEN}
         """For each argument that comes from the data, the column that it is read from."""
         for name in {**named, **entry.columns}.keys() - {*_GIVEN, *self._kwargs}:
@@ -70,13 +85,29 @@ class Reward:
         except re.error as error:
             raise InputError(f"The regex of the reward {self.label} is not valid: {error}.") from error
 
-    def __call__(self, batch: Sequence[Completion], state: SimpleNamespace) -> list[float | None]:
+    def start(self, batch: Sequence[Completion], state: SimpleNamespace) -> Future[Any]:
+        """Call the function. An async one goes on in the background."""
+        outcome: Future[Any] = Future()
         try:
-            values = self._call(batch, state)
+            result = self._call(batch, state)
         except Exception as error:
-            culprit = next((item for item in batch if self._fails_alone(item, state)), None)
-            where = _describe(culprit) if culprit else f"the batch that starts at {batch[0].prompt.place}"
-            raise CorralError(f"The reward {self.label} failed on {where}. {describe(error)}") from error
+            outcome.set_exception(error)
+            return outcome
+        self._is_async = inspect.iscoroutine(result)
+        if self._is_async:
+            return asyncio.run_coroutine_threadsafe(result, _event_loop())
+        outcome.set_result(result)
+        return outcome
+
+    def failure(self, error: Exception, batch: Sequence[Completion], state: SimpleNamespace) -> CorralError:
+        # A judge over a network seldom fails because of one row, and each call to it may be paid for.
+        is_remote = self._is_async or isinstance(error, OSError)
+        culprit = None if is_remote else self._culprit(batch, state)
+        where = _describe(culprit) if culprit else f"the batch that starts at {batch[0].prompt.place}"
+        return CorralError(f"The reward {self.label} failed on {where}. {describe(error)}")
+
+    def scores(self, values: Any, batch: Sequence[Completion]) -> list[float | None]:
+        """What the function returned, checked."""
         values = values.tolist() if hasattr(values, "tolist") else values
         is_list = isinstance(values, list | tuple)
         if not is_list or len(values) != len(batch):
@@ -109,17 +140,14 @@ class Reward:
         # Copies, so that a function that edits its arguments cannot change the data or the tokens trained on.
         for name in arguments.keys() & {*self._columns, *_PER_COMPLETION}:
             arguments[name] = copy.deepcopy(arguments[name])
-        result = self._function(**arguments)
-        if inspect.iscoroutine(result):
-            return asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
-        return result
+        return self._function(**arguments)
 
-    def _fails_alone(self, item: Completion, state: SimpleNamespace) -> bool:
-        try:
-            self._call([item], state)
-        except Exception:
-            return True
-        return False
+    def _culprit(self, batch: Sequence[Completion], state: SimpleNamespace) -> Completion | None:
+        """A completion that fails alone, found by halving the batch."""
+        while len(batch) > 1:
+            first, second = batch[: len(batch) // 2], batch[len(batch) // 2 :]
+            batch = first if self.start(first, state).exception() else second
+        return batch[0] if self.start(batch, state).exception() else None
 
     def _number(self, value: Any, item: Completion) -> float | None:
         if value is None:
@@ -137,8 +165,9 @@ def score_groups(rewards: Sequence[Reward], groups: Sequence[Group], state: Simp
     batch = [item for group in groups for item in group]
     if not batch:
         return
+    returned = _call_together(rewards, batch, state)
     for reward in rewards:
-        for item, score in zip(batch, reward(batch, state), strict=True):
+        for item, score in zip(batch, reward.scores(returned[reward], batch), strict=True):
             item.scores[reward.label] = score
     for group in groups:
         # A missing score takes its group's mean, so that it is neither a gain nor a loss.
@@ -147,6 +176,28 @@ def score_groups(rewards: Sequence[Reward], groups: Sequence[Group], state: Simp
             if any(score is not None for score in item.scores.values()):
                 filled = means | {label: score for label, score in item.scores.items() if score is not None}
                 item.reward = math.fsum(reward.weight * (filled[reward.label] or 0.0) for reward in rewards)
+
+
+def _call_together(
+    rewards: Sequence[Reward], batch: Sequence[Completion], state: SimpleNamespace
+) -> dict[Reward, Any]:
+    """What each reward returns. Only those that raise are called again."""
+    returned: dict[Reward, Any] = {}
+    for pause in (*_RETRY_SECONDS, None):
+        calls = {reward: reward.start(batch, state) for reward in rewards if reward not in returned}
+        try:
+            for reward, call in calls.items():
+                try:
+                    returned[reward] = call.result()
+                except Exception as error:
+                    if pause is None:
+                        raise reward.failure(error, batch, state) from error
+                    log.warning(f"Trying the reward {reward.label} again, after {describe(error)}")
+                    time.sleep(pause)
+        finally:
+            for call in calls.values():
+                call.cancel()
+    return returned
 
 
 def mean_of(values: Sequence[float | None]) -> float | None:

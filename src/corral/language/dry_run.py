@@ -1,0 +1,98 @@
+"""Trying all that a run needs and that is on this machine. Nothing is downloaded, and no weights are read."""
+
+import re
+from pathlib import Path
+
+from corral.core.errors import InputError, suggest
+from corral.core.log import log
+from corral.data.records import is_remote
+from corral.language.config import DataConfig, LanguageConfig
+from corral.language.data.prompt_set import PromptSet, prompt_format
+from corral.language.rewards.judge import Reward
+from corral.runtime.storage.policies import find_policy
+
+_HUB_MODEL = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def check(config: LanguageConfig) -> None:
+    if config.device not in ("auto", "cpu"):
+        from corral.runtime.hardware import choose_device  # It imports torch.
+
+        choose_device(config.device)
+    if config.init_from is not None:
+        try:
+            find_policy(Path(config.init_from))
+        except InputError as error:
+            raise InputError(f"init_from: {error}") from error
+    prompts = _prompts(config.data, config.seed)
+    if prompts and config.eval.episodes and not prompts.held_out:
+        raise InputError("No prompt is held out. Set data.holdout or data.eval_path, or eval.episodes=0.")
+    for entry, label in zip(config.rewards, config.reward_labels(), strict=True):
+        if entry.model is None:
+            Reward(label, entry, prompts.column_names() if prompts else None)
+        elif _is_local_model(entry.model, "rewards"):
+            from corral.language.model.loading import load_config
+            from corral.language.rewards.reward_model import output_index
+
+            output_index(entry.model, load_config(entry.model, "rewards"), entry.kwargs)
+    if _is_local_model(config.model.name, "model.name"):
+        _check_model(config, prompts)
+
+
+def _prompts(data: DataConfig, seed: int) -> PromptSet | None:
+    """None if some are on the hub. The others are read all the same."""
+    prompt_format(data)
+    sources = [(data.path, data.split), (data.eval_path, data.eval_split or "train")]
+    if not any(source and is_remote(source) for source, _ in sources):
+        return PromptSet(data, seed)
+    for source, split in sources:
+        if source and is_remote(source):
+            log.info(
+                f"Not checked: the dataset {source} and its columns. It is no file, so it must be on the hub."
+            )
+        elif source:
+            alone = {"path": source, "eval_path": None, "eval_split": None, "holdout": 0, "split": split}
+            is_folder = isinstance(source, str) and Path(source).is_dir()
+            PromptSet(
+                data.model_copy(update=alone if is_folder else alone | {"subset": None, "split": "train"}),
+                seed,
+            )
+    return None
+
+
+def _is_local_model(name: str, key: str) -> bool:
+    """Whether the model is all here, once its files are checked."""
+    if not Path(name).is_dir():
+        if Path(name).exists() or not _HUB_MODEL.fullmatch(name):
+            nearby = [str(path.parent) for path in Path(name).parent.glob("*/config.json")]
+            raise InputError(f"{key}: {name} is neither a folder nor a hub name.{suggest(name, nearby)}")
+        log.info(f"Not checked: the model {name}. It is no folder, so it must be on the hub.")
+        return False
+    from corral.language.model import loading
+
+    loading.check_weights(name, key)
+    if (base := loading.adapter_base(name, key)) and not _is_local_model(base, f"{key}'s base model"):
+        return False
+    loading.load_config(name, key)
+    return True
+
+
+def _check_model(config: LanguageConfig, prompts: PromptSet | None) -> None:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from corral.language.collector import prompt_limit, tokenize_prompts
+    from corral.language.model import loading
+
+    name = config.model.name
+    tokenizer, architecture = loading.load_tokenizer(name), loading.load_config(name)
+    prompt_limit(config)
+    if prompts:
+        tokenize_prompts(config, prompts, tokenizer)
+    with torch.device("meta"):  # Layers without weights.
+        try:
+            model = AutoModelForCausalLM.from_config(architecture, trust_remote_code=False)
+        except ValueError as error:
+            raise InputError(f"model.name: {name} is no causal language model.") from error
+        if config.model.lora.rank:
+            loading.add_lora(model, config.model.lora)
