@@ -29,11 +29,12 @@ _FORMULA = re.compile(
     r"\$\$(?P<display>[^$]+)\$\$|(?<!\\)\$(?P<inline>[^$\n]*[^$\s\\])\$(?!-?\d)"
     rf"|\\[(\[](?P<bracketed>[^$]{{1,999}}?)\\[)\]]|(?P<bare>{_BARE})"
 )
-# A number after ####, if what follows is not more of a formula. "#### 2. Add" above more text is a heading.
+# A number after ####, if what follows is not more of a formula.
 _MARKED = re.compile(
-    rf"#### *(?!\d+[.):] +\S.*\n)((?>{_BARE}))(?=[ .,;:\r]*$|[.;] | +\(|[ ,:\u2013\u2014-]+[^\W\d]{{2}})",
+    rf"#### *((?>{_BARE}))(?=[ .,;:\r]*$|[.;] | +\(|[ ,:\u2013\u2014-]+[^\W\d]{{2}})",
     re.MULTILINE,
 )
+_NUMBERED_HEADING = re.compile(r"#### *(\d{1,3})(?=[.):] +\S.*\n)")
 _WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{3,}")
 _PROSE = re.compile(rf"{_WORD.pattern}|(?<![\\A-Za-z])[A-Za-z]+[ ':]+[A-Za-z\d]|[=$\n]|\\[(\[]")
 
@@ -59,7 +60,7 @@ def final_answer(text: str) -> str | None:
     last_line = text.rpartition("\n")[2]
     if "####" in last_line:
         text = "####" + last_line.rpartition("####")[2]
-    if marked := _MARKED.findall(text):
+    if marked := _MARKED.findall(_without_headings(text)):
         return marked[-1]
     # A Markdown heading starts with #### too, so above the last line only a number counts.
     if "####" in last_line:
@@ -69,6 +70,12 @@ def final_answer(text: str) -> str | None:
         return text
     found = list(_FORMULA.finditer(text))
     return found[-1][str(found[-1].lastgroup)].strip() if found else None
+
+
+def _without_headings(text: str) -> str:
+    """Markdown's "#### 2. Add" looks like an answer, but headings count up from 1."""
+    numbers = {0, *map(int, _NUMBERED_HEADING.findall(text))}
+    return _NUMBERED_HEADING.sub(lambda found: "" if int(found[1]) - 1 in numbers else found[0], text)
 
 
 def reference(answer: Any) -> str | None:

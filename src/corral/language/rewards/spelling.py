@@ -29,9 +29,10 @@ def respelled(text: str) -> str:
     text = re.sub(r"\u2212|(?<![\w)])\u2013(?=\.?\d)", "-", text)
     text = re.sub(
         rf"(?<![\d.^_/])(?<!frac )[1-9]\d{{0,2}}(?:{_SEPARATOR}\d{{3}})+(?!\d)",
-        lambda found: re.sub(r"\D", "", found[0]),
+        _ungrouped,
         text,
     )
+    text = re.sub(r"\.\d{3}(?:(?:\\,|[\u2009\u202f])\d{1,3})+", _ungrouped, text)
     text = re.sub(r"(?<=\d)\{,\}(?=\d)", ".", text)  # What is not thousands is a decimal comma.
     text = re.sub(r"(?<=\d)[⁺⁻]?[⁰¹²³⁴-⁹]+", lambda found: f"^{{{found[0].translate(_SUPERSCRIPTS)}}}", text)
     text = re.sub(
@@ -49,6 +50,10 @@ def respelled(text: str) -> str:
     )
     # Only as part of a formula: the word in a sentence is not its answer.
     return re.sub(rf"(?<=\d) ?{_PI}|(?<=[*/]){_PI}|(?<![\\A-Za-z]){_PI}(?=[*/^])|^-?\b{_PI}$", _pi, text)
+
+
+def _ungrouped(found: re.Match[str]) -> str:
+    return re.sub(r"[^\d.]", "", found[0])
 
 
 def _vulgar_fraction(found: re.Match[str]) -> str:
