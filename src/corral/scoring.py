@@ -48,7 +48,7 @@ def evaluate(
     **overrides: Any,
 ) -> Score:
     """Score a run on episodes (100 by default) that played no part in training or in choosing the best."""
-    config = RunFolder.open(run).read_config({"device": "auto", **overrides}, trust_code=trust_code)
+    config = RunFolder.open(run).config_for_playing(overrides, trust_code=trust_code)
     if episodes is None:
         asked = type(config).layered(overrides).get("eval", {})
         episodes = config.eval.episodes if "episodes" in asked else DEFAULT_EPISODES
@@ -58,6 +58,9 @@ def evaluate(
         seed = derive_seed(config.seed, "held out")
         if video is not None:
             _record_video(algorithm, expanded(video), seed)
+        for part in parts_of(algorithm):
+            if hasattr(part, "recall_run"):
+                part.recall_run(RunFolder.open(run).stored_config())
         outcomes = algorithm.evaluate(episodes, seed)
     metric = config.eval.metric
     low, high = mean_interval(outcomes_of(metric, outcomes))

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 import sys
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType

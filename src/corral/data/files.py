@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from corral.core.errors import InputError, suggest
+from corral.core.errors import InputError, expanded, suggest
 from corral.core.log import log
 from corral.data.names import natural_key
 
@@ -54,7 +54,7 @@ def find_files(paths: Sequence[Path]) -> list[Path]:
     is_sorted = texts in (sorted(texts), sorted(texts, key=lambda text: re.sub(r"[\W_]", "", text).lower()))
     if is_sorted and len({re.sub(r"\d+", "", text) for text in texts}) == 1:
         paths = sorted(paths, key=lambda path: natural_key(str(path)))
-    files = {file.resolve(): file for path in paths for file in _expand(path.expanduser())}
+    files = {file.resolve(): file for path in paths for file in _expand(expanded(path))}
     by_stem: dict[Path, Path] = {}
     distinct = _without_copies(list(files.values()))
     for file in distinct:

@@ -51,7 +51,7 @@ def record(
         raise InputError(
             "Logs of a greedy policy say nothing of other actions. Use --mode stochastic or epsilon:E."
         )
-    config = RunFolder.open(run).read_config({"device": "auto", **overrides}, trust_code=trust_code)
+    config = RunFolder.open(run).config_for_playing(overrides, trust_code=trust_code)
     if not isinstance(config, ControlConfig):
         raise InputError(f"record plays a PPO, A3C, DQN or SAC run, and this is {config.algorithm}.")
     with restored(config, run, checkpoint) as (algorithm, _):

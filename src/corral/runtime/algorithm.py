@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -66,7 +66,7 @@ class Algorithm(ABC):
             algorithm._check_parts()
             if start:
                 load_weights(algorithm.policy, start)
-                algorithm.warm_start(partial(_training_state, start))
+                algorithm.warm_start(cache(partial(_training_state, start)))
             on_failure.pop_all()
         return algorithm
 

@@ -165,6 +165,11 @@ class RunFolder:
         is_trusted, layers = trusts_code(self._given, trust_code), [self.stored_config()]
         return reviewed_config(self.path, layers, overrides, trust_code=is_trusted, will_build=will_build)
 
+    def config_for_playing(self, overrides: Mapping[str, Any], *, trust_code: bool) -> RunConfig:
+        """A run from a GPU plays on whatever this machine has. One that asked for the CPU stays there."""
+        device = "cpu" if self.stored_config().get("device") == "cpu" else "auto"
+        return self.read_config({"device": device, **overrides}, trust_code=trust_code)
+
     def stored_config(self) -> dict[str, Any]:
         return read_layer(self._absolute / CONFIG)
 
