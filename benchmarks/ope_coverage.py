@@ -1,8 +1,10 @@
-"""How often each interval covers the truth, over many simulated logs: `make benchmark-ope`."""
+"""How often each interval covers the truth, and each verdict is right, over many logs: `make benchmark-ope`."""
 
 import argparse
+from collections import Counter
 
 import numpy as np
+from ope_hard_cases import CASES
 from ope_problems import CLIFF_START, PROBLEMS, cliff_policy, cliff_walk
 
 import corral
@@ -25,6 +27,24 @@ def coverage(name: str, logs: int, first_seed: int) -> None:
         print(f"| {estimator} | {covers.sum()} | {(~covers & ~is_warned).sum()} | {width:.2f} |", flush=True)
 
 
+def verdicts(name: str, logs: int, first_seed: int) -> None:
+    """A log counts as wrong if any of its targets gets a wrong `better` or `worse`."""
+    counts: Counter[str] = Counter()
+    for seed in range(first_seed, first_seed + logs):
+        case = CASES[name](seed)
+        # Each target's name ends with its place, which a ranking changes.
+        targets = [lambda obs, own=own: own(obs) for own in case.targets]
+        results = corral.rank(case.logs, targets, seed=seed, **case.options).targets
+        gains = [case.gains[int(own.target.partition("(")[2][:-1] or 1) - 1] for own in results]
+        rights = ["better" if gain > 0 else "worse" if gain < 0 else "cannot tell" for gain in gains]
+        pairs = [(own.verdict, right) for own, right in zip(results, rights, strict=True)]
+        counts["wrong"] += any(given not in (right, "cannot tell") for given, right in pairs)
+        counts["right"] += all(given == right for given, right in pairs)
+        counts["misranked"] += gains[0] < max(gains)
+        counts["warned"] += any(own.warnings for own in results)
+    print(f"{name}, of {logs} logs: {', '.join(f'{n} {kind}' for kind, n in counts.items())}", flush=True)
+
+
 def cliff(seed: int) -> None:
     world = cliff_walk()
     logs = world.log(cliff_policy(0.5), 1000, seed, CLIFF_START)
@@ -42,9 +62,13 @@ def cliff(seed: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=["cliff", *PROBLEMS], default=["cliff", *PROBLEMS])
+    names = ["cliff", *PROBLEMS, *CASES]
+    parser.add_argument("--cases", nargs="+", choices=names, default=names)
     parser.add_argument("--logs", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0, help="of the first log")
     options = parser.parse_args()
     for case in options.cases:
-        cliff(options.seed) if case == "cliff" else coverage(case, options.logs, options.seed)
+        if case == "cliff":
+            cliff(options.seed)
+        else:
+            (coverage if case in PROBLEMS else verdicts)(case, options.logs, options.seed)

@@ -74,6 +74,7 @@ class Problem(NamedTuple):
     target: Callable[[ndarray], ndarray]
     truth: float
     horizon: int
+    logged_truth: float
 
 
 def maze(logged_epsilon: float, target_epsilon: float, ending: float) -> Problem:
@@ -84,9 +85,8 @@ def maze(logged_epsilon: float, target_epsilon: float, ending: float) -> Problem
     moves[8], rewards[8] = np.eye(9)[8], 0
     world, horizon = World(moves, rewards, noise=0.5), round(1.5 / ending)
     logged, target = (epsilon_greedy(rewards.argmax(1), 3, own) for own in (logged_epsilon, target_epsilon))
-    return Problem(
-        lambda seed: world.log(logged, 300, seed), target.__getitem__, world.value(target, horizon), horizon
-    )
+    truth, logged_truth = world.value(target, horizon), world.value(logged, horizon)
+    return Problem(lambda seed: world.log(logged, 300, seed), target.__getitem__, truth, horizon, logged_truth)
 
 
 def shop(click_rate: float) -> Problem:
@@ -109,7 +109,8 @@ def shop(click_rate: float) -> Problem:
             "action_prob": logged[kinds, actions],
         }
 
-    return Problem(log, target.__getitem__, float((target * rates).sum(1).mean()), 1)
+    truth, logged_truth = (float((own * rates).sum(1).mean()) for own in (target, logged))
+    return Problem(log, target.__getitem__, truth, 1, logged_truth)
 
 
 PROBLEMS = {

@@ -49,6 +49,7 @@ def ope(
     policy_batch: str | None = None,
     seed: int = 0,
     json: bool = False,
+    no_trust_code: bool = False,
 ) -> None:
     """Estimate from logs whether a policy is better than the one that wrote them.
 
@@ -66,6 +67,7 @@ def ope(
         policy_batch: Whose steps to read from RLlib's multi-agent batches.
         seed: Seeds FQE.
         json: Print one JSON object.
+        no_trust_code: Refuse a run that names its own network, instead of importing that code.
     """
     require_extra("ope", "ope")
     from corral.cli.ope_summary import summary
@@ -93,6 +95,7 @@ def ope(
             checkpoint=checkpoint,
             policy_batch=policy_batch,
             seed=seed,
+            trust_code=not no_trust_code,
         )
     if json:
         print(json_format.dumps((ranking if len(ranking.targets) > 1 else ranking.targets[0]).to_dict()))

@@ -4,7 +4,7 @@ import textwrap
 
 from corral.cli.common import table
 from corral.core.log import rounded
-from corral.ope.results import Assessment, Ranking, cells, estimates_table, logged_interval
+from corral.ope.results import Assessment, Ranking, cells, estimates_table, logged_interval, support_text
 
 _WIDTH = 110
 
@@ -21,8 +21,10 @@ def summary(ranking: Ranking) -> list[str]:
         value, span = cells(logged)
         lines.append(f"Logged    {value}" if logged["low"] is None else f"Logged    {value} (95%: {span})")
     lines += [_wrapped("Note", note) for note in shared]
+    assumed = [text for text in first.assumptions if all(text in own.assumptions for own in ranking.targets)]
+    lines += [_wrapped("Assumes", text) for text in assumed]
     for result in ranking.targets:
-        lines += ["", f"Target    {result.target}, {result.target_mode}", *_section(result, shared)]
+        lines += ["", f"Target    {result.target}, {result.target_mode}", *_section(result, shared + assumed)]
     if len(ranking.targets) > 1:
         rows = [["", f"Ranked by {ranking.ranked_by or 'each basis'}", "Value", "95% interval", "Verdict"]]
         for place, result in enumerate(ranking.targets, start=1):
@@ -32,8 +34,11 @@ def summary(ranking: Ranking) -> list[str]:
     return lines
 
 
-def _section(result: Assessment, shared_notes: list[str]) -> list[str]:
-    lines = [_wrapped("Note", note) for note in result.notes if note not in shared_notes]
+def _section(result: Assessment, said: list[str]) -> list[str]:
+    lines = [_wrapped("Note", note) for note in result.notes if note not in said]
+    lines += [_wrapped("Assumes", text) for text in result.assumptions if text not in said]
+    if result.support is not None:
+        lines.append(f"Support   {support_text(result.support)}")
     if result.ess is not None:
         ess, mean = rounded(result.ess), rounded(result.mean_weight)
         lines.append(f"Weights   effective sample size {ess}, mean {mean}")

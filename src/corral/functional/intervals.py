@@ -9,11 +9,14 @@ NORMAL_MARGIN = NormalDist().inv_cdf(_UPPER_QUANTILE)
 """Half an interval's width, in standard errors."""
 
 
-def student_margin(degrees: float) -> float:
-    """Half an interval's width in standard errors, by Student's t with these degrees of freedom."""
+def student_margin(degrees: float, comparisons: int = 1) -> float:
+    """Half an interval's width in standard errors, by Student's t with these degrees of freedom.
+
+    With several `comparisons`, all of their intervals hold together 95% of the time (Bonferroni).
+    """
     from scipy.special import stdtrit
 
-    return float(stdtrit(degrees, _UPPER_QUANTILE))
+    return float(stdtrit(degrees, 1 - (1 - _UPPER_QUANTILE) / comparisons))
 
 
 def mean_interval(values: Sequence[float]) -> tuple[float, float] | tuple[None, None]:

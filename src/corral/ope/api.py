@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, TypedDict, Unpack
 
@@ -9,7 +11,7 @@ from corral.core import references
 from corral.core.errors import InputError, suggest
 from corral.data.logs import Logs, read_logs
 from corral.data.logs.roles import Columns
-from corral.ope.assessor import ESTIMATORS, PREFERRED, Assessor
+from corral.ope.assessor import ESTIMATORS, Assessor
 from corral.ope.results import Assessment, Ranking
 from corral.ope.targets import GREEDY, STOCHASTIC, ColumnTarget, FunctionTarget, Mode, Target, UniformTarget
 
@@ -24,6 +26,7 @@ class Options(TypedDict, total=False):
     checkpoint: str | os.PathLike[str]
     policy_batch: str | None
     seed: int
+    trust_code: bool
 
 
 def assess(
@@ -50,8 +53,12 @@ def rank(
     checkpoint: str | os.PathLike[str] = "best",
     policy_batch: str | None = None,
     seed: int = 0,
+    trust_code: bool = True,
 ) -> Ranking:
-    """Estimate several policies' values from the same logs, and put the best first."""
+    """Estimate several policies' values from the same logs, and put the best first.
+
+    A run's own network is imported, unless `trust_code=False`, which refuses such a run.
+    """
     if not all(isinstance(given, list | tuple) for given in (policies, target_columns, estimators)):
         raise InputError("policies, target_columns and estimators are lists.")
     if not (policies or target_columns):
@@ -77,21 +84,24 @@ def rank(
 
     with_states = bool(policies)
     steps = read_logs(logs, columns or {}, target_columns, with_states=with_states, policy_batch=policy_batch)
+    if not with_states and "obs" in steps.roles:
+        with suppress(InputError):  # A column needs no observations. They only sharpen the check of support.
+            steps = replace(steps, states=read_logs(logs, columns or {}, policy_batch=policy_batch).states)
     assessor = Assessor(steps, float(gamma), horizon and int(horizon), assume_ended)
-    targets = [make_target(policy, mode, checkpoint, assessor.logs) for policy in policies]
+    targets = [make_target(policy, mode, checkpoint, assessor.logs, trust_code) for policy in policies]
     targets += [ColumnTarget(column, assessor.logs) for column in target_columns]
     names = [target.name for target in targets]
     for number, target in enumerate(targets, start=1):
         if names.count(target.name) > 1:
             target.name += f" ({number})"
-    return _ranked([assessor.assess(target, estimators, seed) for target in targets])
+    return assessor.rank(targets, estimators, seed)
 
 
 def is_uniform(policy: Any) -> bool:
     return isinstance(policy, str) and policy.partition(":")[0] == "uniform"
 
 
-def make_target(policy: Any, mode: Mode | None, checkpoint: str | os.PathLike[str], logs: Logs) -> Target:
+def make_target(policy: Any, mode: Mode | None, checkpoint: str | os.PathLike[str], logs: Logs, trust_code: bool = True) -> Target:
     """Without a `mode`, a run is greedy, as when it is deployed, and a function is stochastic."""
     if is_uniform(policy):
         return UniformTarget(policy, logs)
@@ -99,7 +109,7 @@ def make_target(policy: Any, mode: Mode | None, checkpoint: str | os.PathLike[st
         return FunctionTarget(policy, mode or STOCHASTIC, logs)
     from corral.ope.run_target import RunTarget  # Only this kind needs torch.
 
-    return RunTarget.of(policy, mode or GREEDY, checkpoint, logs)
+    return RunTarget.of(policy, mode or GREEDY, checkpoint, logs, trust_code)
 
 
 def _check_numbers(gamma: Any, horizon: Any, seed: Any) -> None:
@@ -109,15 +119,3 @@ def _check_numbers(gamma: Any, horizon: Any, seed: Any) -> None:
         raise InputError(f"horizon must be a whole number of steps, from 1 to 10^12 (got {horizon}).")
     if not (isinstance(seed, Integral) and int(seed) >= 0):
         raise InputError(f"seed must be a whole number, at least 0 (got {seed}).")
-
-
-def _ranked(assessments: list[Assessment]) -> Ranking:
-    """Sort by the preferred estimator that all have, or by FQE if warnings put the weights in doubt."""
-    order = ("dm", *PREFERRED) if any(result.warnings for result in assessments) else PREFERRED
-    shared = next((name for name in order if all(name in result.estimates for result in assessments)), None)
-
-    def value(result: Assessment) -> float:
-        name = shared or result.basis
-        return result.estimates[name].value if name else -float("inf")
-
-    return Ranking(sorted(assessments, key=value, reverse=True), shared)

@@ -2,23 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from corral.data.logs import Logs
 from corral.data.logs.roles import target_role
-from corral.ope import diagnostics
+from corral.ope import diagnostics, verdicts
 from corral.ope.estimators import Sample, Weights, doubly_robust
-from corral.ope.fqe.inputs import fqe_problem
+from corral.ope.fqe.drift import departing_share
+from corral.ope.fqe.inputs import Problem, fqe_problem
 from corral.ope.intervals import Interval, Statistic
-from corral.ope.results import Assessment, Estimate
+from corral.ope.results import Assessment, Estimate, Ranking
+from corral.ope.support import Gap, find_gap
 from corral.ope.targets import ColumnTarget, Target, Unavailable
 
+if TYPE_CHECKING:
+    from corral.ope.fqe.fit import CrossFit
+
 ESTIMATORS = ("is", "pdis", "wis", "wpdis", "dm", "dr", "wdr")
-PREFERRED = ("wdr", "wpdis", "dr", "wis", "pdis", "is", "dm")
 MODELLED = ("dm", "dr", "wdr")
-_MAX_UNUSABLE, _MAX_UNSEEN, _MAX_UNSUPPORTED = 0.1, 0.01, 0.05  # Larger shares draw a warning.
+# Larger shares draw a warning. A gap that is certain gets the least room, since it may cost any amount.
+_MAX_UNUSABLE, _MAX_GAP, _MAX_UNSEEN, _MAX_UNSUPPORTED, _MAX_DEPARTING = 0.1, 0.001, 0.01, 0.05, 0.05
 _ROUNDING = 1e-6
 
 
@@ -26,7 +31,11 @@ _ROUNDING = 1e-6
 class _Findings:
     statistics: dict[str, Statistic] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    doubts: verdicts.Doubts = field(default_factory=verdicts.Doubts)
+    gaps: list[Gap] = field(default_factory=list)
+    """Those large enough to draw a warning."""
+    unvisited: float = 0.0
+    """Without weights, the share of the target's steps that lie beyond the logged states."""
     curves: list[dict[str, Any]] = field(default_factory=list)
 
     def rule_out(self, names: Sequence[str], reason: object) -> None:
@@ -58,26 +67,45 @@ class Assessor:
         self.logs = replace(logs, episodes=episodes, notes=notes, warnings=warnings)
 
     def assess(self, target: Target, wanted: Sequence[str], seed: int) -> Assessment:
-        sample = self.sample
-        found = _Findings(warnings=list(self.logs.warnings))
+        return self.rank([target], wanted, seed).targets[0]
+
+    def rank(self, targets: Sequence[Target], wanted: Sequence[str], seed: int) -> Ranking:
+        return verdicts.ranked([self._judge(target, wanted, seed, len(targets)) for target in targets])
+
+    def _judge(
+        self, target: Target, wanted: Sequence[str], seed: int, candidates: int
+    ) -> tuple[Assessment, verdicts.Doubts]:
+        sample, found = self.sample, _Findings()
+        doubts = found.doubts
+        doubts.logs += self.logs.warnings
         weights = self._run_importance_sampling(target, found) if set(wanted) - {"dm"} else None
         if set(wanted) & set(MODELLED):
             self._run_fqe(target, weights, wanted, found, seed)
         behavior = sample.mean(sample.returns) if len(sample) else None
-        estimates = {
-            name: self._estimate(found.statistics[name], behavior, None if name == "dm" else weights)
+        statistics = {
+            name: self._with_heavy_tail(found.statistics[name], None if name == "dm" else weights)
             for name in ESTIMATORS
             if name in wanted and name in found.statistics
         }
+        estimates = {
+            name: Estimate(*astuple(own.interval(sample.cluster_count)), self._difference(own, behavior, 1))
+            for name, own in statistics.items()
+        }
+        support = self._support(target, weights, found) if estimates else None
         if len(sample):
-            found.warnings += diagnostics.reward_warnings(sample, weights)
-            found.warnings += diagnostics.cluster_warnings(sample)
-        found.warnings += diagnostics.disagreements(estimates)
+            doubts.logs += diagnostics.reward_warnings(sample, weights)
+            doubts.logs += diagnostics.cluster_warnings(sample)
+        column = target.column if isinstance(target, ColumnTarget) else None
+        if column is not None:
+            doubts.questions += diagnostics.column_warnings(self.logs, column)
+        doubts.add_disagreements(estimates)
         logged = behavior.interval(sample.cluster_count) if behavior else None
-        basis = next((name for name in PREFERRED if name in estimates), None)
+        basis = next((name for name in verdicts.PREFERRED if name in estimates), None)
         missing = [name for name in ESTIMATORS if name in wanted and name not in estimates]
-        verdict, explanation = _verdict(basis, estimates, found.warnings)
-        return Assessment(
+        deciding = statistics.keys() & {basis, "dm"}
+        differences = {name: self._difference(statistics[name], behavior, candidates) for name in deciding}
+        verdict, explanation = verdicts.verdict(basis, differences, doubts, candidates)
+        result = Assessment(
             target=target.name,
             target_mode=target.mode.name,
             gamma=self.gamma,
@@ -93,12 +121,16 @@ class Assessor:
             ess=weights.effective_size if weights else None,
             mean_weight=float(weights.of_episodes.mean()) if weights else None,
             fqe=found.curves,
-            warnings=found.warnings,
+            warnings=doubts.warnings(),
             notes=[*self.logs.notes, *filter(None, [target.note])],
             verdict=verdict,
             basis=basis,
             explanation=explanation,
+            support=support,
+            candidates=candidates,
+            assumptions=verdicts.assumptions(basis, column, "cluster" in self.logs.roles),
         )
+        return result, doubts
 
     def why_not(self, estimator: str, target: Target) -> str | None:
         """Any reason that `estimator` cannot run, found without fitting anything."""
@@ -135,7 +167,7 @@ class Assessor:
         if normalized := weights.weighted():
             found.statistics["wis"] = normalized
         found.rule_out(["wis"], "the target would have followed no logged episode to its end.")
-        found.warnings += diagnostics.weight_warnings(sample, weights)
+        found.doubts.weights += diagnostics.weight_warnings(sample, weights)
         return weights
 
     def _refuse_above_one(self, target: Target, log_probs: np.ndarray) -> None:
@@ -150,6 +182,8 @@ class Assessor:
             if values.max() > _ROUNDING:
                 at = int(np.argmax(values > _ROUNDING))
                 probability = np.exp(min(values[at], 700))
+                if role not in ("action_prob", "action_logp"):
+                    hint += " Give the target's probability of the logged action, not the action it chooses."
                 logs.refuse(at, role, f"a probability of {probability:.6g} is above 1.{hint}")
 
     def _run_fqe(
@@ -178,57 +212,76 @@ class Assessor:
             q, v = model.values(self.sample.rows)
             found.statistics["dr"], found.statistics["wdr"] = doubly_robust(self.sample, weights, q, v)
         found.rule_out(["dr", "wdr"], "cross-fitting needs two episodes or clusters.")
-        if not all(fit.curve.converged for fit in model.fits):
-            found.warnings.append(
-                "FQE has not converged: its value was still moving when it stopped. Do not trust dm."
-            )
+        self._check_fqe(problem, model, target, weights, found)
+
+    def _check_fqe(
+        self, problem: Problem, model: "CrossFit", target: Target, weights: Weights | None, found: _Findings
+    ) -> None:
         if (unseen := problem.unseen_share()) > _MAX_UNSEEN:
-            found.warnings.append(
-                f"The logs show nothing like {unseen:.0%} of the target's actions, so FQE guesses there."
-            )
-        # With importance weights, the warning about their mean already covers this.
+            text = f"The logs show nothing like {unseen:.0%} of the target's actions, so FQE guesses there."
+            found.gaps.append(Gap(unseen, text))
+        # With importance weights, the checks of their mean already cover this.
         elif not weights and (unseen := model.unsupported_share()) > _MAX_UNSUPPORTED:
-            found.warnings.append(
+            text = (
                 f"The logs never try {unseen:.0%} of the target's actions in states like those where it "
                 "takes them, so FQE guesses there."
             )
-
-    def _estimate(self, target: Statistic, behavior: Statistic | None, weights: Weights | None) -> Estimate:
-        sample = self.sample
-        if weights:
-            # When one weight dominates, the influences vanish. So add the variance of one more such episode.
-            variance = float(sample.returns.var()) / max(weights.effective_size, 1) ** 2
-            target = target._replace(other_variance=variance)
-        difference = None
-        if behavior:
-            exact = astuple(target.plus(behavior, -1).interval(sample.cluster_count))
-            rounding = _ROUNDING * abs(target.value)  # A difference this small counts as 0.
-            difference = Interval(
-                *(0.0 if number and abs(number) <= rounding else number for number in exact)
+            found.gaps.append(Gap(unseen, text))
+        if "dm" not in found.statistics:
+            return
+        doubts, sample = found.doubts, self.sample
+        if not all(fit.curve.converged for fit in model.fits):
+            doubts.model.append(
+                "FQE has not converged: its value was still moving when it stopped. Do not trust dm."
             )
-        return Estimate(**asdict(target.interval(sample.cluster_count)), difference=difference)
+        if (departing := departing_share(problem)) > _MAX_DEPARTING:
+            text = (
+                f"The target leaves the states that the logs show, for {departing:.0%} of its simulated "
+                "steps. FQE cannot know what happens there, so do not trust dm."
+            )
+            doubts.model.append(text)
+            if not weights:
+                found.unvisited = departing
+        elif not weights and len(sample) > 1 and not np.ptp(sample.returns):
+            doubts.model.append(
+                "Every logged episode has the same return, so the logs may not show what the target can lose."
+            )
+        if not problem.sizes:
+            return
+        if (count := max(len(np.unique(part)) for part in problem.actions.T)) > model.features:
+            doubts.misfits.append(f"FQE's {model.features} features cannot tell {count:,} actions apart.")
+        elif problem.steps == 1 and len(sample) == len(sample.rows) > 0:
+            _, codes, counts = np.unique(
+                problem.actions[sample.rows], axis=0, return_inverse=True, return_counts=True
+            )
+            emphasis = np.exp(target.log_probs()[sample.rows]) / counts[codes.ravel()]
+            dm = found.statistics["dm"].interval(sample.cluster_count)
+            doubts.misfits += diagnostics.misfit_warnings(
+                sample, model.reward_errors(sample.rows), emphasis, dm
+            )
 
+    def _support(self, target: Target, weights: Weights | None, found: _Findings) -> float:
+        """The share of the target's actions that the logs support. Warns of the largest gap."""
+        episodes = self.logs.episodes
+        rows = self.sample.rows if weights else (episodes.t < self.horizon).nonzero()[0]
+        gap = find_gap(self.logs, target, rows, weights.log_ratios if weights else None)
+        steps = len(rows) / len(self.sample if weights else episodes)  # Each is a chance to fall in the gap.
+        if gap.share * steps > _MAX_GAP:
+            found.gaps.append(gap)
+        if found.gaps:
+            found.doubts.logs.append(max(found.gaps).warning)
+        return round(1 - max(max([gap, *found.gaps]).share, found.unvisited), 6)
 
-def _verdict(basis: str | None, estimates: dict[str, Estimate], warnings: list[str]) -> tuple[str, str]:
-    if basis is None:
-        return "cannot tell", "No estimator can run on these logs."
-    difference = estimates[basis].difference
-    if not difference or difference.low is None or difference.high is None:
-        return "cannot tell", "An interval needs at least two usable episodes, of different clusters."
-    span = f"{difference.low:+.4g} to {difference.high:+.4g}"
-    summary = f"{basis} puts the difference from the logged policy at {difference.value:+.4g} (95%: {span})"
-    if warnings:
-        leaning = _direction(estimates["dm"]) if "dm" in estimates and basis != "dm" else None
-        hint = f" FQE alone, which nothing here confirms, says {leaning}." if leaning else ""
-        return "cannot tell", f"{summary}, but the warnings say not to trust that.{hint}"
-    if not (direction := _direction(estimates[basis])):
-        return "cannot tell", f"{summary}, which could be either way."
-    caveat = " That rests on FQE's model alone, which no weights can check." if basis == "dm" else ""
-    return direction, f"{summary}.{caveat}"
+    def _with_heavy_tail(self, statistic: Statistic, weights: Weights | None) -> Statistic:
+        """When one weight dominates, the influences vanish. So add the variance of one more such episode."""
+        if not weights:
+            return statistic
+        variance = float(self.sample.returns.var()) / max(weights.effective_size, 1) ** 2
+        return statistic._replace(other_variance=variance)
 
-
-def _direction(estimate: Estimate) -> str | None:
-    difference = estimate.difference
-    if not difference or difference.low is None or difference.high is None:
-        return None
-    return "better" if difference.low > 0 else "worse" if difference.high < 0 else None
+    def _difference(self, target: Statistic, behavior: Statistic | None, candidates: int) -> Interval | None:
+        if not behavior:
+            return None
+        exact = astuple(target.plus(behavior, -1).interval(self.sample.cluster_count, candidates))
+        rounding = _ROUNDING * abs(target.value)  # A difference this small counts as 0.
+        return Interval(*(0.0 if number and abs(number) <= rounding else number for number in exact))

@@ -53,6 +53,7 @@ class Weights:
     def __init__(self, sample: Sample, log_ratios: ndarray) -> None:
         """`log_ratios` is the target's log-probability of each row's action, less the logged policy's."""
         self._sample, episodes = sample, sample.episodes
+        self.log_ratios = log_ratios
         is_zero = np.isneginf(log_ratios)
         bounded = np.where(is_zero, 0, log_ratios.clip(-1e6, 1e6))
         self._log_weights = np.where(episodes.cumulate(is_zero) > 0, -np.inf, episodes.cumulate(bounded))

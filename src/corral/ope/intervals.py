@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from corral.functional.intervals import NORMAL_MARGIN, student_margin
+from corral.functional.intervals import student_margin
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Statistic(NamedTuple):
         variance = self.other_variance + other.other_variance
         return Statistic(self.value + sign * other.value, influences, variance)
 
-    def interval(self, count: float) -> Interval:
+    def interval(self, count: float, comparisons: int = 1) -> Interval:
         """Student's t for `count` independent units, stretched on the side where the influences are skewed.
 
         The stretch is the Cornish-Fisher term of a studentised mean, skew (2 z^2 + 1) / 6 (Hall 1992).
@@ -42,8 +42,8 @@ class Statistic(NamedTuple):
         squares = float(np.sum(scaled * scaled))
         error = scale * math.sqrt(squares * count / (count - 1))
         stretch = error * float(np.sum(scaled * scaled * scaled)) / (squares or 1) ** 1.5
-        stretch *= (2 * NORMAL_MARGIN**2 + 1) / 6
-        margin = student_margin(count - 1) * math.hypot(error, math.sqrt(self.other_variance))
+        stretch *= (2 * student_margin(math.inf, comparisons) ** 2 + 1) / 6
+        margin = student_margin(count - 1, comparisons) * math.hypot(error, math.sqrt(self.other_variance))
         low = self.value - margin + min(stretch, 0)
         high = self.value + margin + max(stretch, 0)
         return Interval(self.value, low, high)

@@ -1,6 +1,6 @@
 """What an off-policy evaluation gives back."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from corral.core.log import rounded
@@ -39,6 +39,9 @@ class Assessment:
     verdict: str
     basis: str | None
     explanation: str
+    support: float | None = None
+    candidates: int = 1
+    assumptions: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {"kind": "ope", "format": RESULT_FORMAT, **asdict(self)}
@@ -59,6 +62,13 @@ def estimates_table(estimates: dict[str, Any]) -> list[list[str]]:
     """For the command and the report, from the stored form of `Assessment.estimates`."""
     rows = [[name, *cells(entry), *cells(entry["difference"])] for name, entry in estimates.items()]
     return [["Estimator", "Value", "95% interval", "Difference", "95% interval"], *rows]
+
+
+def support_text(support: float) -> str:
+    """For the command and the report. A share short of all is never rounded up to it."""
+    if support == 1:
+        return "100% of the target's actions: no gap was found"
+    return f"{min(support, 0.999):.1%} of the target's actions"
 
 
 def cells(interval: dict[str, Any] | None) -> list[str]:

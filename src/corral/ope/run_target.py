@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -12,11 +13,13 @@ from numpy import ndarray
 from corral.control.policies.base import ControlPolicy
 from corral.control.spaces import log_values
 from corral.control.spaces.actions import BoxActions
+from corral.core import references, registry
 from corral.core.errors import InputError
+from corral.core.log import log
 from corral.data.logs import Logs
 from corral.functional.distributions import Categorical, Distribution
 from corral.ope.targets import SAMPLED_ACTIONS, Choices, Mode, Target, Unavailable, chunks_by_width, logarithm
-from corral.runtime.storage.policies import load_policy
+from corral.runtime.storage.policies import find_policy
 from corral.runtime.storage.run import PathLike
 
 
@@ -45,11 +48,11 @@ class RunTarget(Target):
         )
 
     @classmethod
-    def of(cls, policy: Any, mode: Mode, checkpoint: PathLike, logs: Logs) -> Self:
+    def of(cls, policy: Any, mode: Mode, checkpoint: PathLike, logs: Logs, trust_code: bool) -> Self:
         """From a run's folder, or from a loaded policy."""
         name = "policy"
         if isinstance(policy, str | os.PathLike):
-            name, policy = os.fspath(policy), load_policy(policy, checkpoint, trust_code=True)
+            name, policy = os.fspath(policy), _load_built_in(policy, checkpoint, trust_code)
         return cls(name, require_single_agent(policy), mode, logs)
 
     def log_probs(self) -> ndarray:
@@ -123,13 +126,40 @@ class RunTarget(Target):
         return map(slice, starts, [*starts[1:], count])
 
 
+def _load_built_in(run: PathLike, checkpoint: PathLike, trust_code: bool) -> ControlPolicy[Any]:
+    """The only code of a run's own that this imports is its network."""
+    found = find_policy(Path(run).expanduser(), checkpoint)
+    kind = found.manifest.policy
+    if kind not in registry.POLICIES:
+        raise InputError(
+            f"{run} holds a policy of the kind {kind}, which is not built in, and ope imports no other. "
+            "If you trust it, give assess the policy that corral.load_policy(run, trust_code=True) returns."
+        )
+    registry.require_extra_of(kind)
+    policy_class = references.resolve(registry.POLICIES[kind], "policy")
+    _require_single_agent_class(policy_class)
+    state = found.read("policy")
+    if network := state["model"]["network"]:
+        if not trust_code:
+            raise InputError(
+                f"The network of {run} is {network}, and loading it runs that code. "
+                "If you trust it, leave out --no-trust-code, or trust_code=False."
+            )
+        log.info(f"{run} names code, which will be imported: {network}. --no-trust-code refuses that.")
+    return policy_class.from_state(state, trust_code=trust_code)
+
+
 def require_single_agent(policy: Any) -> ControlPolicy[Any]:
-    if not isinstance(policy, ControlPolicy):
+    _require_single_agent_class(type(policy))
+    return policy
+
+
+def _require_single_agent_class(policy_class: type) -> None:
+    if not issubclass(policy_class, ControlPolicy):
         raise InputError(
             "A policy here is one agent's: a PPO, A3C, DQN or SAC run, uniform, or a function as in "
-            f"file.py:name. It cannot be a {type(policy).__name__}."
+            f"file.py:name. It cannot be a {policy_class.__name__}."
         )
-    return policy
 
 
 def refuse_unfit_mode(policy: ControlPolicy[Any], mode: Mode) -> None:

@@ -71,6 +71,17 @@ class Choices(NamedTuple):
             weights = np.full(actions.shape, 1 / SAMPLED_ACTIONS)
         return cls(actions[..., None].astype(np.int32), weights.astype(np.float32))
 
+    @classmethod
+    def join(cls, parts: list["Choices"]) -> "Choices":
+        """Concatenate, padding parts that have fewer candidates with ones of weight 0."""
+        most = max(part.weights.shape[1] for part in parts)
+        actions, weights = [], []
+        for part in parts:
+            pad = (0, most - part.weights.shape[1])
+            actions.append(np.pad(part.actions, ((0, 0), pad, (0, 0))))
+            weights.append(np.pad(part.weights, ((0, 0), pad)))
+        return cls(np.concatenate(actions), np.concatenate(weights))
+
 
 class Target(ABC):
     """A policy, bound to one set of logs. A method raises `Unavailable` for what it cannot give."""

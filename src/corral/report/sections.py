@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from corral.core import yaml
 from corral.core.log import rounded
-from corral.ope.results import cells, estimates_table, logged_interval
+from corral.ope.results import cells, estimates_table, logged_interval, support_text
 from corral.regress.results import Result
 from corral.report import charts
 from corral.report.curves import Band, Group
@@ -101,11 +101,14 @@ def _assessment(result: dict[str, Any]) -> Panel:
     )
     if result["ess"] is not None:
         question += f" The effective sample size is {rounded(result['ess'])}."
+    if result.get("support") is not None:  # Earlier results have neither this nor assumptions.
+        question += f" The logs support {support_text(result['support'])}."
+    assumed = [f"Assumed: {text}" for text in result.get("assumptions", [])]
     missing = [f"{name} was not run: {reason}" for name, reason in result["unavailable"].items()]
     table = estimates_table(estimates)
     if logged:
         table.insert(1, ["logged policy", *cells(logged_interval(result)), "", ""])
-    text = [result["explanation"], question, *result["notes"], *missing]
+    text = [result["explanation"], question, *assumed, *result["notes"], *missing]
     title = f"Target: {result['target']}"
     return Panel(title, result["verdict"], text, result["warnings"], charts=plots, table=table)
 

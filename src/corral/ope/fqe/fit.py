@@ -146,12 +146,24 @@ class FoldFit:
         leverages = ((features @ inverse) * features).sum(2)
         return float((weights * (leverages > 1)).sum(1).mean())
 
+    @cached_property
+    def _direct_ridge(self) -> float:
+        most = _MAX_DIRECT_RIDGE if self._problem.steps > 1 else _MAX_ONE_STEP_RIDGE
+        return float(min(_RIDGES[self._ridge], most))
+
+    def reward_errors(self, rows: ndarray) -> ndarray:
+        """Each row's reward, less what `direct` takes it to be."""
+        weights = RidgeSolution(self._sums_of_all, self._direct_ridge, self._problem).weights[1]
+        with torch.no_grad():
+            parts = [self.network.of_rows(self._problem, chunk).numpy() @ weights for chunk in _chunked(rows)]
+        return self._problem.rewards[rows] - np.concatenate([np.zeros(0), *parts])
+
     def direct(self) -> Statistic:
         """The start's value, with the last layer solved on all rows."""
         problem, starts, rows = self._problem, self._problem.starts, self._all_rows
         sums = [self.network.expected(problem, chunk).sum(0) for chunk in _chunked(starts)]
         start = np.sum(sums, axis=0) / len(starts)
-        ridge = min(_RIDGES[self._ridge], _MAX_DIRECT_RIDGE if problem.steps > 1 else _MAX_ONE_STEP_RIDGE)
+        ridge = self._direct_ridge
         solution = RidgeSolution(self._sums_of_all, ridge, problem)
         weights = solution.weights[-1]
         bias = float(start @ (weights - RidgeSolution(self._sums_of_all, ridge / 3, problem).weights[-1]))
@@ -165,6 +177,8 @@ class FoldFit:
 
 class CrossFit:
     """Cross-fitted: the clusters are dealt into two halves, and a row's Q comes from the other half's fit."""
+
+    features = FEATURES
 
     def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
         self._rows = (problem.steps_left > 0).nonzero()[0]
@@ -184,6 +198,15 @@ class CrossFit:
                 is_unseen = self._halves[rows] != half
                 values[:, is_unseen] = fit.values(rows[is_unseen])
         return values[0], values[1]
+
+    def reward_errors(self, rows: ndarray) -> ndarray:
+        """dm's error on each row's reward, with features that were not trained on its cluster."""
+        errors = np.empty(len(rows))
+        with limit_threads(1):
+            for half, fit in enumerate(self.fits):
+                is_unseen = self._halves[rows] != half
+                errors[is_unseen] = fit.reward_errors(rows[is_unseen])
+        return errors
 
     def unsupported_share(self) -> float:
         with limit_threads(1):

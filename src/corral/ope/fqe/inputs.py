@@ -69,7 +69,7 @@ def fqe_problem(logs: Logs, target: Target, gamma: float, horizon: int, rng: np.
         raise Unavailable(f"FQE looks at most {MAX_STEPS:,} steps ahead. Lower --horizon or --gamma.")
     states = _encode(logs.states.values)
     parts = chunks_by_width(count, max(states.shape[1], *target.sizes, 1))
-    choices = _join([target.choices(part, rng) for part in parts])
+    choices = Choices.join([target.choices(part, rng) for part in parts])
     next_states, ends = logs.next_states.copy(), episodes.lasts[episodes.is_ended]
     is_continued = next_states >= 0
     next_states[ends], is_continued[ends] = -1, True
@@ -94,17 +94,6 @@ def fqe_problem(logs: Logs, target: Target, gamma: float, horizon: int, rng: np.
         clusters=episodes.by_row(episodes.clusters),
         starts=episodes.firsts[episodes.has_start],
     )
-
-
-def _join(parts: list[Choices]) -> Choices:
-    """Concatenate, padding parts that have fewer candidates with ones of weight 0."""
-    most = max(part.weights.shape[1] for part in parts)
-    actions, weights = [], []
-    for part in parts:
-        pad = (0, most - part.weights.shape[1])
-        actions.append(np.pad(part.actions, ((0, 0), pad, (0, 0))))
-        weights.append(np.pad(part.weights, ((0, 0), pad)))
-    return Choices(np.concatenate(actions), np.concatenate(weights))
 
 
 def _encode(observations: ndarray) -> ndarray:
