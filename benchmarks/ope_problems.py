@@ -86,7 +86,9 @@ def maze(logged_epsilon: float, target_epsilon: float, ending: float) -> Problem
     world, horizon = World(moves, rewards, noise=0.5), round(1.5 / ending)
     logged, target = (epsilon_greedy(rewards.argmax(1), 3, own) for own in (logged_epsilon, target_epsilon))
     truth, logged_truth = world.value(target, horizon), world.value(logged, horizon)
-    return Problem(lambda seed: world.log(logged, 300, seed), target.__getitem__, truth, horizon, logged_truth)
+    return Problem(
+        lambda seed: world.log(logged, 300, seed), target.__getitem__, truth, horizon, logged_truth
+    )
 
 
 def shop(click_rate: float) -> Problem:

@@ -101,7 +101,9 @@ def is_uniform(policy: Any) -> bool:
     return isinstance(policy, str) and policy.partition(":")[0] == "uniform"
 
 
-def make_target(policy: Any, mode: Mode | None, checkpoint: str | os.PathLike[str], logs: Logs, trust_code: bool = True) -> Target:
+def make_target(
+    policy: Any, mode: Mode | None, checkpoint: str | os.PathLike[str], logs: Logs, trust_code: bool = True
+) -> Target:
     """Without a `mode`, a run is greedy, as when it is deployed, and a function is stochastic."""
     if is_uniform(policy):
         return UniformTarget(policy, logs)

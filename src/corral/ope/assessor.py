@@ -93,8 +93,8 @@ class Assessor:
         }
         support = self._support(target, weights, found) if estimates else None
         if len(sample):
-            doubts.logs += diagnostics.reward_warnings(sample, weights)
-            doubts.logs += diagnostics.cluster_warnings(sample)
+            doubts.sample += diagnostics.reward_warnings(sample, weights)
+            doubts.sample += diagnostics.cluster_warnings(sample)
         column = target.column if isinstance(target, ColumnTarget) else None
         if column is not None:
             doubts.questions += diagnostics.column_warnings(self.logs, column)
@@ -269,7 +269,7 @@ class Assessor:
         if gap.share * steps > _MAX_GAP:
             found.gaps.append(gap)
         if found.gaps:
-            found.doubts.logs.append(max(found.gaps).warning)
+            found.doubts.sample.append(max(found.gaps).warning)
         return round(1 - max(max([gap, *found.gaps]).share, found.unvisited), 6)
 
     def _with_heavy_tail(self, statistic: Statistic, weights: Weights | None) -> Statistic:

@@ -122,7 +122,12 @@ class _Search:
     def _least_rate(self, is_shown: ndarray, size: int, has_weights: bool) -> float:
         """How often a policy that supports an action would take it, at the least."""
         if not has_weights:
-            return min((is_shown.mean() or 1 / size) / 2, _LEAST_EXPLORATION)
+            rates = []  # In wide slabs of each axis. One that never shows the action is what is sought.
+            for axis in self._axes:
+                slabs = _binned(axis.bins, _OUTER_BINS)
+                rates += list(np.bincount(slabs, is_shown) / np.maximum(np.bincount(slabs), 1))
+            floor = min((is_shown.mean() or 1 / size) / 2, _LEAST_EXPLORATION)
+            return float(max(min(filter(None, rates), default=0), floor))
         assert self._logs.log_probs is not None
         return math.exp(self._logs.log_probs[self._rows[is_shown] if is_shown.any() else self._rows].min())
 

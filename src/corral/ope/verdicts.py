@@ -15,7 +15,9 @@ class Doubts:
     """Warnings, by what they put in doubt."""
 
     logs: list[str] = field(default_factory=list)
-    """Every estimator."""
+    """Every estimator, since the logs may be misread."""
+    sample: list[str] = field(default_factory=list)
+    """Every estimator, since the logs show too little."""
     weights: list[str] = field(default_factory=list)
     """Every estimator but dm."""
     model: list[str] = field(default_factory=list)
@@ -30,18 +32,18 @@ class Doubts:
         if among_weighted := diagnostics.disagreement(weighted):
             self.weights.append(among_weighted)
         elif with_model := diagnostics.disagreement(estimates):
-            if self.weights or self.logs:
+            if self.about("wdr"):
                 self.model.append(with_model)
             else:
                 cause = "FQE's model is too coarse, or the logged policy saw something that obs lacks."
                 self.misfits.append(f"{with_model} {cause}")
 
     def about(self, estimator: str) -> list[str]:
-        return self.logs + (self.model + self.misfits if estimator == "dm" else self.weights)
+        return self.logs + self.sample + (self.model + self.misfits if estimator == "dm" else self.weights)
 
     def warnings(self) -> list[str]:
         misfits = [f"dm is set aside as unreliable. {reason}" for reason in self.misfits[:1]]
-        return [*self.weights, *self.logs, *self.model, *misfits, *self.questions]
+        return [*self.logs, *self.weights, *self.sample, *self.model, *misfits, *self.questions]
 
 
 def verdict(
