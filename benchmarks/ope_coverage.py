@@ -1,4 +1,4 @@
-"""How often each interval covers the truth, and each verdict is right, over many logs: `make benchmark-ope`."""
+"""How often intervals cover the truth, and verdicts are right, over many logs: `make benchmark-ope`."""
 
 import argparse
 from collections import Counter
@@ -32,7 +32,7 @@ def verdicts(name: str, logs: int, first_seed: int) -> None:
     counts: Counter[str] = Counter()
     for seed in range(first_seed, first_seed + logs):
         case = CASES[name](seed)
-        # Each target's name ends with its place, which a ranking changes.
+        # Namesakes are numbered, as in `lambda (2)`, which tells them apart once they are ranked.
         targets = [lambda obs, own=own: own(obs) for own in case.targets]
         results = corral.rank(case.logs, targets, seed=seed, **case.options).targets
         gains = [case.gains[int(own.target.partition("(")[2][:-1] or 1) - 1] for own in results]

@@ -28,7 +28,7 @@ def always(*chances: float) -> Callable[[ndarray], ndarray]:
 
 
 def unsupported_segment(seed: int, actions: int = 3, rows: int = 2000) -> Case:
-    """A coupon, action 0, gains 0.3. The top 4% by the first feature never get one, and it loses 10 on them."""
+    """A coupon, action 0, gains 0.3. The top 4% by the first feature never get one, and there it loses 10."""
     rng = np.random.default_rng(seed)
     obs = rng.random((rows, 2))
     is_barred = obs[:, 0] > 0.96

@@ -153,7 +153,9 @@ def test_the_command_and_the_report_give_support_and_assumptions(cli):
 def test_a_runs_code_is_imported_only_on_trust_and_its_policy_class_never(cli):
     network = "import torch\nopen('sprung', 'w').close()\nclass Net(torch.nn.Linear): pass\n"
     Path("net.py").write_text(network)
-    run = corral.train(small(env={"id": "CartPole-v1"}, model={"network": "net.py:Net"}), "run")
+    run = corral.train(
+        small(env={"id": "CartPole-v1"}, model={"hidden": [64, 64], "network": "net.py:Net"}), "run"
+    )
     corral.record(run, "logs.parquet", episodes=2)
     del sys.modules[references.resolve("net.py:Net", "network").__module__]
     Path("sprung").unlink()

@@ -75,7 +75,7 @@ def assumptions(basis: str | None, column: str | None, has_clusters: bool) -> li
         return []
     if basis == "dm":
         own = [
-            "There is no hidden confounder: obs holds all that swayed both the logged action and its rewards.",
+            "There is no hidden confounder: obs holds all that swayed both the action and its rewards.",
             "FQE's model is right about the target's actions, and obs holds all that matters for the future.",
         ]
     else:
