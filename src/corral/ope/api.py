@@ -86,7 +86,8 @@ def rank(
     steps = read_logs(logs, columns or {}, target_columns, with_states=with_states, policy_batch=policy_batch)
     if not with_states and "obs" in steps.roles:
         with suppress(InputError):  # A column needs no observations. They only sharpen the check of support.
-            steps = replace(steps, states=read_logs(logs, columns or {}, policy_batch=policy_batch).states)
+            states = read_logs(logs, columns or {}, target_columns, policy_batch=policy_batch).states
+            steps = replace(steps, states=states)
     assessor = Assessor(steps, float(gamma), horizon and int(horizon), assume_ended)
     targets = [make_target(policy, mode, checkpoint, assessor.logs, trust_code) for policy in policies]
     targets += [ColumnTarget(column, assessor.logs) for column in target_columns]

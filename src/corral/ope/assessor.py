@@ -87,10 +87,7 @@ class Assessor:
             for name in ESTIMATORS
             if name in wanted and name in found.statistics
         }
-        estimates = {
-            name: Estimate(*astuple(own.interval(sample.cluster_count)), self._difference(own, behavior, 1))
-            for name, own in statistics.items()
-        }
+        estimates = {name: self._estimate(own, behavior) for name, own in statistics.items()}
         support = self._support(target, weights, found) if estimates else None
         if len(sample):
             doubts.sample += diagnostics.reward_warnings(sample, weights)
@@ -278,6 +275,10 @@ class Assessor:
             return statistic
         variance = float(self.sample.returns.var()) / max(weights.effective_size, 1) ** 2
         return statistic._replace(other_variance=variance)
+
+    def _estimate(self, target: Statistic, behavior: Statistic | None) -> Estimate:
+        interval = target.interval(self.sample.cluster_count)
+        return Estimate(**asdict(interval), difference=self._difference(target, behavior, 1))
 
     def _difference(self, target: Statistic, behavior: Statistic | None, candidates: int) -> Interval | None:
         if not behavior:
