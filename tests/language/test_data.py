@@ -20,7 +20,7 @@ from corral.data.records import read_records
 from corral.language.config import DataConfig, RewardConfig
 from corral.language.data.prompt_set import Completion, PromptSet
 from corral.language.data.prompts import PromptFormat
-from corral.language.rewards.judge import Reward
+from corral.language.rewards.judge import Reward, score_groups
 
 ROWS = [
     {"prompt": 'Café, "two"; lines\nhere', "answer": 7, "code": "025"},
@@ -209,9 +209,8 @@ def answers_given(path, column, name=None):
         return [0] * len(answer)
 
     entry = RewardConfig(name=name or remember, columns={"answer": column})
-    Reward("own", entry, prompts.column_names())(
-        [Completion(p, [1], "", False) for p in prompts.training], None
-    )
+    batch = [Completion(p, [1], "", False) for p in prompts.training]
+    score_groups([Reward("own", entry, prompts.column_names())], [batch], None)
     return seen
 
 
@@ -252,7 +251,9 @@ def test_chats_and_answers_held_as_numpy_arrays():
         prompts = prompt_set(path=path, holdout=0)
         reward = Reward("own", RewardConfig(name="math_answer"), prompts.column_names())
         assert prompts.training[0].content == chat
-        assert reward([Completion(prompts.training[0], [1], text, False) for text in "13"], None) == [1, 0]
+        group = [Completion(prompts.training[0], [1], text, False) for text in "13"]
+        score_groups([reward], [group], None)
+        assert [item.reward for item in group] == [1, 0]
 
 
 def test_stray_quotes_that_join_prompts_draw_a_warning(capsys):

@@ -49,7 +49,7 @@ def test_pass_at_k_follows_the_reward_that_means_right(llama, right, shaping, ca
     named = config.replace(eval={"pass_metric": "reward_correct"})
     outcomes = named.build().evaluate(3, 0)
     assert outcomes["pass@1"] == outcomes["pass@4"] == [right] * 3
-    assert "pass_metric" not in capfd.readouterr().err and named.task_digest() != config.task_digest()
+    assert "pass_metric" not in capfd.readouterr().err and named.task_identities() != config.task_identities()
     config.build().evaluate(3, 0)
     assert "Set eval.pass_metric" in capfd.readouterr().err
     with pytest.raises(InputError, match="Did you mean 'reward_correct'"):

@@ -67,9 +67,10 @@ class ObservationNormalizer(Moments):
     shift: Any
     scale: Any
 
-    def __init__(self, size: int, images: Sequence[Image] = ()) -> None:
+    def __init__(self, size: int, images: Sequence[Image] = (), categories: Sequence[slice] = ()) -> None:
         super().__init__((size,))
         self._images = [image for image in images if image.brightest]
+        self._categories = categories
         self._refresh()
 
     def __call__(self, observations: Array) -> Array:
@@ -99,11 +100,11 @@ class ObservationNormalizer(Moments):
         for image in self._images:
             variance[image.span] = variance[image.span].mean() + _LEAST_PIXEL_VARIANCE
         xp = namespace(variance)
-        # An entry that has never varied has no scale to go by. Its own size stands in, so that a slight
-        # change is not magnified 10,000 times.
+        # An entry that has never varied has no scale, so its size stands in, or a slight change would be
+        # magnified 10,000 times. A category has no slight changes, and an unseen one counts as a rare one.
         is_constant = self.variance == 0
-        for image in self._images:
-            is_constant[image.span] = False
+        for span in [*self._categories, *(image.span for image in self._images)]:
+            is_constant[span] = False
         variance = xp.where(is_constant, (self.mean**2).clip(min=1), variance)
         self.shift = xp.asarray(self.mean, dtype=xp.float32)
         self.scale = xp.asarray(1 / xp.sqrt(variance), dtype=xp.float32)

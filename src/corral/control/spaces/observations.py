@@ -26,11 +26,15 @@ class ObservationCodec:
         """How many numbers a network reads."""
         self.float_count = 0
         self.images: list[Image] = []
+        self.categories: list[slice] = []
+        """Where a row holds one-hot entries or flags."""
         parts = [(path, part, as_image(part)) for path, part in leaves(space)]
         self.leaves = sorted(parts, key=lambda leaf: bool(leaf[2] and leaf[2].brightest))
         start = 0
         for _, part, image in self.leaves:
             self.images += [image._replace(start=start)] if image else []
+            if not isinstance(part, spaces.Box):
+                self.categories.append(slice(start, start + spaces.flatdim(part)))
             start += spaces.flatdim(part)
             self.float_count = self.float_count if image and image.brightest else start
         self.has_pixels = self.float_count < self.size

@@ -16,7 +16,9 @@ _FRAMES_AT_ONCE = 64
 class Preprocessor:
     def __init__(self, codec: ObservationCodec, normalize: bool, device: Callable[[], torch.device]) -> None:
         self.codec = codec
-        self.normalizer = ObservationNormalizer(self.codec.size, self.codec.images) if normalize else None
+        self.normalizer = (
+            ObservationNormalizer(codec.size, codec.images, codec.categories) if normalize else None
+        )
         self.device = device
 
     def read(self, rows: ndarray) -> Tensor:
