@@ -1,8 +1,8 @@
 """Whether a change of structure left training as it was, bit for bit: same_weights.py REF [WORDS].
 
 Every case trains briefly, is resumed and is evaluated, with the source of the git ref and with the working
-tree's. Weights, the rest of the checkpoint, metrics and scores must all be equal. WORDS choose the cases
-whose names hold one of them.
+tree's. Weights, the rest of the checkpoint, metrics and scores must all be equal, though the tree may store
+more. WORDS choose the cases whose names hold one of them.
 """
 
 import hashlib
@@ -113,6 +113,7 @@ def outcome(name: str, language: dict[str, Any]) -> dict[str, Any]:
         for key, array in load_file(file).items():
             found[f"{file.stem}/{key}"] = hashlib.sha256(array.tobytes()).hexdigest()
     found |= leaves(json.loads(Path(score.checkpoint, "training.json").read_text()), "training.json")
+    found.pop("training.json/env", None)  # It names the env, and releases word that differently.
     # Times differ, and so does the folder of each side's language model.
     return {key: value for key, value in found.items() if "seconds" not in key and "/files/" not in key}
 
@@ -137,7 +138,7 @@ def compare(ref: str, names: list[str], folder: Path) -> int:
     changed = 0
     for name in names:
         old, new = before[name], after[name]
-        differences = sorted(key for key in old.keys() | new.keys() if old.get(key, ...) != new.get(key, ...))
+        differences = sorted(key for key in old if key not in new or old[key] != new[key])
         changed += bool(differences)
         verdict = f"DIFFERS in {', '.join(differences[:4])}" if differences else "same"
         print(f"{name:24} {len(old):4} values  {verdict}")
