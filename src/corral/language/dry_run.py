@@ -9,7 +9,7 @@ from corral.data.records import is_remote
 from corral.language.config import DataConfig, LanguageConfig
 from corral.language.data.prompt_set import PromptSet, prompt_format
 from corral.language.rewards.judge import Reward
-from corral.runtime.storage.policies import find_policy
+from corral.runtime.storage.policies import find_init_from
 
 _HUB_MODEL = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
@@ -19,11 +19,7 @@ def check(config: LanguageConfig) -> None:
         from corral.runtime.hardware import choose_device  # It imports torch.
 
         choose_device(config.device)
-    if config.init_from is not None:
-        try:
-            find_policy(Path(config.init_from))
-        except InputError as error:
-            raise InputError(f"init_from: {error}") from error
+    find_init_from(config)
     prompts = _prompts(config.data, config.seed)
     if prompts and config.eval.episodes and not prompts.held_out:
         raise InputError("No prompt is held out. Set data.holdout or data.eval_path, or eval.episodes=0.")

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,7 +15,7 @@ from corral.runtime import randomness, ranks
 from corral.runtime.parts import parts_of
 from corral.runtime.seeds import derive_seed
 from corral.runtime.storage.checkpoints import Checkpoint, DamagedCheckpoint
-from corral.runtime.storage.policies import find_policy, load_weights, review_network
+from corral.runtime.storage.policies import find_init_from, load_weights, review_network
 from corral.runtime.storage.state import load_state
 
 
@@ -51,10 +50,7 @@ class Algorithm(ABC):
     @classmethod
     def build(cls, config: RunConfig) -> Self:
         """A new algorithm, with the policy of `config.init_from` if there is one."""
-        try:
-            start = None if config.init_from is None else find_policy(Path(config.init_from))
-        except InputError as error:
-            raise InputError(f"init_from: {error}") from error
+        start = find_init_from(config)
         if start:
             review_network(start, config)
         algorithm = cls.__new__(cls)

@@ -277,10 +277,8 @@ class Learner(AlgorithmPart):
         others = [name for name, own in self.networks.items() if not set(own.parameters()) <= of_policy]
         saved = training().get("trainees", {}) if others else {}
         for name in others:
-            weights, own = (
-                saved.get(name, {}).get("weights", {}),
-                self.networks[name].state_dict(keep_vars=True),
-            )
+            weights = saved.get(name, {}).get("weights", {})
+            own = self.networks[name].state_dict(keep_vars=True)
             if {key: w.shape for key, w in weights.items()} != {key: w.shape for key, w in own.items()}:
                 log.warning(f"init_from holds no {name} of this shape, so the policy may get worse at first.")
                 continue

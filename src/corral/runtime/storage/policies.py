@@ -104,6 +104,14 @@ def _warn_of_another_network(found: Checkpoint, code: Any) -> None:
 
 
 @plain_os_errors()
+def find_init_from(config: RunConfig) -> Checkpoint | None:
+    """The checkpoint that `config.init_from` names, if it names one."""
+    try:
+        return None if config.init_from is None else find_policy(Path(config.init_from))
+    except InputError as error:
+        raise InputError(f"init_from: {error}") from error
+
+
 def find_policy(run: Path, checkpoint: PathLike = "best") -> Checkpoint:
     """The checkpoint to take a policy from, verified. Says which one it is."""
     which = os.fspath(checkpoint)
