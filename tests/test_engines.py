@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -17,7 +18,10 @@ import corral
 from corral import PPO
 from corral.algorithms.ppo import algorithm as ppo_module
 from corral.control.batches import Minibatch
+from corral.control.learn.engine import operation_table
 from corral.control.learn.optimizer import FlatAdam
+from corral.control.networks.mlp import MLP
+from corral.fused import mlp
 
 ENVS = {name: toy("strict", actions=name) for name in ACTION_SPACES} | {
     "masked": toy("Masked"),
@@ -26,6 +30,7 @@ ENVS = {name: toy("strict", actions=name) for name in ACTION_SPACES} | {
 OPTIONS = {
     "plain": {},
     "relu_deep": {"model": {"hidden": [33, 7, 18], "activation": "relu"}},
+    "elu_layer_norm": {"model": {"hidden": [19, 6], "activation": "elu", "layer_norm": True}},
     "linear": {"model": {"hidden": []}},
     "clipping": {"value_clip": 0.01, "clip": 0.02, "value_coef": 2, "max_grad_norm": None},
     "entropy": {"entropy_coef": {"start": 0.3, "end": 0.1}, "lr": {"start": 3e-3, "shape": "cosine"}},
@@ -75,6 +80,50 @@ def test_gradients_agree_far_from_the_policy_that_acted(env, option):
     assert expected["clip_fraction"] > 0
     tolerance = 1e-5 * reference.abs().max().item()
     torch.testing.assert_close(optimizer_of(algorithm).gradients, reference, rtol=1e-4, atol=tolerance)
+
+
+@numba.njit
+def both_passes(network, inputs, upstream):
+    activations = mlp.forward(network, inputs)
+    mlp.backward(network, activations, upstream)
+    return activations[-1], mlp.backward_to_inputs(network, activations, upstream)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_mlps_kernels_match_stock_torch_layers_on_random_shapes(seed):
+    rng = np.random.default_rng(seed)
+    torch.manual_seed(seed)
+    activation, layer_norm = ("tanh", "relu", "elu")[seed % 3], bool(seed % 2)
+    widths = [rng.integers(1, 40), *rng.integers(3, 70, rng.integers(4)), rng.integers(1, 20)]
+    network = MLP([int(width) for width in widths], activation, 1.0, layer_norm)
+    adam = FlatAdam(network, 1e-8, None)
+    adam.parameters.add_(0.2 * torch.randn_like(adam.parameters))
+    stock = torch.nn.Sequential()
+    for depth, layer in enumerate(network.layers[:-1]):
+        stock.extend([layer, network.norms[depth]] if layer_norm else [layer])
+        stock.append({"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU, "elu": torch.nn.ELU}[activation]())
+    stock = copy.deepcopy(stock.append(network.layers[-1])).double()
+    stock.zero_grad()
+    inputs = torch.randn(rng.integers(1, 130), widths[0])
+    upstream = torch.randn(len(inputs), widths[-1])
+    exact_inputs = inputs.double().requires_grad_()
+    expected = stock(exact_inputs)
+    expected.backward(upstream.double())
+
+    def assert_near(found, exact):
+        exact = exact.detach().float()
+        torch.testing.assert_close(torch.as_tensor(found), exact, rtol=0, atol=1e-4 * exact.abs().max())
+
+    parameters = adam.parameters.numpy()
+    flat = mlp.FlatNetwork(parameters, adam.gradients.numpy(), parameters, operation_table(network))
+    outputs, by_input = both_passes(flat, inputs.numpy(), upstream.numpy())
+    assert_near(outputs, expected)
+    assert_near(network(inputs), expected)
+    assert_near(by_input, exact_inputs.grad)
+    for kind, layers in (torch.nn.Linear, network.layers), (torch.nn.LayerNorm, network.norms):
+        for ours, theirs in zip(layers, [part for part in stock if isinstance(part, kind)], strict=True):
+            assert_near(ours.weight.grad, theirs.weight.grad)
+            assert_near(ours.bias.grad, theirs.bias.grad)
 
 
 @pytest.mark.parametrize("max_norm", [None, 0.1])
@@ -206,7 +255,10 @@ REPLAY_CASES = [
     ("dqn", {"env": toy("Masked"), "replay": {"prioritized": True}, "model": {"hidden": [9, 5]}}),
     ("dqn", {"double": False, "model": {"dueling": False, "activation": "tanh"}, "replay": {"n_step": 1}}),
     ("dqn", {"target_every_updates": 1, "tau": 0.3, "max_grad_norm": 0.01, "normalize_observations": True}),
+    ("dqn", {"model": {"hidden": [9, 5], "layer_norm": True}, "target_every_updates": 1, "tau": 0.3}),
     ("sac", {}),
+    ("sac", {"model": {"hidden": [9, 5], "activation": "elu", "layer_norm": True}}),
+    ("maddpg", {"share_parameters": ["guest"], "model": {"activation": "elu", "layer_norm": True}}),
     ("sac", {"env": toy("Target"), "model": {"hidden": [9, 5], "activation": "tanh"}, "target_entropy": 0.5}),
     ("sac", {"replay": {"prioritized": True, "n_step": 3}, "normalize_observations": True, "tau": 0.3}),
     ("sac", {"entropy_coef": 0.3, "tune_entropy_coef": False, "max_grad_norm": 0.1, "model": {"hidden": []}}),

@@ -55,7 +55,8 @@ def test_networks_run_together_as_they_do_alone():
         torch.nn.Linear(3, 1),
     ]
     networks += [networks[0], MLP([3, 5, 2], "tanh", 1)]
-    inputs, parameters = torch.randn(6, 7, 3), list(torch.nn.ModuleList(networks).parameters())
+    networks += [MLP([3, 5, 4, 2], "elu", 1, layer_norm) for layer_norm in (True, False, True, False)]
+    inputs, parameters = torch.randn(10, 7, 3), list(torch.nn.ModuleList(networks).parameters())
     for parameter in parameters:
         torch.nn.init.normal_(parameter)
     ways = (

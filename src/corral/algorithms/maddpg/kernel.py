@@ -187,11 +187,11 @@ def _actions(outputs: ndarray, sampling: Sampling) -> tuple[ndarray, ndarray]:
 
 @kernel
 def _add_gradient(network: FlatNetwork, activations: list[ndarray], upstream: ndarray) -> None:
-    gradients, own = network.gradients, np.empty(len(network.gradients), float32)
-    mlp.backward(
-        FlatNetwork(network.parameters, own, own, network.layers, network.relu), activations, upstream
-    )
-    for layer in network.layers:
-        for start, size in ((layer[0], layer[2] * layer[3]), (layer[1], layer[3])):
-            for index in range(start, start + size):
-                gradients[index] += own[index]
+    own = np.empty(len(network.gradients), float32)
+    mlp.backward(FlatNetwork(network.parameters, own, own, network.operations), activations, upstream)
+    for operation in network.operations:
+        totals, parts = mlp.weight_and_bias(network.gradients, operation), mlp.weight_and_bias(own, operation)
+        for which in range(2):
+            total, part = totals[which], parts[which]
+            for index in range(len(part)):
+                total[index] += part[index]

@@ -37,8 +37,10 @@ Convolution = Annotated[tuple[Any, ...], BeforeValidator(_check_convolution)]
 class ModelConfig(Section):
     hidden: Widths = (64, 64)
     """The widths of the MLP's hidden layers."""
-    activation: Literal["tanh", "relu"] = "tanh"
-    """The MLP's activation: tanh or relu."""
+    activation: Literal["tanh", "relu", "elu"] = "tanh"
+    """The MLP's activation: tanh, relu or elu."""
+    layer_norm: bool = False
+    """Put a LayerNorm before each of the MLP's activations."""
     network: Code | None = None
     """Your own torch module in place of the MLP, built as network(inputs, outputs, **kwargs)."""
     kwargs: Arguments = Field(default_factory=dict)
@@ -63,6 +65,14 @@ class ModelConfig(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_layer_norm(self) -> Self:
+        if self.layer_norm and self.network is not None:
+            raise ValueError("has its own network, which layer_norm does not shape: put the LayerNorm in it")
+        if self.layer_norm and min(self.hidden, default=0) < 2:
+            raise ValueError("has layer_norm, which needs hidden layers that are all at least 2 wide")
+        return self
+
+    @model_validator(mode="after")
     def _check_size(self) -> Self:
         weights = sum(inputs * outputs for inputs, outputs in pairwise(self.hidden))
         for (inputs, *_), (outputs, kernel, *_) in pairwise(self.convolutions or ()):
@@ -77,4 +87,4 @@ class ModelConfig(Section):
 
 
 class ReluModelConfig(ModelConfig):
-    activation: Literal["tanh", "relu"] = "relu"
+    activation: Literal["tanh", "relu", "elu"] = "relu"

@@ -1,5 +1,6 @@
 """What the fused engine can run, and the check that a kernel gives the gradient of the loss."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from corral.control.config.base import ControlConfig
 from corral.control.networks.mlp import MLP
 from corral.control.networks.vision import Vision
 from corral.core.errors import InputError
+from corral.fused import mlp
 
 
 class Gradient(NamedTuple):
@@ -40,11 +42,12 @@ def gradients_agree(module: nn.Module, expected: Tensor, found: Tensor) -> bool:
     """Whether two flat gradients of `module` agree to float32 rounding, in every layer."""
     networks = [part for part in module.modules() if isinstance(part, MLP)]
     others = set(module.parameters()).difference(*(network.parameters() for network in networks))
-    tolerances: list[tuple[list[Tensor], float]] = [([parameter], 1e-3) for parameter in others]
+    tolerances: list[tuple[Sequence[Tensor], float]] = [([parameter], 1e-3) for parameter in others]
     for network in networks:
-        *hidden, last = ([layer.weight, layer.bias] for layer in network.linears())
+        *hidden, last = (list(layer.parameters()) for layer in (*network.norms, *network.layers))
         # A ReLU unit within rounding of 0 may be on in one engine and off in the other.
-        tolerances += [(last, 1e-3), *((layer, 5e-2 if network.relu else 1e-3) for layer in hidden)]
+        tolerance = 5e-2 if network.activation == "relu" else 1e-3
+        tolerances += [(last, 1e-3), *((layer, tolerance) for layer in hidden)]
     for parameters, tolerance in tolerances:
         span = slice(parameters[0].storage_offset(), parameters[-1].storage_offset() + parameters[-1].numel())
         if (expected[span] - found[span]).norm() > tolerance * expected[span].norm() + 1e-6:
@@ -52,10 +55,18 @@ def gradients_agree(module: nn.Module, expected: Tensor, found: Tensor) -> bool:
     return True
 
 
-def layer_table(network: MLP) -> ndarray:
-    """Where each layer lies in the flat parameters, as `fused.mlp` takes it."""
-    rows = [
-        (layer.weight.storage_offset(), layer.bias.storage_offset(), layer.in_features, layer.out_features)
-        for layer in network.linears()
-    ]
-    return np.array(rows, np.int64)
+def operation_table(network: MLP) -> ndarray:
+    """What the network does, and where its weights lie in the flat parameters, as `fused.mlp` takes it."""
+    *hidden, last = network.linears()
+    rows = []
+    for depth, layer in enumerate(hidden):
+        rows.append(_with_weights(mlp.LINEAR, layer))
+        if network.norms:
+            rows.append(_with_weights(mlp.LAYER_NORM, network.layer_norms()[depth]))
+        rows.append((mlp.ACTIVATIONS[network.activation], 0, 0, 0, 0))
+    return np.array([*rows, _with_weights(mlp.LINEAR, last)], np.int64)
+
+
+def _with_weights(kind: int, layer: nn.Linear | nn.LayerNorm) -> tuple[int, ...]:
+    weight, bias = layer.weight, layer.bias
+    return kind, int(weight.storage_offset()), weight.numel(), int(bias.storage_offset()), bias.numel()

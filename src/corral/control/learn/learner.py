@@ -10,7 +10,7 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from corral.control.batches import Minibatch, Rollout, RolloutBatch, Transitions
-from corral.control.learn.engine import Gradient, gradients_agree, layer_table, why_not_fused
+from corral.control.learn.engine import Gradient, gradients_agree, operation_table, why_not_fused
 from corral.control.learn.optimizer import FlatAdam, TargetNetwork
 from corral.control.networks.base import thread_count
 from corral.control.networks.graphs import Graphed
@@ -118,7 +118,7 @@ class Learner(AlgorithmPart):
         optimizer = self.optimizers[name]
         parameters, gradients = optimizer.parameters.numpy(), optimizer.gradients.numpy()
         target = self._copies[name].parameters.numpy() if self._copies else parameters
-        return FlatNetwork(parameters, gradients, target, layer_table(mlp), mlp.relu)
+        return FlatNetwork(parameters, gradients, target, operation_table(mlp))
 
     def training(self, batch_size: int) -> AbstractContextManager[None]:
         """Wraps a step. It sets the threads, and notices any edit to the loss or the networks."""

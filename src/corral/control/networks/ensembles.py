@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from corral.control.networks.mlp import MLP
 
+_IN_PLACE = {"tanh": torch.tanh_, "relu": torch.relu_, "elu": nn.functional.elu_}
+
 
 def run_together(networks: Sequence[nn.Module], inputs: Sequence[Tensor]) -> list[Tensor]:
     """The outputs of `networks[i]` for `inputs[i]`. MLPs of one shape run as one batched product."""
@@ -29,8 +31,17 @@ def run_together(networks: Sequence[nn.Module], inputs: Sequence[Tensor]) -> lis
 def _run_mlps(mlps: Sequence[MLP], values: Tensor) -> Tensor:
     values = values.mT  # With rows last, each weight's gradient comes out in the weight's own layout.
     for depth, layers in enumerate(zip(*(mlp.linears() for mlp in mlps), strict=True)):
+        if depth and mlps[0].norms:
+            values = _normalize([mlp.layer_norms()[depth - 1] for mlp in mlps], values)
         if depth:
-            values = values.relu_() if mlps[0].relu else values.tanh_()
+            values = _IN_PLACE[mlps[0].activation](values)
         weights = torch.stack([layer.weight for layer in layers])
         values = torch.baddbmm(torch.stack([layer.bias for layer in layers]).unsqueeze(2), weights, values)
     return values.mT
+
+
+def _normalize(norms: Sequence[nn.LayerNorm], values: Tensor) -> Tensor:
+    """`values` is [networks, width, rows]."""
+    scores = nn.functional.layer_norm(values.mT, norms[0].normalized_shape, eps=norms[0].eps).mT
+    weights = torch.stack([norm.weight for norm in norms]).unsqueeze(2)
+    return scores * weights + torch.stack([norm.bias for norm in norms]).unsqueeze(2)

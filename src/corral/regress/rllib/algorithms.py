@@ -6,7 +6,7 @@ from typing import Any
 
 from corral.regress.rllib.settings import Recipe, RLlibKeys
 
-_ACTIVATIONS = ("tanh", "relu")
+_ACTIVATIONS = ("tanh", "relu", "elu")
 _OBSERVATION_FILTERS = ("NoFilter", "MeanStdFilter", "ConcurrentMeanStdFilter")
 _BUFFERS = (
     *("MultiAgentPrioritizedReplayBuffer", "PrioritizedReplayBuffer", "PrioritizedEpisodeReplayBuffer"),
