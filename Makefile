@@ -9,7 +9,7 @@ PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rs
 CORE_TESTS = a3c cli config dqn envs faults kit maths memory pipeline policy ppo replay sac tensors workers
 
 .PHONY: demo install test test-slow lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo benchmark-ope benchmark-cuda \
-	benchmark-regress check-install check-kills check-python check-weights curves perf scores
+	benchmark-compiled benchmark-regress check-install check-kills check-python check-weights curves perf scores
 
 demo: $(VENV)/.core
 	run="$$($(BIN)/corral train ppo-cartpole)" && $(BIN)/corral eval "$$run"
@@ -37,6 +37,9 @@ benchmark-workers: $(VENV)/.all $(PEERS)/.peers
 
 benchmark-replay: $(VENV)/.all $(PEERS)/.peers $(AGILERL)/.agilerl
 	$(BIN)/python benchmarks/replay_speed.py --peer-python $(PEERS)/bin/python --agilerl-python $(AGILERL)/bin/python
+
+benchmark-compiled: $(VENV)/.all $(PEERS)/.peers
+	$(BIN)/python benchmarks/compiled_speed.py --peer-python $(PEERS)/bin/python
 
 benchmark-grpo: $(VENV)/.all $(PEERS)/.peers
 	@test -f "$(GSM8K)" || { echo "Give GSM8K's test.jsonl: make benchmark-grpo GSM8K=FILE"; exit 2; }
