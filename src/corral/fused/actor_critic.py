@@ -1,5 +1,6 @@
 """Acting with an actor and a critic, and passing a loss's gradient back through both."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -32,14 +33,45 @@ class Pass(NamedTuple):
 
 
 @kernel
-def act(network: Network, observations: ndarray, masks: ndarray, noise: ndarray) -> tuple[ndarray, ...]:
-    """Sampled actions, their log-probabilities, and the values of the observations."""
+def act(
+    network: Network,
+    raw: ndarray,
+    shift: ndarray,
+    scale: ndarray,
+    limit: float,
+    masks: ndarray,
+    noise: ndarray,
+    results: ndarray,
+) -> bool:
+    """Write each row's sampled action, its log-probability and the value. False if an action is not finite.
+
+    Observations are first normalised, unless `shift` is empty. Python gives the room for the `results`,
+    because handing it a new array would take longer than a small network does.
+    """
+    observations = _normalized(raw, shift, scale, np.float32(limit)) if len(shift) else raw
     outputs = mlp.forward(network.actor, observations)[-1]
     distributions.normalize(outputs, network.sizes, masks)
     actions = distributions.sample(outputs, network.sizes, network.log_std, noise)
     log_probs, _ = distributions.log_probs_and_entropies(outputs, network.sizes, network.log_std, actions)
     values = mlp.forward(network.critic, observations)[-1]
-    return actions, log_probs, values.reshape(len(values))
+    is_finite, width = True, actions.shape[1]
+    for row in range(len(actions)):
+        for column in range(width):
+            results[row, column] = actions[row, column]
+            is_finite &= math.isfinite(actions[row, column])
+        results[row, width], results[row, width + 1] = log_probs[row], values[row, 0]
+    return is_finite
+
+
+@kernel
+def _normalized(raw: ndarray, shift: ndarray, scale: ndarray, limit: np.float32) -> ndarray:
+    """As `ObservationNormalizer`."""
+    observations = np.empty(raw.shape, np.float32)
+    for row in range(len(raw)):
+        for column in range(raw.shape[1]):
+            score = (raw[row, column] - shift[column]) * scale[column]
+            observations[row, column] = limit if score > limit else (-limit if score < -limit else score)
+    return observations
 
 
 @kernel

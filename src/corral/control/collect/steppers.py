@@ -1,5 +1,6 @@
 """The inner loop of a rollout: act, step the envs, and keep what happened. In NumPy, or in tensors."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from corral.control.spaces.actions import checked_actions
 from corral.control.spaces.normalizers import Moments
 from corral.control.spaces.tensor_codecs import ActionWriter
 from corral.core.errors import CorralError, Diverged
+
+_NOISE_AT_ONCE = 2**14
 
 
 class RolloutStatistics(NamedTuple):
@@ -34,20 +37,20 @@ class Stepper:
         self._state = self._policy.initial_state(self._envs.count)
 
     def roll_out(self, actor: Any, steps: int) -> tuple[Rollout, RolloutStatistics]:
-        """`actor` is the policy, or a kernel with the same `sample` and `values`."""
+        """`actor` is the policy, or a kernel with the same `sample_raw` and `values`."""
         envs, codec, normalize = self._envs, self._envs.action_codec, self._policy.preprocessor.normalize
         is_recurrent = self._policy.is_recurrent
         rows, episodes, truncations = [], [], []
-        for t in range(steps):
+        for t, noise in enumerate(self._noises(steps)):
             raw, masks, state = envs.observations, envs.masks, self._state
-            noise = codec.noise(self._rng, envs.count)
-            actions, log_probs, values, self._state = actor.sample(normalize(raw), masks, noise, state)
-            step = envs.step(codec.to_env(checked_actions(actions)))
+            actions, log_probs, values, self._state = actor.sample_raw(raw, masks, noise, state)
+            step = envs.step(codec.to_env(actions))
             outcome = step.rewards, step.terminated, step.ended, step.valid
             rows.append((raw, masks, state, actions, log_probs, values, *outcome))
             episodes += step.episodes
-            for env in (episode.env for episode in step.episodes if not step.terminated[episode.env]):
-                truncations.append((t, env, step.next_observations[env], self._state[env].copy()))
+            for episode in step.episodes:
+                if not step.terminated[env := episode.env]:
+                    truncations.append((t, env, step.next_observations[env], self._state[env].copy()))
             if is_recurrent:
                 self._state[[episode.env for episode in step.episodes]] = 0
                 self._state[~step.valid] = 0
@@ -61,6 +64,14 @@ class Stepper:
             times, indices, finals, final_states = map(np.array, zip(*truncations, strict=True))
             next_values[times, indices] = actor.values(normalize(finals), final_states)
         return _finished(rollout, next_values, episodes, self._policy)
+
+    def _noises(self, steps: int) -> Iterator[np.ndarray]:
+        """Each step's. Drawing for many steps at once is quicker, and gives the same numbers."""
+        codec, count = self._envs.action_codec, self._envs.count
+        at_once = max(_NOISE_AT_ONCE // (count * codec.outputs), 1)
+        for start in range(0, steps, at_once):
+            rows = min(at_once, steps - start) * count
+            yield from codec.noise(self._rng, rows).reshape(-1, count, codec.outputs)
 
 
 def _finished(

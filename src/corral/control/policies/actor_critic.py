@@ -3,6 +3,7 @@
 from typing import NamedTuple, Self
 
 import torch
+from numpy import ndarray
 from torch import Tensor, nn
 
 from corral.control.batches import RolloutBatch
@@ -13,7 +14,7 @@ from corral.control.networks.base import PolicyNetwork, masks_or_none
 from corral.control.networks.graphs import Graphed
 from corral.control.networks.mlp import build_network
 from corral.control.policies.base import ControlPolicy
-from corral.control.spaces.actions import ActionCodec
+from corral.control.spaces.actions import ActionCodec, checked_actions
 from corral.control.spaces.observations import ObservationCodec
 from corral.core.errors import InputError
 from corral.core.log import warn_once
@@ -95,6 +96,11 @@ class ActorCriticPolicy(ControlPolicy[ActorCritic]):
         sample = self._graphed_sample or self._sample
         results = sample(self.preprocessor.to_tensor(observations), *map(self._tensor, (masks, noise, state)))
         return tuple(like(observations, result) for result in results)
+
+    def sample_raw(self, raw: ndarray, masks: ndarray, noise: ndarray, state: ndarray) -> tuple[ndarray, ...]:
+        """As `sample`, for observations that are not yet normalised. The actions are sure to be finite."""
+        actions, *others = self.sample(self.preprocessor.normalize(raw), masks, noise, state)
+        return checked_actions(actions), *others
 
     @torch.no_grad()
     def values(self, observations: Array, state: Array) -> Array:

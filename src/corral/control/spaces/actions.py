@@ -28,6 +28,7 @@ class DiscreteActions:
         self.width = len(self.sizes)
         self.outputs = sum(self.sizes)
         self.starts = starts.ravel().astype(np.int64)
+        self._is_shifted = bool(self.starts.any())
         self._first_options = np.cumsum((0, *self.sizes[:-1]))
 
     def noise(self, rng: np.random.Generator, rows: int) -> ndarray:
@@ -46,7 +47,10 @@ class DiscreteActions:
         return self.best(draws * masks if masks.size else draws)
 
     def to_env(self, rows: ndarray) -> ndarray:
-        return (rows.astype(np.int64) + self.starts).astype(self.space.dtype).reshape(-1, *self.shape)
+        choices = rows.astype(np.int64)
+        if self._is_shifted:
+            choices += self.starts
+        return choices.astype(self.space.dtype, copy=False).reshape(-1, *self.shape)
 
     def split(self, actions: ndarray) -> list[Any]:
         return list(actions)

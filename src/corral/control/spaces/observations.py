@@ -38,6 +38,8 @@ class ObservationCodec:
             start += spaces.flatdim(part)
             self.float_count = self.float_count if image and image.brightest else start
         self.has_pixels = self.float_count < self.size
+        is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
+        self._vector_shape = space.shape if is_vector else None
 
     def zeros(self, count: int) -> ndarray:
         if self.has_pixels:
@@ -54,6 +56,8 @@ class ObservationCodec:
 
     def flatten_batch(self, batch: Any) -> ndarray:
         """Observations laid out as a vector env gives them, as a row each."""
+        if type(batch) is ndarray and batch.shape[1:] == self._vector_shape and batch.dtype.kind == "f":
+            return batch.astype(np.float32, order="C")  # The usual case, in a fraction of the time.
         try:
             parts = []
             for path, space, image in self.leaves:
