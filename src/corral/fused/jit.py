@@ -1,4 +1,4 @@
-"""The decorator that makes a function a cached kernel."""
+"""The decorators that compile a function with Numba, and keep its machine code on disk."""
 
 import hashlib
 import inspect
@@ -15,26 +15,47 @@ from corral.core.log import log
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+IS_COMPILING = not numba.config.DISABLE_JIT
+"""NUMBA_DISABLE_JIT=1 runs kernels as Python, for a debugger."""
+
 # Enough freedom to vectorise. Full fast-math would also assume that no value is NaN, and hide divergence.
 _FAST_MATH = {"arcp", "contract", "nsz", "reassoc"}
+_OPTIONS = {"fastmath": _FAST_MATH, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def kernel(function: Function) -> Function:
-    """Compile on first use, and keep the machine code on disk.
+    """For Python to call. It is compiled on first use, and cached."""
+    return cached(function, digest_of(function))
 
-    A kernel calls other kernels by name, from its own file or from this package. Numba would not notice
-    an edit to a callee in another file, or to the fields of a named tuple that the kernel takes. So a digest
-    of both goes into the name of the cache.
+
+def subkernel(function: Function, **options: Any) -> Function:
+    """For compiled code to call, and cached as part of its caller. It cannot allocate.
+
+    That spares it the counting of references, and compiles in a fraction of the time.
     """
-    if numba.config.DISABLE_JIT:  # NUMBA_DISABLE_JIT=1 runs kernels as Python, for a debugger.
+    return numba.njit(**{**_OPTIONS, "_nrt": False, "no_cpython_wrapper": True, **options})(function)
+
+
+def cached(function: Function, digest: str, **options: Any) -> Function:
+    """Code that was cached under another `digest` is never used."""
+    if not IS_COMPILING:
         return function
-    fields = repr([getattr(kind, "_fields", None) for kind in function.__annotations__.values()])
-    function.__qualname__ += f"_{_digest(Path(inspect.getfile(function)), fields)}"
-    compiled = numba.njit(fastmath=_FAST_MATH, error_model="numpy", nogil=True)(function)
+    function.__qualname__ += f"_{digest}"
+    compiled = numba.njit(**{**_OPTIONS, "nogil": True, **options})(function)
     with suppress(RuntimeError):  # No folder is writable, so each process compiles for itself.
         compiled.enable_caching()
     _notice.kernels.add(compiled)
     return compiled
+
+
+def digest_of(function: Callable[..., Any]) -> str:
+    """Of the function's own file, of this package, and of the fields of the named tuples that it takes.
+
+    Numba would not notice an edit to a callee in another file, or to those fields. So compiled code calls by
+    name only what is in its own file or in this package, and reaches anything else as a `Task`.
+    """
+    fields = repr([getattr(kind, "_fields", None) for kind in function.__annotations__.values()])
+    return _digest(Path(inspect.getfile(function)), fields)
 
 
 @cache
