@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from corral.algorithms.ppo.config import PPOConfig as PPOConfig
     from corral.algorithms.sac.algorithm import SAC as SAC
     from corral.algorithms.sac.config import SACConfig as SACConfig
+    from corral.control.envs.compiled.env import CompiledEnv as CompiledEnv
     from corral.core.config import RunConfig as RunConfig
     from corral.core.errors import CorralError as CorralError
     from corral.core.errors import InputError as InputError
@@ -44,6 +45,7 @@ _MODULES = {
     "Algorithm": "runtime.algorithm",
     "RunConfig": "core.config",
     "Callback": "runtime.monitoring.callbacks",
+    "CompiledEnv": "control.envs.compiled.env",
     "CorralError": "core.errors",
     "InputError": "core.errors",
     "Run": "runtime.storage.run",

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from corral.control.config.model import ModelConfig
 from corral.core import identity, references
@@ -31,6 +31,15 @@ class EnvConfig(Section):
     """Count the value of the state in which an episode ended with success, as after a time limit."""
     partial_resets: bool = True
     """For ManiSkill: in training, start anew on success or failure. false plays on to the time limit."""
+    compiled: Literal["auto"] | bool = "auto"
+    """Train on compiled code: a CompiledEnv's own, or a Gymnasium env's twin. auto does where it can."""
+
+    @field_validator("compiled", mode="before")
+    @classmethod
+    def _check_compiled(cls, value: Any) -> Any:
+        if value != "auto" and not isinstance(value, bool):
+            raise ValueError("must be auto, true or false")
+        return value
 
     def identity(self) -> str:
         """The same for the same env, wherever its file has moved."""
@@ -117,7 +126,7 @@ class ControlConfig(RunConfig):
         # Workers simulate on the CPU. A GPU's simulator is another task, and cannot follow it in one process.
         device = "cpu" if self.workers.count and self.device == "auto" else self.device
         config = super().for_evaluation().replace(device=device, workers=WorkersConfig())
-        return config.replace(engine="torch", env={"num_envs": 1})
+        return config.replace(engine="torch", env={"num_envs": 1, "compiled": False})
 
     def _task_settings(self) -> dict[str, Any]:
         network, logs = self.model.network, self.eval.logs

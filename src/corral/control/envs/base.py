@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from corral.control.spaces.actions import ActionCodec, checked_actions
 from corral.control.spaces.observations import ObservationCodec
-from corral.core.protocols import Metrics
+from corral.core.protocols import Metrics, State
 from corral.runtime.parts import Part
 
 
@@ -91,6 +91,10 @@ class Envs(Part, ABC):
         """A step in which nothing happened. It shows the shape and type of each field."""
         terminated, ended, valid = np.zeros((3, self.count), bool)
         return Step(np.zeros(self.count), terminated, ended, self.observations, self.masks, valid, [])
+
+    def restore(self, state: State) -> bool:
+        """Go on with the episodes that an algorithm's `state` holds. If False, nothing has changed."""
+        return False
 
     def metrics(self) -> Metrics:
         return {}

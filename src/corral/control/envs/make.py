@@ -20,6 +20,8 @@ from gymnasium.vector import VectorEnv
 from corral.control.config.base import ControlConfig, EnvConfig
 from corral.control.envs import atari, maniskill
 from corral.control.envs.base import LocalEnvs
+from corral.control.envs.compiled import choice
+from corral.control.envs.compiled.env import Unsuitable
 from corral.control.envs.serial import SerialEnvs
 from corral.control.envs.single import SingleAgentEnvs
 from corral.control.envs.vector import VectorEnvs
@@ -40,15 +42,41 @@ _HIDDEN_STATE = {
 _owners: WeakValueDictionary[int, SingleAgentEnvs] = WeakValueDictionary()
 
 
-def make_local_envs(config: EnvConfig, count: int, seed: int, device: str = "cpu") -> SingleAgentEnvs:
-    """`count` envs, reset. A factory's vector env may have a size of its own."""
-    make = _factory(config, count) if references.is_code(config.id) else _registered(config, count, device)
-    return started(lambda: _wrap(make, count, config, seed), config, seed)
+def make_local_envs(
+    config: EnvConfig, count: int, seed: int, device: str = "cpu", to_play: bool = False
+) -> SingleAgentEnvs:
+    """`count` envs, reset. A factory's vector env may have a size of its own.
+
+    Envs `to_play` are never twins: a policy is judged, filmed and recorded on the real env.
+    """
+    spec = None if references.is_code(config.id) else _find_spec(str(config.id))
+    make = _registered(spec, config, count, device) if spec else _factory(config, count)
+
+    def build() -> SingleAgentEnvs:
+        envs: SingleAgentEnvs
+        if spec and spec.id in choice.TWINS and config.compiled and config.partial_resets and not to_play:
+            try:
+                envs = choice.twins_of(spec, config, count)
+            except Unsuitable as reason:
+                advice = _why_not_compiled(config, reason)
+                envs = _wrap(make, count, config.model_copy(update={"compiled": False}), seed, to_play)
+                envs.advice = advice
+        else:
+            envs = _wrap(make, count, config, seed, to_play)
+        envs.bootstraps_on_success = config.bootstrap_on_success
+        return envs
+
+    return started(build, config, seed)
+
+
+def training_maker_for(config: ControlConfig) -> Callable[..., SingleAgentEnvs]:
+    """A run's simulators all share a device, because one process cannot mix them. Workers use the CPU."""
+    return partial(make_local_envs, device="cpu" if config.workers.count else config.device)
 
 
 def maker_for(config: ControlConfig) -> Callable[[EnvConfig, int, int], SingleAgentEnvs]:
-    """A run's simulators all share a device, because one process cannot mix them. Workers use the CPU."""
-    return partial(make_local_envs, device="cpu" if config.workers.count else config.device)
+    """For evaluation, videos and recording."""
+    return partial(training_maker_for(config), to_play=True)
 
 
 def started(build: Callable[[], SomeEnvs], config: EnvConfig, seed: int) -> SomeEnvs:
@@ -91,7 +119,9 @@ def register(packed: list[bytes]) -> None:
             gymnasium.registry[spec.id] = spec
 
 
-def _wrap(make: Callable[[], Any], count: int, config: EnvConfig, seed: int) -> SingleAgentEnvs:
+def _wrap(
+    make: Callable[[], Any], count: int, config: EnvConfig, seed: int, to_play: bool
+) -> SingleAgentEnvs:
     first = make()
     _warn_of_hidden_state(first)
     if not isinstance(first, gymnasium.Env | VectorEnv):
@@ -108,17 +138,40 @@ def _wrap(make: Callable[[], Any], count: int, config: EnvConfig, seed: int) -> 
     if not (is_robot or config.partial_resets):
         raise InputError("env.partial_resets is for ManiSkill's own envs, and this is none. Leave it out.")
     envs: SingleAgentEnvs
-    if not (is_robot or is_batched):
+    if config.compiled and choice.is_compiled_env(first):
+        envs = _compiled(made, config, to_play)
+    elif config.compiled is True and not to_play:
+        raise InputError(
+            f"env.compiled=true needs a corral.CompiledEnv, or one of {', '.join(choice.TWINS)}. Leave it out."
+        )
+    elif not (is_robot or is_batched):
         envs = SerialEnvs(made, config.action_masks)
     elif not is_robot and atari.is_ale(made[0]):
         envs = atari.AtariEnvs(made[0], config.action_masks)
     else:
         envs = _as_tensors(made, is_robot, config, seed) or VectorEnvs(made[0], config.action_masks)
-    envs.bootstraps_on_success = config.bootstrap_on_success
     if is_robot and config.partial_resets and not config.bootstrap_on_success:
         envs.advice = maniskill.ADVICE
     _owners.update(dict.fromkeys(identities, envs))
     return envs
+
+
+def _compiled(made: list[Any], config: EnvConfig, to_play: bool) -> SingleAgentEnvs:
+    try:
+        return choice.compiled(made, config, is_checked=not to_play)
+    except Unsuitable as reason:
+        envs = SerialEnvs(made, config.action_masks)
+        envs.advice = None if to_play else _why_not_compiled(config, reason)
+        return envs
+
+
+def _why_not_compiled(config: EnvConfig, reason: Unsuitable) -> str:
+    name = references.name_of(config.id)
+    if config.compiled is True:
+        raise InputError(
+            f"env.compiled=true, but {name} cannot run compiled: {reason}. Use env.compiled=auto."
+        )
+    return f"{name} runs as Python, not compiled, because {reason}."
 
 
 def _as_tensors(made: list[Any], is_robot: bool, config: EnvConfig, seed: int) -> SingleAgentEnvs | None:
@@ -137,8 +190,7 @@ def _factory(config: EnvConfig, count: int) -> Callable[[], Any]:
     return partial(factory, **{**size, **config.kwargs})
 
 
-def _registered(config: EnvConfig, count: int, device: str) -> Callable[[], Any]:
-    spec = _find_spec(str(config.id))
+def _registered(spec: EnvSpec, config: EnvConfig, count: int, device: str) -> Callable[[], Any]:
     if atari.is_game(spec):
         return atari.maker(spec, count, config.kwargs)
     if maniskill.is_task(spec):

@@ -9,7 +9,7 @@ from numpy import ndarray
 from corral.control.config.base import ControlConfig, EnvConfig
 from corral.control.config.on_policy import OnPolicyConfig
 from corral.control.envs.base import Envs, Step
-from corral.control.envs.make import Maker, maker_for, register, registrations
+from corral.control.envs.make import Maker, register, registrations, training_maker_for
 from corral.core.protocols import Metrics
 from corral.runtime.seeds import derive_seed
 from corral.runtime.workers import Workers
@@ -17,7 +17,7 @@ from corral.runtime.workers import Workers
 
 def make_envs(config: ControlConfig, make: Maker | None = None) -> Envs:
     """The envs of `config.env`, in `config.workers` if there are any. `make` is for envs of another kind."""
-    make, seed = make or maker_for(config), derive_seed(config.seed, "envs")
+    make, seed = make or training_maker_for(config), derive_seed(config.seed, "envs")
     count = 1 if config.workers.count else config.env.num_envs
     local = make(config.env, count, seed)
     local.describe(count)

@@ -71,7 +71,7 @@ def review(env: EnvConfig, algorithm: str) -> list[str]:
 
 @lru_cache(maxsize=1)  # The points of a grid mostly share their env.
 def _action_space(env: str) -> type:
-    with closing(make_local_envs(EnvConfig.model_validate_json(env), 1, 0)) as envs:
+    with closing(make_local_envs(EnvConfig.model_validate_json(env), 1, 0, to_play=True)) as envs:
         return type(envs.spec.action_codec.space)
 
 

@@ -36,6 +36,9 @@ RUN_FORMAT = 1
 LOCK = ".lock"
 DEFAULT_PARENT = Path("runs")
 
+VALUES_BEFORE_KEYS = {("env", "compiled"): False}
+"""By group and key: how runs behaved before a key existed, where that is not its default."""
+
 PathLike = str | os.PathLike[str]
 
 
@@ -171,7 +174,12 @@ class RunFolder:
         return self.read_config({"device": device, **overrides}, trust_code=trust_code)
 
     def stored_config(self) -> dict[str, Any]:
-        return read_layer(self._absolute / CONFIG)
+        """With the keys that were added since it was written, at the values that it ran with."""
+        stored = read_layer(self._absolute / CONFIG)
+        for (group, key), value in VALUES_BEFORE_KEYS.items():
+            if isinstance(stored.get(group), dict):
+                stored[group].setdefault(key, value)
+        return stored
 
     def rewind(self, config: RunConfig, tasks: Tasks, start: Checkpoint | None, damaged: list[Path]) -> None:
         """Make the folder ready to go on from `start`."""

@@ -22,6 +22,8 @@ def make_team_envs(config: EnvConfig, count: int, seed: int, *, with_state: bool
     """`count` envs, reset."""
     if keys := config.changed_keys("bootstrap_on_success", "partial_resets"):
         raise InputError(f"env.{keys[0]} is for envs of one agent. Leave it out.")
+    if config.compiled is True:
+        raise InputError("env.compiled=true is for envs of one agent. Leave it out.")
     is_factory = references.is_code(config.id) and not is_pettingzoo_name(config.id)
     make = references.resolve(config.id, "env.id") if is_factory else _registered(str(config.id))
 

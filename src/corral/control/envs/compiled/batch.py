@@ -1,0 +1,263 @@
+"""Compiled envs behind `Envs`. They step from Python, and offer compiled loops their table."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.utils.seeding import np_random
+from numpy import ndarray
+
+from corral.control.envs.base import Episode, Step
+from corral.control.envs.compiled import stepping
+from corral.control.envs.compiled.env import (
+    CompiledEnv,
+    Unsuitable,
+    action_dtype,
+    check_declarations,
+    has_mask,
+    stand_at,
+)
+from corral.control.envs.compiled.generator import first_counter
+from corral.control.envs.compiled.program import Program
+from corral.control.envs.compiled.stepping import BAD_ACTION, BAD_VALUE, INTACT, STARTING, UNSAID
+from corral.control.envs.conventions import MASK_KEY, SUCCESS_KEYS, check_finite
+from corral.control.envs.single import SingleAgentEnvs
+from corral.control.spaces.actions import BoxActions, checked_actions
+from corral.core.errors import CorralError, InputError
+from corral.core.log import log
+from corral.core.protocols import State
+from corral.fused.envs import ENDED, REWARD, TERMINATED, EnvTable
+
+STATE_KEY = "compiled_envs"
+
+_SAVED_FIELDS = ("state", "counter", "return", "length", "succeeded")
+_CHECKED_STEPS = 20
+_SUCCESSES = (False, True, None)  # By the column's value, of which UNSAID is the last.
+
+
+class CompiledEnvs(SingleAgentEnvs):
+    """All state is in `table` and in the rows behind it, so compiled loops can step it unannounced."""
+
+    announcement = "Stepping the env as compiled code"
+
+    def __init__(
+        self, envs: Sequence[CompiledEnv], obey_masks: bool, limit: int | None = None, identity: str = ""
+    ) -> None:
+        """`limit` is a time limit besides the envs' own. A checkpoint fits only the same `identity`."""
+        first = envs[0]
+        check_declarations(first)
+        self._settings = np.zeros(1, stepping.SETTINGS)
+        super().__init__(len(envs), first.observation_space, first.action_space, obey_masks)
+        self._envs = envs
+        self._refuse_if_unsuitable()
+        self.mask_source = "info" if self._may_mask and has_mask(first) else None
+        self.program = Program(envs, bool(self.mask_source))
+        self._identity = f"{self.program.digest} {identity}"
+
+        keys, codec, count = list(first.info_keys), self.action_codec, self.count
+        success = next((keys.index(key) for key in SUCCESS_KEYS if key in keys), UNSAID)
+        self._settings[0] = min(limit or 2**62, first.max_episode_steps or 2**62), len(keys), success, False
+        options = codec.outputs if self.mask_source else 0
+        action = np.dtype((action_dtype(first), codec.shape))
+        observation = np.dtype((first.observation_space.dtype, (self.observation_codec.size,)))
+        row = stepping.row_dtype(first.state_size, action, codec.space.dtype, observation, options, len(keys))
+        self._rows = rows = _aligned((count,), row)
+        self.returns, self.lengths, self.succeeded = rows["return"], rows["length"], rows["succeeded"]
+
+        self._observations, next_observations = (
+            _aligned((count, *observation.shape), np.float32) for _ in "ab"
+        )
+        self._masks, next_masks = (_aligned((count, options), bool) for _ in "ab")
+        actions = _aligned((count, codec.width), np.float32)
+        outcomes = _aligned((count, stepping.OUTCOME_COLUMNS), np.float64)
+        arrays = actions, self._observations, self._masks, outcomes, next_observations, next_masks
+        arguments = rows, self._settings, self._scaling(), np.array(codec.sizes, np.int64), *arrays
+        try:
+            self.table = EnvTable(self.program.bind(stepping.POLICY_STEP, *arguments), *arrays)
+        except InputError:
+            self._try_in_python()
+            raise
+        self._step_given = self.program.bind(stepping.GIVEN_STEP, *arguments)
+        self._start = self.program.bind(stepping.RESET, *arguments)
+
+    # Copies, since the table's arrays change in place. Only the base's __init__ sets them.
+
+    @property
+    def observations(self) -> ndarray:
+        return self._observations.copy()
+
+    @observations.setter
+    def observations(self, blank: ndarray) -> None:
+        self._observations = blank
+
+    @property
+    def masks(self) -> ndarray:
+        return self._masks.copy()
+
+    @masks.setter
+    def masks(self, blank: ndarray) -> None:
+        self._masks = blank
+
+    @property
+    def bootstraps_on_success(self) -> bool:
+        return bool(self._settings["bootstraps_on_success"][0])
+
+    @bootstraps_on_success.setter
+    def bootstraps_on_success(self, bootstraps: bool) -> None:
+        self._settings["bootstraps_on_success"] = bootstraps
+
+    def step(self, actions: ndarray) -> Step:
+        return self._step(actions)[0]  # The compiled step has done the base's checks and bookkeeping.
+
+    def episodes(self, indices: ndarray, outcomes: ndarray) -> list[Episode]:
+        """From the numbers of envs, and their rows of `table.outcomes` at steps that ended an episode."""
+        counts = outcomes[:, stepping.LENGTH : stepping.SUCCESS_ONCE + 1].astype(np.int64).T.tolist()
+        columns = zip(
+            np.asarray(indices).tolist(), outcomes[:, stepping.RETURN].tolist(), *counts, strict=True
+        )
+        shares = Episode._field_defaults["shares"]
+        return [
+            Episode(env, reward, length, _SUCCESSES[success], shares, once == 1)
+            for env, reward, length, success, once in columns
+        ]
+
+    def raise_failure(self) -> None:
+        """After `table.step` gave other than 0, raise what an ordinary env would have."""
+        index = int(np.flatnonzero(self._rows["status"])[0])
+        status = self._rows["status"][index]
+        if status == BAD_ACTION:
+            checked_actions(np.array(math.nan))
+        if status == BAD_VALUE:
+            check_finite(self.table.outcomes[:, REWARD], "reward", self.lengths)
+            check_finite(self.table.next_observations, "observation", self.lengths)
+            self._check_next_inputs()
+        # Compiled code keeps no traceback, so Python repeats the call. Only then is NumPy as strict as it.
+        self._repeat(index, status == STARTING)
+        with np.errstate(divide="raise", invalid="raise"):
+            self._repeat(index, status == STARTING)
+        raise CorralError(
+            f"Env {index} failed in compiled code, {self.lengths[index]} steps into an episode, "
+            "and the same step works in Python. Set env.compiled=false to run it as Python."
+        )
+
+    def check_against_python(self) -> None:
+        """Numba differs from Python in corners, such as an integer's overflow. Reset the envs afterwards."""
+        rng, table, row = np.random.default_rng(0), self.table, self._rows[0]
+        self.reset(0)
+        for _ in range(_CHECKED_STEPS):
+            table.actions[:1] = self.action_codec.uniform(rng, table.masks[:1])
+            before = self._rows[:1].copy()[0]
+            if table.step(0):
+                return  # The run will meet this too, and report it as it does for any env.
+            env = self._envs[0]
+            stand_at(env, before["state"], before["counter"])
+            observation, reward, *_ = env.step(row["flat_action"])
+            pairs = {"reward": (reward, table.outcomes[0, REWARD])}
+            pairs["observation"] = observation.ravel(), table.next_observations[0]
+            if table.outcomes[0, ENDED]:
+                env.reset()
+            pairs["state"] = env.state, row["state"]
+            for name, (expected, found) in pairs.items():
+                if not np.allclose(expected, found, rtol=1e-4, atol=1e-5, equal_nan=True):
+                    raise InputError(
+                        f"{type(env).__name__} gives the {name} {found} when compiled, and {expected} in Python. "
+                        "Compiled integers overflow at 64 bits, and an integer to a negative power is 0. "
+                        "Use floats there, or set env.compiled=false to run it as Python."
+                    )
+
+    def first_env(self) -> CompiledEnv:
+        stand_at(self._envs[0], self._rows["state"][0], self._rows["counter"][0])
+        return self._envs[0]
+
+    def describe(self, asked_for: int) -> None:
+        log.info(self.announcement)
+        super().describe(asked_for)
+
+    def state_dict(self) -> State:
+        if not self.is_open or self._rows["status"].any():  # An env that failed is halfway through a step.
+            return {}
+        arrays = {name: array.copy() for name, array in self._saved_arrays().items()}
+        return {STATE_KEY: {"identity": self._identity, **arrays}}
+
+    def restore(self, state: State) -> bool:
+        saved, arrays = state.get(STATE_KEY, {}), self._saved_arrays()
+        if saved.get("identity") != self._identity:
+            return False
+        if any(saved[name].shape != array.shape for name, array in arrays.items()):
+            return False
+        for name, array in arrays.items():
+            array[...] = saved[name]
+        self._rows["status"] = INTACT
+        return True
+
+    def _saved_arrays(self) -> dict[str, ndarray]:
+        arrays = {name: self._rows[name] for name in _SAVED_FIELDS}
+        arrays["counter"] = arrays["counter"].view(np.int64)  # Not every torch can store uint64.
+        return arrays | {"observations": self._observations, "masks": self._masks}
+
+    def _close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+    def _reset(self, seed: int) -> None:
+        # As each env's own `reset` would, so that a seed gives the same episodes in Python.
+        self._rows["counter"][:, 0] = [
+            first_counter(np_random(seed + index)[0]) for index in range(self.count)
+        ]
+        self._rows["status"] = INTACT
+        # The checks for a failure read all rows, and some may not be reached.
+        self.table.outcomes[:], self.table.next_observations[:], self._observations[:] = 0, 0, 0
+        self._masks[:] = True
+        if not stepping.run_all(self._start.address, self.count):
+            self.raise_failure()
+
+    def _step(self, actions: ndarray) -> tuple[Step, dict[int, bool | None]]:
+        table = self.table
+        self._rows["flat_action"] = actions.reshape(self.count, -1)
+        if not stepping.run_all(self._step_given.address, self.count):
+            self.raise_failure()
+        outcomes = table.outcomes
+        terminated, ended = outcomes[:, TERMINATED] != 0, outcomes[:, ENDED] != 0
+        indices = ended.nonzero()[0]
+        episodes = self.episodes(indices, outcomes[indices]) if len(indices) else []
+        following = table.next_observations.copy(), table.next_masks.copy()
+        return Step(outcomes[:, REWARD].copy(), terminated, ended, *following, self._all_valid, episodes), {}
+
+    def _refuse_if_unsuitable(self) -> None:
+        first = self._envs[0]
+        if self.observation_codec.images:
+            raise Unsuitable("its observations are images")
+        if np.float16 in (first.observation_space.dtype, first.action_space.dtype):
+            raise Unsuitable("it has a space of float16")
+        for name in ("observation_space", "action_space", "state_size", "max_episode_steps", "info_keys"):
+            own = getattr(first, name)
+            if any((other := getattr(env, name)) is not own and other != own for env in self._envs):
+                raise Unsuitable(f"its copies differ in {name}")
+
+    def _scaling(self) -> ndarray:
+        codec = self.action_codec
+        if isinstance(codec, BoxActions):
+            return np.array([codec.center, codec.scale, codec.low, codec.high])
+        return np.array([codec.starts, np.ones(codec.width), codec.starts, codec.starts + codec.sizes - 1.0])
+
+    def _repeat(self, index: int, is_start: bool) -> None:
+        env, row = self._envs[index], self._rows[index]
+        stand_at(env, row["state_before"], row["counter_before"])
+        info = env.reset()[-1] if is_start else env.step(row["flat_action"])[-1]
+        if self.mask_source:
+            self._choices.flatten_mask(info[MASK_KEY])
+
+    def _try_in_python(self) -> None:
+        """Code that does not compile may be simply wrong, and then Python has the better message."""
+        env = self._envs[0]
+        info = env.reset(seed=0)[1]
+        mask = self._choices.flatten_mask(info[MASK_KEY]) if self.mask_source else np.ones(0, bool)
+        env.step(self.action_codec.to_env(self.action_codec.uniform(np.random.default_rng(0), mask[None]))[0])
+
+
+def _aligned(shape: tuple[int, ...], dtype: Any) -> ndarray:
+    """Zeros that start at a cache line."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + stepping.CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % stepping.CACHE_LINE)

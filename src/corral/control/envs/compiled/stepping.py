@@ -1,0 +1,218 @@
+"""One step of one env, with all that Corral adds to it: the time limit, the reset and the checks."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from corral.control.envs.compiled.lowering import generator_at, plain, store
+from corral.fused.envs import ENDED, REWARD, TERMINATED
+from corral.fused.jit import kernel, subkernel
+from corral.fused.tasks import run
+
+# The further columns of `EnvTable.outcomes`, which sum up an episode that has ended.
+RETURN, LENGTH, SUCCESS, SUCCESS_ONCE = range(ENDED + 1, ENDED + 5)
+OUTCOME_COLUMNS = 8
+UNSAID = -1
+"""The success of an env that has no such `info`."""
+
+# What `step_env` is asked to do.
+POLICY_STEP, GIVEN_STEP, RESET = range(3)
+
+# A row's status. The first two stay if the env's own code raises, or gives too few or too many numbers.
+INTACT, ADVANCING, STARTING, BAD_ACTION, BAD_VALUE = range(5)
+
+CACHE_LINE = 64
+
+
+def row_dtype(
+    state_size: int, action: np.dtype, given: Any, observation: np.dtype, masks: int, infos: int
+) -> np.dtype:
+    """All that one env keeps between steps, and its scratch space, in whole cache lines.
+
+    `action` and `observation` are the types and shapes of those arrays, and `given` is the action space's dtype.
+    """
+    width = math.prod(action.shape)
+    fields = np.dtype(
+        [
+            ("state", np.float64, (state_size,)),
+            ("counter", np.uint64, (1,)),
+            ("return", np.float64),
+            ("length", np.int64),
+            ("status", np.int64),
+            ("succeeded", np.bool_),
+            # As they were before the latest call of the env's code, so that Python can repeat a failure.
+            ("state_before", np.float64, (state_size,)),
+            ("counter_before", np.uint64, (1,)),
+            ("flat_action", action.base, (width,)),
+            ("rounded_action", given, (width,)),
+            ("scratch_action", action.base, (width,)),
+            ("observation", observation.base, (math.prod(observation.shape),)),
+            ("mask", np.float64, (max(masks, 1),)),
+            ("info", np.float64, (max(infos, 1),)),
+        ],
+        align=True,
+    )
+    layout = {name: own[:2] for name, own in (fields.fields or {}).items()}
+    layout["action"] = action, layout["scratch_action"][1]  # The same memory, in the space's shape.
+    formats, offsets = zip(*layout.values(), strict=True)
+    size = -(-fields.itemsize // CACHE_LINE) * CACHE_LINE
+    return np.dtype(
+        {"names": list(layout), "formats": formats, "offsets": offsets, "itemsize": size}, align=True
+    )
+
+
+SETTINGS = np.dtype(
+    [("limit", np.int64), ("infos", np.int64), ("success", np.int64), ("bootstraps_on_success", np.int64)]
+)
+"""`success` is its place among the `infos` numbers, or `UNSAID`."""
+
+
+def env_at(attributes: Any) -> Any:
+    """The env's `self`. Each compiled env replaces this, in its own copy of `step_env`."""
+    return attributes
+
+
+def step_env(
+    index: int,
+    mode: int,
+    attributes: Any,
+    rows: ndarray,
+    settings: ndarray,
+    scaling: ndarray,
+    choices: ndarray,
+    actions: ndarray,
+    observations: ndarray,
+    masks: ndarray,
+    outcomes: ndarray,
+    next_observations: ndarray,
+    next_masks: ndarray,
+) -> int:
+    """`scaling` holds the centre, scale, low and high of each action, and `choices` the options of each."""
+    env, row, rules, outcome = env_at(attributes[index]), rows[index], settings[0], outcomes[index]
+    state, rng = plain(row["state"]), generator_at(row["counter"])
+    if row["status"] != INTACT:
+        return 1
+    if mode != RESET:
+        action = plain(row["flat_action"])
+        if mode == POLICY_STEP and not _decode(actions[index], scaling, plain(row["rounded_action"]), action):
+            row["status"] = BAD_ACTION
+            return 1
+        _copy(action, plain(row["scratch_action"]))  # The env may edit its action.
+        _copy(state, plain(row["state_before"]))
+        row["counter_before"][0], row["status"] = row["counter"][0], ADVANCING
+        reward, terminated = env.advance(state, plain(row["action"]), rng)
+        outcome[REWARD] = reward
+        if not _look(env, row, masks.shape[1], rules["infos"]):
+            return 1
+        if not _are_flags(plain(row["mask"]), next_masks[index]):
+            return 1
+        if not (
+            _are_finite(plain(row["observation"]), next_observations[index])
+            and math.isfinite(outcome[REWARD])
+        ):
+            row["status"] = BAD_VALUE
+            return 1
+
+        success = UNSAID if rules["success"] == UNSAID else int(row["info"][rules["success"]] >= 1)
+        ended = bool(terminated) or row["length"] + 1 >= rules["limit"]
+        outcome[ENDED] = ended
+        outcome[TERMINATED] = bool(terminated) and not (success == 1 and rules["bootstraps_on_success"] == 1)
+        outcome[RETURN], outcome[LENGTH] = row["return"] + outcome[REWARD], row["length"] + 1
+        outcome[SUCCESS], outcome[SUCCESS_ONCE] = success, success == 1 or row["succeeded"]
+
+    is_new = mode == RESET or outcome[ENDED] != 0
+    if is_new:
+        for entry in range(len(state)):
+            state[entry] = 0.0
+        row["counter_before"][0], row["status"] = row["counter"][0], STARTING
+        if env.start(state, rng) is not None or not _look(env, row, masks.shape[1], rules["infos"]):
+            return 1
+    if not _are_flags(plain(row["mask"]), masks[index]):
+        return 1
+    if not (
+        _are_finite(plain(row["observation"]), observations[index]) and _allow_action(masks[index], choices)
+    ):
+        row["status"] = BAD_VALUE
+        return 1
+    row["return"] = 0.0 if is_new else outcome[RETURN]
+    row["length"] = 0 if is_new else row["length"] + 1
+    row["succeeded"] = not is_new and outcome[SUCCESS_ONCE] != 0
+    row["status"] = INTACT
+    return 0
+
+
+def _look_in_python(env: Any, row: Any, masks: int, infos: int) -> bool:
+    """Ask the env about its state. False if an answer has the wrong size."""
+    state, observation = plain(row["state"]), plain(row["observation"])
+    fits = store(observation, env.observe(state)) == len(observation)
+    fits &= store(plain(row["mask"]), env.mask(state)) == masks or not masks
+    return fits & (store(plain(row["info"]), env.info(state)) == infos)
+
+
+_look = subkernel(_look_in_python, _nrt=True, fastmath=False)  # It frees the arrays that the env returns.
+
+
+def _exact(function: Any) -> Any:
+    return subkernel(function, fastmath=False, forceinline=True)
+
+
+@_exact
+def _decode(policy_row: ndarray, scaling: ndarray, rounded: ndarray, action: ndarray) -> bool:
+    """As `action_codec.to_env`. False if the policy gave NaN or infinity."""
+    for entry in range(len(action)):
+        if not math.isfinite(policy_row[entry]):
+            return False
+        scaled = scaling[0, entry] + scaling[1, entry] * policy_row[entry]
+        rounded[entry] = min(max(scaled, scaling[2, entry]), scaling[3, entry])
+        action[entry] = rounded[entry]
+    return True
+
+
+@_exact
+def _copy(values: ndarray, out: ndarray) -> None:
+    for entry in range(len(values)):
+        out[entry] = values[entry]
+
+
+@_exact
+def _are_finite(values: ndarray, out: ndarray) -> bool:
+    """Also copies them."""
+    is_finite = True
+    for entry in range(len(values)):
+        out[entry] = values[entry]
+        is_finite &= math.isfinite(out[entry])
+    return is_finite
+
+
+@_exact
+def _are_flags(values: ndarray, out: ndarray) -> bool:
+    """Also copies them."""
+    for entry in range(len(out)):
+        if values[entry] != 0 and values[entry] != 1:
+            return False
+        out[entry] = values[entry] == 1
+    return True
+
+
+@_exact
+def _allow_action(mask: ndarray, choices: ndarray) -> bool:
+    first = 0
+    for choice in range(len(choices) if len(mask) else 0):
+        is_legal = False
+        for option in range(first, first + choices[choice]):
+            is_legal |= mask[option]
+        if not is_legal:
+            return False
+        first += choices[choice]
+    return True
+
+
+@kernel
+def run_all(task: int, count: int) -> bool:
+    """Run the task at that address for each env. Whether all came through."""
+    for index in range(count):  # noqa: SIM110 (Numba has no generator expressions)
+        if run(task, index):
+            return False
+    return True

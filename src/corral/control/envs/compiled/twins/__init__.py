@@ -1,0 +1,1 @@
+"""Compiled envs that stand in for Gymnasium's in training, written from their equations."""
