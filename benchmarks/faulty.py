@@ -20,8 +20,8 @@ class PPO(corral.PPO):
     def __init__(self, config: corral.PPOConfig) -> None:
         super().__init__(config)
         if FAULT == "flipped-advantage":
-            gradient = self.learner.gradient
-            self.learner.gradient = lambda minibatch: gradient(_flipped(minibatch))
+            fit = self.learner.fit
+            self.learner.fit = lambda minibatches, *rest: fit(map(_flipped, minibatches), *rest)
 
     def step(self) -> dict[str, Any]:
         started, steps = time.perf_counter(), self.steps

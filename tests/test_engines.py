@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numba
 import numpy as np
 import pytest
 import torch
@@ -98,11 +97,18 @@ def test_the_kernel_acts_as_the_policy_on_observations_far_outside_the_normalise
             actor.sample_raw(*inputs)
 
 
-@numba.njit
 def both_passes(network, inputs, upstream):
-    activations = mlp.forward(network, inputs)
-    mlp.backward(network, activations, upstream)
-    return activations[-1], mlp.backward_to_inputs(network, activations, upstream)
+    """The outputs and the gradient at the inputs. Lanes that hold no row are NaN, and must not leak."""
+    room = mlp.new_pass(network, mlp.lanes_for(len(inputs), network.operations))
+    lanes, found = room.inputs.shape[1], []
+    for start in range(0, len(inputs), lanes):
+        rows = len(inputs[start : start + lanes])
+        room.inputs[:] = room.by_outputs[:] = np.nan
+        room.inputs[:, :rows] = inputs[start : start + rows].T
+        room.by_outputs[:, :rows] = upstream[start : start + rows].T
+        room.forward(rows), room.backward(rows), room.backward_to_inputs(rows)
+        found.append((room.outputs.T[:rows].copy(), room.by_inputs.T[:rows].copy()))
+    return map(np.concatenate, zip(*found, strict=True))
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -111,6 +117,8 @@ def test_the_mlps_kernels_match_stock_torch_layers_on_random_shapes(seed):
     torch.manual_seed(seed)
     activation, layer_norm = ("tanh", "relu", "elu")[seed % 3], bool(seed % 2)
     widths = [rng.integers(1, 40), *rng.integers(3, 70, rng.integers(4)), rng.integers(1, 20)]
+    if seed % 10 == 0:  # Too wide for tiles, so BLAS takes it.
+        widths[1:1] = rng.integers(370, 420, 2)
     network = MLP([int(width) for width in widths], activation, 1.0, layer_norm)
     adam = FlatAdam(network, 1e-8, None)
     adam.parameters.add_(0.2 * torch.randn_like(adam.parameters))
@@ -120,7 +128,7 @@ def test_the_mlps_kernels_match_stock_torch_layers_on_random_shapes(seed):
         stock.append({"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU, "elu": torch.nn.ELU}[activation]())
     stock = copy.deepcopy(stock.append(network.layers[-1])).double()
     stock.zero_grad()
-    inputs = torch.randn(rng.integers(1, 130), widths[0])
+    inputs = torch.randn(rng.integers(1, 300), widths[0])
     upstream = torch.randn(len(inputs), widths[-1])
     exact_inputs = inputs.double().requires_grad_()
     expected = stock(exact_inputs)
@@ -220,7 +228,7 @@ def test_a_checkpoint_moves_between_engines(engine):
 
 
 def test_a_second_process_compiles_nothing():
-    small().build()
+    small().build(), small(env="CartPole-v1").build()
     code = """
 from numba.core import event
 from corral import PPOConfig

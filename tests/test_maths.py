@@ -1,5 +1,6 @@
 import math
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -11,7 +12,7 @@ from corral.control.spaces.normalizers import Moments, ObservationNormalizer, Re
 from corral.functional import losses, returns
 from corral.functional.distributions import Categorical, Gaussian
 from corral.functional.intervals import mean_interval
-from corral.fused import mlp
+from corral.fused import layers
 from corral.fused import returns as fused_returns
 
 seeds, fractions = st.integers(0, 2**32 - 1), st.floats(0, 1)
@@ -129,8 +130,9 @@ def test_a_clipped_gaussian_matches_scipy_and_sums_to_one(mean, log_std):
 
 def test_the_fused_tanh_is_accurate_to_float32():
     inputs = np.float32([*np.linspace(-12, 12, 4001), 1e-20, 1e30, -np.inf])
-    np.testing.assert_allclose([mlp.tanh(x) for x in inputs], np.tanh(inputs.astype(float)), rtol=5e-7)
-    assert math.isnan(mlp.tanh(np.float32("nan")))
+    tanh = numba.njit(lambda x: layers.tanh(x))
+    np.testing.assert_allclose([tanh(x) for x in inputs], np.tanh(inputs.astype(float)), rtol=5e-7)
+    assert math.isnan(tanh(np.float32("nan")))
 
 
 @given(seeds, st.lists(st.integers(0, 20), min_size=1, max_size=5))

@@ -1,5 +1,7 @@
 """Experience, in the forms in which it passes from a collector or a replay buffer to a learner."""
 
+import math
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -12,7 +14,7 @@ from torch import Tensor
 from corral.control.spaces.preprocessor import Preprocessor
 from corral.functional.arrays import like, namespace
 from corral.functional.returns import standardized
-from corral.runtime.updates import shuffled_minibatches
+from corral.runtime.updates import even_parts, shuffled_epochs
 
 Column = TypeVar("Column", bound=Any)
 """A NumPy array or a tensor."""
@@ -75,11 +77,11 @@ class RolloutBatch(NamedTuple, Generic[Column]):
     follows: Column
     """Whether a recurrent network carries its state, and its gradient, over from the row before."""
 
-    def minibatches(self, rng: np.random.Generator, size: int, epochs: int) -> Iterator["Minibatch"]:
+    def minibatches(self, rng: np.random.Generator, size: int, epochs: int) -> "Minibatches":
         """Those of every epoch, shuffled. A recurrent policy's sequences stay in order."""
         follows = np.array(self.follows.tolist()) if self.recurrent_states.shape[1] else None
-        for rows in shuffled_minibatches(rng, len(self.returns), size, epochs, follows):
-            yield Minibatch(self, rows)
+        rows = len(self.returns)
+        return Minibatches(self, math.ceil(rows / size), shuffled_epochs(rng, rows, epochs, follows))
 
 
 class Minibatch(NamedTuple):
@@ -103,6 +105,19 @@ class Minibatch(NamedTuple):
         jitter = np.random.default_rng(0).standard_normal((2, len(batch.returns)), np.float32) / 2
         moved = batch._replace(log_probs=batch.log_probs + jitter[0], values=batch.values + jitter[1])
         return Minibatch(moved, self.rows)
+
+
+class Minibatches(Iterator[Minibatch]):
+    """Each of `orders`, cut into `count` minibatches. Compiled updates take a whole order at a time."""
+
+    def __init__(self, batch: RolloutBatch, count: int, orders: Iterator[ndarray]) -> None:
+        self.batch, self.count, self.orders = batch, count, orders
+        self.rest_of_epoch: deque[ndarray] = deque()
+
+    def __next__(self) -> Minibatch:
+        while not self.rest_of_epoch:
+            self.rest_of_epoch.extend(even_parts(next(self.orders), self.count))
+        return Minibatch(self.batch, self.rest_of_epoch.popleft())
 
 
 class Transitions(NamedTuple, Generic[Column]):

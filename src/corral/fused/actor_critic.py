@@ -3,114 +3,86 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
 from numpy import ndarray
 
 from corral.fused import distributions, mlp
-from corral.fused.jit import kernel
-from corral.fused.mlp import FlatNetwork
+from corral.fused.distributions import Head
+from corral.fused.jit import subkernel
+from corral.fused.mlp import Pass, Scaling
+from corral.fused.tasks import run, task
+
+NOT_FINITE = -2
+"""What acting gives if the network's output is not finite."""
 
 
 class Network(NamedTuple):
-    """Views of a torch network's own memory."""
-
-    actor: FlatNetwork
-    critic: FlatNetwork
-    sizes: ndarray
-    log_std: ndarray
-    log_std_gradient: ndarray
+    actor: Pass
+    critic: Pass
+    head: Head
 
 
-class Pass(NamedTuple):
-    """What a forward pass predicts, and the activations that its backward pass needs."""
+class Acting(NamedTuple):
+    """A row for each observation. The last three are written."""
 
+    observations: ndarray
+    masks: ndarray
+    noise: ndarray
     actions: ndarray
     log_probs: ndarray
-    entropies: ndarray
     values: ndarray
-    actor: list[ndarray]
-    critic: list[ndarray]
 
 
-@kernel
-def act(
-    network: Network,
-    raw: ndarray,
-    shift: ndarray,
-    scale: ndarray,
-    limit: float,
-    masks: ndarray,
-    noise: ndarray,
-    results: ndarray,
-) -> bool:
-    """Write each row's sampled action, its log-probability and the value. False if an action is not finite.
-
-    Observations are first normalised, unless `shift` is empty. Python gives the room for the `results`,
-    because handing it a new array would take longer than a small network does.
-    """
-    observations = _normalized(raw, shift, scale, np.float32(limit)) if len(shift) else raw
-    outputs = mlp.forward(network.actor, observations)[-1]
-    distributions.normalize(outputs, network.sizes, masks)
-    actions = distributions.sample(outputs, network.sizes, network.log_std, noise)
-    log_probs, _ = distributions.log_probs_and_entropies(outputs, network.sizes, network.log_std, actions)
-    values = mlp.forward(network.critic, observations)[-1]
-    is_finite, width = True, actions.shape[1]
-    for row in range(len(actions)):
-        for column in range(width):
-            results[row, column] = actions[row, column]
-            is_finite &= math.isfinite(actions[row, column])
-        results[row, width], results[row, width + 1] = log_probs[row], values[row, 0]
-    return is_finite
+@task
+def act(start: int, count: int, network: Network, scaling: Scaling, rows: Acting) -> int:
+    """Sample an action for each of `count` rows."""
+    actor, critic, head = network
+    lanes, status = actor.inputs.shape[1], 0
+    distributions.refresh(head)
+    for first in range(start, start + count, lanes):
+        used = min(lanes, start + count - first)
+        mlp.put_scaled(actor.inputs, rows.observations, first, used, scaling)
+        _both_forward(network, used)
+        for lane in range(used):
+            row = first + lane
+            distributions.normalize(head, lane, rows.masks[row])
+            distributions.sample(head, lane, rows.noise[row], rows.actions[row])
+            rows.log_probs[row] = distributions.log_prob(head, lane, rows.actions[row])
+            rows.values[row] = critic.outputs[0, lane]
+            if not math.isfinite(rows.log_probs[row]):
+                status = NOT_FINITE
+    return status
 
 
-@kernel
-def _normalized(raw: ndarray, shift: ndarray, scale: ndarray, limit: np.float32) -> ndarray:
-    """As `ObservationNormalizer`."""
-    observations = np.empty(raw.shape, np.float32)
-    for row in range(len(raw)):
-        for column in range(raw.shape[1]):
-            score = (raw[row, column] - shift[column]) * scale[column]
-            observations[row, column] = limit if score > limit else (-limit if score < -limit else score)
-    return observations
+@task
+def evaluate(_: int, critic: Pass, observations: ndarray, values: ndarray) -> int:
+    """Write the value of each normalised observation."""
+    lanes = critic.inputs.shape[1]
+    for first in range(0, len(values), lanes):
+        used = min(lanes, len(values) - first)
+        mlp.put(critic.inputs, observations, first, used)
+        run(critic.forward, used)
+        for lane in range(used):
+            values[first + lane] = critic.outputs[0, lane]
+    return 0
 
 
-@kernel
-def forward(network: Network, observations: ndarray, masks: ndarray, actions: ndarray, rows: ndarray) -> Pass:
-    """The pass over those `rows` of a batch."""
-    observations, masks, actions = _take(observations, rows), _take(masks, rows), _take(actions, rows)
-    actor = mlp.forward(network.actor, observations)
-    critic = mlp.forward(network.critic, observations)
-    outputs, sizes = actor[-1], network.sizes
-    distributions.normalize(outputs, sizes, masks)
-    log_probs, entropies = distributions.log_probs_and_entropies(outputs, sizes, network.log_std, actions)
-    return Pass(actions, log_probs, entropies, critic[-1].reshape(len(actions)), actor, critic)
+@subkernel
+def forward(network: Network, observations: ndarray, masks: ndarray, rows: ndarray) -> None:
+    """Over those `rows` of a batch."""
+    for lane in range(len(rows)):
+        for feature in range(observations.shape[1]):
+            network.actor.inputs[feature, lane] = observations[rows[lane], feature]
+    _both_forward(network, len(rows))
+    distributions.refresh(network.head)
+    for lane in range(len(rows)):
+        distributions.normalize(network.head, lane, masks[rows[lane]])
 
 
-@kernel
-def backward(
-    network: Network, seen: Pass, by_log_prob: ndarray, by_entropy: float, by_value: ndarray
-) -> None:
-    """Write `network.gradients`, from the gradient at each row's log-probability, entropy and value."""
-    log_std_gradient = network.log_std_gradient
-    at_actor = distributions.backward(
-        seen.actor[-1],
-        network.sizes,
-        network.log_std,
-        seen.actions,
-        by_log_prob,
-        by_entropy,
-        log_std_gradient,
-    )
-    at_critic = by_value.reshape(len(by_value), 1)
-    mlp.backward(network.actor, seen.actor, at_actor)
-    mlp.backward(network.critic, seen.critic, at_critic)
-
-
-@kernel
-def _take(table: ndarray, rows: ndarray) -> ndarray:
-    """`table[rows]`, which as a loop compiles and runs several times faster."""
-    taken = np.empty((len(rows), table.shape[1]), table.dtype)
-    for index in range(len(rows)):
-        for column in range(table.shape[1]):
-            taken[index, column] = table[rows[index], column]
-    return taken
+@subkernel
+def _both_forward(network: Network, rows: int) -> None:
+    """From the actor's inputs."""
+    for feature in range(len(network.actor.inputs)):
+        for lane in range(rows):
+            network.critic.inputs[feature, lane] = network.actor.inputs[feature, lane]
+    run(network.actor.forward, rows)
+    run(network.critic.forward, rows)

@@ -1,122 +1,109 @@
-"""The kernels behind `functional.distributions`, with their gradients.
+"""The kernels behind `functional.distributions`, with their gradients, for one lane at a time.
 
-`sizes` holds the options of each categorical choice, and is empty for a Gaussian.
-`masks` is [batch, outputs], or [batch, 0] when every action is legal.
+A `mask` and an `action` are rows of a batch. A mask is empty when every action is legal.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy import float32, ndarray
 
-from corral.fused.jit import kernel
+from corral.fused.jit import subkernel
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
-@kernel
-def normalize(outputs: ndarray, sizes: ndarray, masks: ndarray) -> None:
+class Head(NamedTuple):
+    """The end of an actor's pass."""
+
+    outputs: ndarray
+    by_outputs: ndarray
+    """From `normalize` until `backward`, it holds the probability of each option."""
+    sizes: ndarray
+    """The options of each categorical choice. Empty for a Gaussian."""
+    log_std: ndarray
+    log_std_gradient: ndarray
+    std: ndarray
+
+
+@subkernel
+def refresh(head: Head) -> None:
+    """Follow a change of `log_std`."""
+    for column in range(len(head.std)):
+        head.std[column] = np.exp(head.log_std[column])
+
+
+@subkernel
+def normalize(head: Head, lane: int, mask: ndarray) -> None:
     """Turn logits into log-probabilities in place, as the other kernels expect. Means stay as they are."""
-    for row in range(len(outputs)):
-        for option in range(masks.shape[1]):
-            if not masks[row, option]:
-                outputs[row, option] = -np.inf
-        start = 0
-        for size in sizes:
-            largest, total = outputs[row, start], float32(0)
-            for option in range(start + 1, start + size):
-                largest = max(largest, outputs[row, option])
-            for option in range(start, start + size):
-                outputs[row, option] -= largest
-                total += np.exp(outputs[row, option])
-            log_total = np.log(total)
-            for option in range(start, start + size):
-                outputs[row, option] -= log_total
-            start += size
+    outputs, probabilities = head.outputs, head.by_outputs
+    for option in range(len(mask)):
+        if not mask[option]:
+            outputs[option, lane] = -np.inf
+    start = 0
+    for size in head.sizes:
+        largest, total = outputs[start, lane], float32(0)
+        for option in range(start + 1, start + size):
+            largest = outputs[option, lane] if outputs[option, lane] > largest else largest
+        for option in range(start, start + size):
+            outputs[option, lane] -= largest
+            probabilities[option, lane] = np.exp(outputs[option, lane])
+            total += probabilities[option, lane]
+        log_total = np.log(total)
+        for option in range(start, start + size):
+            outputs[option, lane] -= log_total
+            probabilities[option, lane] /= total
+        start += size
 
 
-@kernel
-def sample(outputs: ndarray, sizes: ndarray, log_std: ndarray, noise: ndarray) -> ndarray:
-    actions = np.empty((len(outputs), len(sizes) + len(log_std)), float32)
-    for row in range(len(outputs)):
-        for column in range(len(log_std)):
-            actions[row, column] = outputs[row, column] + np.exp(log_std[column]) * noise[row, column]
-        start = 0
-        for choice in range(len(sizes)):
-            best = start
-            for option in range(start + 1, start + sizes[choice]):
-                if outputs[row, option] + noise[row, option] > outputs[row, best] + noise[row, best]:
-                    best = option
-            actions[row, choice] = best - start
-            start += sizes[choice]
-    return actions
+@subkernel
+def sample(head: Head, lane: int, noise: ndarray, action: ndarray) -> None:
+    outputs = head.outputs
+    for column in range(len(head.std)):
+        action[column] = outputs[column, lane] + head.std[column] * noise[column]
+    start = 0
+    for choice in range(len(head.sizes)):
+        best = start
+        for option in range(start + 1, start + head.sizes[choice]):
+            if outputs[option, lane] + noise[option] > outputs[best, lane] + noise[best]:
+                best = option
+        action[choice] = best - start
+        start += head.sizes[choice]
 
 
-@kernel
-def log_probs_and_entropies(
-    outputs: ndarray, sizes: ndarray, log_std: ndarray, actions: ndarray
-) -> tuple[ndarray, ndarray]:
-    log_probs, entropies = np.empty(len(outputs), float32), np.empty(len(outputs), float32)
-    inverse_std = _inverse_std(log_std)
-    for row in range(len(outputs)):
-        log_prob = entropy = 0.0
-        for column in range(len(log_std)):
-            score = (actions[row, column] - outputs[row, column]) * inverse_std[column]
-            log_prob -= 0.5 * score * score + log_std[column] + _HALF_LOG_TAU
-            entropy += 0.5 + log_std[column] + _HALF_LOG_TAU
-        start = 0
-        for choice in range(len(sizes)):
-            log_prob += outputs[row, start + int(actions[row, choice])]
-            entropy += _entropy(outputs, row, start, sizes[choice])
-            start += sizes[choice]
-        log_probs[row], entropies[row] = log_prob, entropy
-    return log_probs, entropies
+@subkernel
+def log_prob(head: Head, lane: int, action: ndarray) -> float32:
+    total = 0.0
+    for column in range(len(head.std)):
+        score = (action[column] - head.outputs[column, lane]) / head.std[column]
+        total -= 0.5 * score * score + head.log_std[column] + _HALF_LOG_TAU
+    start = 0
+    for choice in range(len(head.sizes)):
+        total += head.outputs[start + int(action[choice]), lane]
+        start += head.sizes[choice]
+    return float32(total)
 
 
-@kernel
-def backward(
-    outputs: ndarray,
-    sizes: ndarray,
-    log_std: ndarray,
-    actions: ndarray,
-    by_log_prob: ndarray,
-    by_entropy: float,
-    log_std_gradient: ndarray,
-) -> ndarray:
-    """The loss's gradient at the outputs, from that at each row's log-probability and entropy."""
-    gradient = np.zeros(outputs.shape, float32)
-    inverse_std = _inverse_std(log_std)
-    log_std_gradient[:] = by_entropy * len(outputs)
-    for row in range(len(outputs)):
-        upstream = by_log_prob[row]
-        for column in range(len(log_std)):
-            score = (actions[row, column] - outputs[row, column]) * inverse_std[column]
-            gradient[row, column] = upstream * score * inverse_std[column]
-            log_std_gradient[column] += upstream * (score * score - 1)
-        start = 0
-        for choice in range(len(sizes)):
-            entropy = _entropy(outputs, row, start, sizes[choice]) if by_entropy else 0.0
-            for option in range(start, start + sizes[choice]):
-                log_prob = outputs[row, option]
-                if log_prob != -np.inf:
-                    gradient[row, option] = -np.exp(log_prob) * (upstream + by_entropy * (log_prob + entropy))
-            gradient[row, start + int(actions[row, choice])] += upstream
-            start += sizes[choice]
-    return gradient
-
-
-@kernel
-def _entropy(log_probs: ndarray, row: int, start: int, size: int) -> float:
-    entropy = 0.0
-    for option in range(start, start + size):
-        if log_probs[row, option] != -np.inf:
-            entropy -= np.exp(log_probs[row, option]) * log_probs[row, option]
-    return entropy
-
-
-@kernel
-def _inverse_std(log_std: ndarray) -> ndarray:
-    inverse = np.empty(len(log_std), float32)
-    for column in range(len(log_std)):
-        inverse[column] = np.exp(-log_std[column])
-    return inverse
+@subkernel
+def backward(head: Head, lane: int, action: ndarray, by_log_prob: float, by_entropy: float) -> float:
+    """Pass the gradients at the log-probability and the entropy on to the outputs. Gives the entropy."""
+    outputs, by_outputs, total_entropy = head.outputs, head.by_outputs, 0.0
+    for column in range(len(head.std)):
+        score = (action[column] - outputs[column, lane]) / head.std[column]
+        by_outputs[column, lane] = by_log_prob * score / head.std[column]
+        head.log_std_gradient[column] += by_log_prob * (score * score - 1) + by_entropy
+        total_entropy += 0.5 + head.log_std[column] + _HALF_LOG_TAU
+    start = 0
+    for choice in range(len(head.sizes)):
+        end, entropy = start + head.sizes[choice], 0.0
+        for option in range(start, end):
+            if outputs[option, lane] != -np.inf:
+                entropy -= by_outputs[option, lane] * outputs[option, lane]
+        for option in range(start, end):
+            if outputs[option, lane] != -np.inf:
+                by_outputs[option, lane] *= -by_log_prob - by_entropy * (outputs[option, lane] + entropy)
+        by_outputs[start + int(action[choice]), lane] += by_log_prob
+        total_entropy += entropy
+        start = end
+    return total_entropy

@@ -9,6 +9,9 @@ from corral.fused.tasks import Task
 # The first columns of `EnvTable.outcomes`.
 REWARD, TERMINATED, ENDED = range(3)
 
+FAILED = 1
+"""What a loop gives if an env has failed, in whatever way."""
+
 
 class EnvTable(NamedTuple):
     """A row for each env, in contiguous arrays that stay in place for as long as the envs live."""

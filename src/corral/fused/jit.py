@@ -60,7 +60,7 @@ def digest_of(function: Callable[..., Any]) -> str:
 
 @cache
 def _digest(own_file: Path, fields: str) -> str:
-    files = [own_file, *sorted(Path(__file__).parent.glob("*.py"))]
+    files = [own_file, *sorted(Path(__file__).parent.rglob("*.py"))]
     return hashlib.sha256(fields.encode() + b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 

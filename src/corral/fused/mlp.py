@@ -1,18 +1,28 @@
-"""Forward and backward passes of an MLP whose parameters lie in one flat float32 vector."""
+"""Forward and backward passes of an MLP whose parameters lie in one flat float32 vector.
+
+A pass takes a few rows of a batch at a time, so that its values stay in the cache. They lie as
+[features, lanes], with a lane for each row. Vectors then run along the rows, and any layer fills them.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy import float32, ndarray
-from numpy.polynomial import Polynomial
 
-from corral.fused.jit import kernel
+from corral.fused import layers
+from corral.fused.jit import subkernel
+from corral.fused.layers import LAYER_NORM, LINEAR
+from corral.fused.native import aligned_zeros
+from corral.fused.products import blas, tiles
+from corral.fused.tasks import Task, task
 
 # The columns of a table of operations: its kind, and the offset and the size of its weight and of its bias.
 KIND, WEIGHT_AT, WEIGHTS, BIAS_AT, BIASES = range(5)
-LINEAR, LAYER_NORM, TANH, RELU, ELU = range(5)
-ACTIVATIONS = {"tanh": TANH, "relu": RELU, "elu": ELU}
-LAYER_NORM_EPSILON = 1e-5
+# Those that a pass adds: where its inputs and its outputs start and end among the values.
+_INPUTS_AT, _INPUTS_END, _OUTPUTS_AT, _OUTPUTS_END = range(5, 9)
+
+_MOST_TILED_WEIGHTS = 2**17  # In one layer. Beyond the L2 cache, it pays that BLAS repacks them.
+_MOST_TILED_LANES, _MOST_BLAS_LANES = 128, 512
 
 
 class FlatNetwork(NamedTuple):
@@ -26,179 +36,187 @@ class FlatNetwork(NamedTuple):
     """A row for each, in order, of which the first and the last are LINEAR. Weights lie as in torch."""
 
 
-def _tanh_fraction(depth: int) -> tuple[tuple[float32, ...], tuple[float32, ...]]:
-    """Lambert's tanh x = x / (1 + x^2 / (3 + x^2 / (5 + ...))), cut off, as x P(x^2) / Q(x^2)."""
-    top, bottom = Polynomial([0]), Polynomial([1])
-    for term in range(2 * depth - 1, 0, -2):
-        top, bottom = bottom, term * bottom + Polynomial([0, 1]) * top
-    numerator, denominator = ((part.coef[::-1] / bottom.coef[0]).astype(float32) for part in (top, bottom))
-    return tuple(numerator), tuple(denominator)
+class Pass(NamedTuple):
+    """Room for some rows to pass through an MLP, and the tasks that take them through.
+
+    Arrays are [features, lanes]. A task's number is how many of the lanes hold rows.
+    """
+
+    inputs: ndarray
+    forward: Task
+    outputs: ndarray
+    by_outputs: ndarray
+    """The loss's gradient at the outputs, which the next two start from."""
+    backward: Task
+    """Adds to the gradients of the parameters."""
+    backward_to_inputs: Task
+    by_inputs: ndarray
 
 
-# libm's tanh does not vectorise, and would take most of the update. This is as accurate as float32 allows.
-_TANH_TOP, _TANH_BOTTOM = _tanh_fraction(13)
-_TANH_SATURATES = float32(8.5)
+class Scaling(NamedTuple):
+    """How observations are normalised on their way in."""
+
+    shift: ndarray
+    scale: ndarray
+    limit: float32
 
 
-@kernel
-def tanh(x: float32) -> float32:
-    x = _TANH_SATURATES if x > _TANH_SATURATES else x
-    x = -_TANH_SATURATES if x < -_TANH_SATURATES else x
-    square, top, bottom = x * x, _TANH_TOP[0], _TANH_BOTTOM[0]
-    for power in range(1, len(_TANH_TOP)):
-        top = top * square + _TANH_TOP[power]
-        bottom = bottom * square + _TANH_BOTTOM[power]
-    return x * top / bottom
+class Chunk(NamedTuple):
+    """The rows of a minibatch that are now in the lanes of some passes."""
+
+    start: ndarray
+    """One number: the first of them."""
+    share: ndarray
+    """One number: the weight of a row in the minibatch's mean."""
+    metrics: ndarray
 
 
-@kernel
-def forward(network: FlatNetwork, inputs: ndarray) -> list[ndarray]:
-    """The inputs and each operation's outputs, [batch, width]. An activation overwrites what it reads."""
-    activations = [inputs]
-    for operation in network.operations:
-        values = activations[-1]
-        if operation[KIND] == LINEAR:
-            values = _linear(values, network.parameters, operation)
+class _Memory(NamedTuple):
+    operations: ndarray
+    parameters: ndarray
+    gradients: ndarray
+    values: ndarray
+    by_values: ndarray
+    lanes: int
+    is_tiled: bool
+    room: ndarray
+    blas_room: ndarray
+
+
+def is_tiled(operations: ndarray) -> bool:
+    return tiles.IS_SUPPORTED and bool(operations[:, WEIGHTS].max() <= _MOST_TILED_WEIGHTS)
+
+
+def lanes_for(rows: int, operations: ndarray) -> int:
+    """As few as take `rows` rows in the fewest passes."""
+    passes = -(-rows // (_MOST_TILED_LANES if is_tiled(operations) else _MOST_BLAS_LANES))
+    return -(-rows // (passes * tiles.VECTOR)) * tiles.VECTOR
+
+
+def new_pass(network: FlatNetwork, lanes: int) -> Pass:
+    parameters, gradients, _, operations = network
+    assert lanes % tiles.VECTOR == 0
+    inputs = operations[0, WEIGHTS] // operations[0, BIASES]
+    spans, span, end = [], (0, inputs), inputs
+    for kind, width in operations[:, [KIND, BIASES]]:
+        before = span
+        if width:  # An activation works in place.
+            span = end, end + width
+            end = span[1] + (kind == LAYER_NORM)  # One more feature holds each lane's inverse std.
+        spans.append((*before, *span))
+    values, by_values = (aligned_zeros((end + tiles.VECTOR, lanes)) for _ in range(2))
+    room = aligned_zeros(((max(inputs, *operations[:, BIASES]) + tiles.VECTOR) * lanes,))
+    table = np.concatenate([operations, lanes * np.array(spans)], axis=1)
+    flat = parameters, gradients, values.reshape(-1), by_values.reshape(-1)
+    memory = _Memory(table, *flat, int(lanes), is_tiled(operations), room, blas.new_room())
+    return Pass(
+        inputs=values[:inputs],
+        forward=_forward.bind(memory),
+        outputs=values[slice(*span)],
+        by_outputs=by_values[slice(*span)],
+        backward=_backward.bind(memory, False),
+        backward_to_inputs=_backward.bind(memory, True),
+        by_inputs=by_values[:inputs],
+    )
+
+
+def target_pass(network: FlatNetwork, lanes: int) -> Pass:
+    """Through its target network."""
+    return new_pass(network._replace(parameters=network.target), lanes)
+
+
+@subkernel
+def copy_row(source: ndarray, source_row: int, target: ndarray, target_row: int) -> None:
+    for column in range(source.shape[1]):
+        target[target_row, column] = source[source_row, column]
+
+
+@subkernel
+def put(features: ndarray, table: ndarray, start: int, rows: int) -> None:
+    """Copy that many rows of `table` into the first lanes of the first `features`."""
+    for lane in range(rows):
+        for feature in range(table.shape[1]):
+            features[feature, lane] = table[start + lane, feature]
+
+
+@subkernel
+def put_scaled(features: ndarray, table: ndarray, start: int, rows: int, scaling: Scaling) -> None:
+    for lane in range(rows):
+        for feature in range(table.shape[1]):
+            features[feature, lane] = scaled(table[start + lane, feature], feature, scaling)
+
+
+@subkernel
+def scaled(value: float32, feature: int, scaling: Scaling) -> float32:
+    score, limit = (value - scaling.shift[feature]) * scaling.scale[feature], scaling.limit
+    return limit if score > limit else (-limit if score < -limit else score)
+
+
+@subkernel
+def add_metrics(chunk: Chunk, sums: tuple[float, ...]) -> None:
+    """Add the chunk's part to the minibatch's means."""
+    for index in range(len(sums)):
+        chunk.metrics[index] += chunk.share[0] * sums[index]
+
+
+@task
+def _forward(rows: int, memory: _Memory) -> int:
+    lanes = memory.lanes
+    for index in range(len(memory.operations)):
+        operation = memory.operations[index]
+        inputs, outputs = _inputs_and_outputs(memory.values, operation)
+        weight, bias = _weight_and_bias(memory.parameters, operation)
+        if operation[KIND] == LINEAR and memory.is_tiled:
+            tiles.forward(outputs, weight, bias, inputs, lanes)
+        elif operation[KIND] == LINEAR:
+            blas.forward(outputs, weight, bias, inputs, lanes, memory.blas_room)
         elif operation[KIND] == LAYER_NORM:
-            values = _layer_norm(values, network.parameters, operation)
+            layers.layer_norm(outputs, weight, bias, inputs, memory.values[operation[_OUTPUTS_END] :][:lanes])
         else:
-            _activate(values.reshape(values.size), operation[KIND])
-        activations.append(values)
-    return activations
+            layers.activate(outputs, operation[KIND])
+    return 0
 
 
-@kernel
-def target_outputs(network: FlatNetwork, inputs: ndarray) -> ndarray:
-    target = FlatNetwork(network.target, network.gradients, network.target, network.operations)
-    return forward(target, inputs)[-1]
+@task
+def _backward(rows: int, memory: _Memory, is_to_inputs: bool) -> int:
+    lanes = memory.lanes
+    for index in range(len(memory.operations) - 1, -1, -1):
+        operation = memory.operations[index]
+        inputs, outputs = _inputs_and_outputs(memory.values, operation)
+        by_inputs, by_outputs = _inputs_and_outputs(memory.by_values, operation)
+        if not is_to_inputs:
+            by_weight, by_bias = _weight_and_bias(memory.gradients, operation)
+            layers.add_bias_gradient(by_bias, by_outputs, lanes, rows)
+            if operation[KIND] == LINEAR and memory.is_tiled:
+                tiles.add_weight_gradient(by_weight, by_outputs, inputs, lanes, rows, memory.room)
+            elif operation[KIND] == LINEAR:
+                blas.add_weight_gradient(by_weight, by_outputs, inputs, lanes, rows, memory.blas_room)
+            elif operation[KIND] == LAYER_NORM:
+                layers.add_gain_gradient(by_weight, by_outputs, inputs, lanes, rows)
+            if index == 0:
+                break
+
+        weight, _ = _weight_and_bias(memory.parameters, operation)
+        if operation[KIND] == LINEAR and memory.is_tiled:
+            tiles.to_inputs(by_inputs, weight, by_outputs, lanes)
+        elif operation[KIND] == LINEAR:
+            blas.to_inputs(by_inputs, weight, by_outputs, lanes, memory.blas_room)
+        elif operation[KIND] == LAYER_NORM:
+            inverse_stds = memory.values[operation[_OUTPUTS_END] :][:lanes]
+            layers.through_layer_norm(by_inputs, weight, by_outputs, inputs, inverse_stds, memory.room)
+        else:
+            layers.through_activation(by_outputs, outputs, operation[KIND])
+    return 0
 
 
-@kernel
-def backward(network: FlatNetwork, activations: list[ndarray], upstream: ndarray) -> None:
-    """From the loss's gradient at the outputs, `upstream`, write this network's share of the gradients."""
-    for index in range(len(network.operations) - 1, -1, -1):
-        operation = network.operations[index]
-        if operation[WEIGHTS]:
-            _write_gradients(network.gradients, operation, activations[index], upstream)
-        if index > 0:
-            upstream = _to_inputs(network.parameters, operation, activations[index], upstream)
+@subkernel
+def _inputs_and_outputs(values: ndarray, operation: ndarray) -> tuple[ndarray, ndarray]:
+    inputs = values[operation[_INPUTS_AT] : operation[_INPUTS_END]]
+    return inputs, values[operation[_OUTPUTS_AT] : operation[_OUTPUTS_END]]
 
 
-@kernel
-def backward_to_inputs(network: FlatNetwork, activations: list[ndarray], upstream: ndarray) -> ndarray:
-    """The loss's gradient at the inputs, and at no parameter."""
-    for index in range(len(network.operations) - 1, -1, -1):
-        upstream = _to_inputs(network.parameters, network.operations[index], activations[index], upstream)
-    return upstream
-
-
-@kernel
-def weight_and_bias(vector: ndarray, operation: ndarray) -> tuple[ndarray, ndarray]:
-    """An operation's parts of a flat vector, both flat. An activation's are empty."""
+@subkernel
+def _weight_and_bias(vector: ndarray, operation: ndarray) -> tuple[ndarray, ndarray]:
+    """An operation's parts of a flat vector. An activation's are empty."""
     weight_at, bias_at = operation[WEIGHT_AT], operation[BIAS_AT]
     return vector[weight_at : weight_at + operation[WEIGHTS]], vector[bias_at : bias_at + operation[BIASES]]
-
-
-@kernel
-def _linear(inputs: ndarray, parameters: ndarray, operation: ndarray) -> ndarray:
-    weight, bias = weight_and_bias(parameters, operation)
-    outputs = np.dot(inputs, weight.reshape(len(bias), inputs.shape[1]).T)
-    for row in range(len(outputs)):
-        for column in range(len(bias)):
-            outputs[row, column] += bias[column]
-    return outputs
-
-
-@kernel
-def _layer_norm(inputs: ndarray, parameters: ndarray, operation: ndarray) -> ndarray:
-    weight, bias = weight_and_bias(parameters, operation)
-    outputs = np.empty(inputs.shape, float32)
-    for row in range(len(inputs)):
-        mean, inverse_std = _mean_and_inverse_std(inputs, row)
-        for column in range(len(bias)):
-            outputs[row, column] = (inputs[row, column] - mean) * inverse_std * weight[column] + bias[column]
-    return outputs
-
-
-@kernel
-def _mean_and_inverse_std(values: ndarray, row: int) -> tuple[float32, float32]:
-    width, total, squares = values.shape[1], float32(0), float32(0)
-    for column in range(width):
-        total += values[row, column]
-    mean = total / float32(width)
-    for column in range(width):
-        squares += (values[row, column] - mean) * (values[row, column] - mean)
-    return mean, float32(1) / np.sqrt(squares / float32(width) + float32(LAYER_NORM_EPSILON))
-
-
-@kernel
-def _activate(values: ndarray, kind: int) -> None:
-    if kind == RELU:
-        for i in range(len(values)):
-            values[i] = float32(0) if values[i] < 0 else values[i]
-    elif kind == ELU:
-        for i in range(len(values)):
-            half = tanh(float32(0.5) * values[i])  # This way to exp(x) - 1 vectorises.
-            values[i] = float32(2) * half / (float32(1) - half) if values[i] < 0 else values[i]
-    else:
-        for i in range(len(values)):
-            values[i] = tanh(values[i])
-
-
-@kernel
-def _write_gradients(gradients: ndarray, operation: ndarray, inputs: ndarray, upstream: ndarray) -> None:
-    by_weight, by_bias = weight_and_bias(gradients, operation)
-    by_bias[:] = 0
-    for row in range(len(upstream)):
-        for column in range(len(by_bias)):
-            by_bias[column] += upstream[row, column]
-    if operation[KIND] == LINEAR:
-        np.dot(upstream.T, inputs, by_weight.reshape(len(by_bias), inputs.shape[1]))
-        return
-    by_weight[:] = 0
-    for row in range(len(inputs)):
-        mean, inverse_std = _mean_and_inverse_std(inputs, row)
-        for column in range(len(by_weight)):
-            by_weight[column] += upstream[row, column] * (inputs[row, column] - mean) * inverse_std
-
-
-@kernel
-def _to_inputs(parameters: ndarray, operation: ndarray, inputs: ndarray, upstream: ndarray) -> ndarray:
-    """From the gradient at an operation's outputs to that at its inputs. Only LINEAR spares `upstream`."""
-    weight, _ = weight_and_bias(parameters, operation)
-    if operation[KIND] == LINEAR:
-        return np.dot(upstream, weight.reshape(upstream.shape[1], inputs.shape[1]))
-    if operation[KIND] == LAYER_NORM:
-        _through_layer_norm(upstream, inputs, weight)
-    else:
-        _through_activation(upstream.reshape(upstream.size), inputs.reshape(inputs.size), operation[KIND])
-    return upstream
-
-
-@kernel
-def _through_layer_norm(gradients: ndarray, inputs: ndarray, weight: ndarray) -> None:
-    """With z the standardised inputs, and g the gradient at them: (g - mean(g) - z mean(g z)) / std."""
-    width = float32(len(weight))
-    for row in range(len(inputs)):
-        mean, inverse_std = _mean_and_inverse_std(inputs, row)
-        total = along = float32(0)
-        for column in range(len(weight)):
-            gradients[row, column] *= weight[column]
-            total += gradients[row, column]
-            along += gradients[row, column] * (inputs[row, column] - mean) * inverse_std
-        for column in range(len(weight)):
-            score = (inputs[row, column] - mean) * inverse_std
-            gradients[row, column] = (gradients[row, column] - (total + score * along) / width) * inverse_std
-
-
-@kernel
-def _through_activation(gradients: ndarray, activated: ndarray, kind: int) -> None:
-    if kind == RELU:
-        for i in range(len(gradients)):
-            gradients[i] = gradients[i] if activated[i] > 0 else float32(0)
-    elif kind == ELU:
-        for i in range(len(gradients)):
-            gradients[i] *= float32(1) if activated[i] > 0 else float32(1) + activated[i]
-    else:
-        for i in range(len(gradients)):
-            gradients[i] *= float32(1) - activated[i] * activated[i]

@@ -1,17 +1,23 @@
-"""Calling a library's C functions from compiled code, in a way that can be cached."""
+"""What compiled code needs of the machine: C functions, addresses, aligned memory and atomic operations."""
 
 import ctypes
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from llvmlite import binding
+from llvmlite import binding, ir
 from numba import from_dtype, types
+from numba.extending import intrinsic
+from numpy import ndarray
 
 from corral.fused.jit import IS_COMPILING
 
 ADDRESS = ctypes.c_int64
-"""Stands for any pointer: `array.ctypes.data`, or an address that a library gave."""
+"""Stands for any pointer: `address_of(array)`, or an address that a library gave."""
+
+_CACHE_LINE = 64
+_INTEGER = ir.IntType(64)
 
 
 def c_function(name: str, address: int, result: Any, *arguments: Any) -> Callable[..., Any]:
@@ -31,3 +37,62 @@ def exported(library: str | None, name: str, result: Any, *arguments: Any) -> Ca
     address = ctypes.cast(getattr(ctypes.CDLL(library), name), ctypes.c_void_p).value
     assert address
     return c_function(name, address, result, *arguments)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: type = np.float32) -> ndarray:
+    """On cache lines of its own, so that no vector straddles two, and no other thread's writes evict it."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + 2 * _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def _address_compiled(typing: Any, array: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, _INTEGER)
+
+    return types.int64(array), generate
+
+
+def _address_interpreted(array: ndarray) -> int:
+    return array.ctypes.data
+
+
+address_of: Callable[[ndarray], int] = intrinsic(_address_compiled) if IS_COMPILING else _address_interpreted
+"""For compiled code."""
+
+
+# Each of these takes the address of an int64. A thread that sees the result of one also sees all that was
+# written before it.
+
+
+def _load(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load_atomic(_pointer(builder, values[0]), "acquire", 8, typ=_INTEGER)
+
+    return types.int64(types.int64), generate
+
+
+def _store(typing: Any, address: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.atomic_rmw("xchg", _pointer(builder, values[0]), values[1], "seq_cst")
+
+    return types.int64(types.int64, types.int64), generate
+
+
+def _decrement(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        before = builder.atomic_rmw("sub", _pointer(builder, values[0]), _INTEGER(1), "seq_cst")
+        return builder.sub(before, _INTEGER(1))
+
+    return types.int64(types.int64), generate
+
+
+def _pointer(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, _INTEGER.as_pointer())
+
+
+atomic_load: Callable[[int], int] = intrinsic(_load)
+atomic_store: Callable[[int, int], object] = intrinsic(_store)
+atomic_decrement: Callable[[int], int] = intrinsic(_decrement)
+"""Gives the new value."""

@@ -3,7 +3,7 @@
 So one compiled loop serves every network, env and algorithm, and each of those is compiled only once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -99,12 +99,26 @@ def _storer(compiled: Any) -> Any:
 
             words = context.make_array(memory)(context, builder, values[0]).data
             builder.store(builder.ptrtoint(entry, _INTEGER), words)
-            builder.store(values[1], _arguments_in(builder, words, values[1].type), align=8)
+            borrowed = _borrowed(context, builder, arguments, values[1])
+            builder.store(borrowed, _arguments_in(builder, words, values[1].type), align=8)
             return builder.ptrtoint(words, _INTEGER)
 
         return types.int64(memory, arguments), generate
 
     return intrinsic(store)
+
+
+def _borrowed(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    """`value` with arrays whose references are not counted. Numba frees its counters once `bind` returns."""
+    if isinstance(kind, types.Array):
+        array = context.make_array(kind)(context, builder, value)
+        array.meminfo = array.meminfo.type(None)
+        return array._getvalue()
+    if isinstance(kind, types.BaseTuple):
+        for index, part in enumerate(kind):
+            item = _borrowed(context, builder, part, builder.extract_value(value, index))
+            value = builder.insert_value(value, item, index)
+    return value
 
 
 def _arguments_in(builder: Any, words: Any, kind: Any) -> Any:
@@ -132,3 +146,28 @@ run: Callable[[Task | int, int], int] = intrinsic(_run_compiled) if IS_COMPILING
 @kernel
 def _run_from_python(address: int, number: int) -> int:
     return run(address, number)
+
+
+def addresses(tasks: Sequence[Task]) -> ndarray:
+    """For a kernel that takes any number of tasks. It keeps them alive."""
+    table = _Addresses(len(tasks), np.int64)
+    table[:], table.tasks = [task.address for task in tasks], tuple(tasks)
+    return table.view(ndarray)
+
+
+class _Addresses(ndarray):
+    tasks: Sequence[Task]
+
+
+def in_order(*tasks: Task) -> Task:
+    """Runs each with the number that it is given, until one gives something other than 0."""
+    return tasks[0] if len(tasks) == 1 else _in_order.bind(addresses(tasks))
+
+
+@task
+def _in_order(number: int, tasks: ndarray) -> int:
+    for index in range(len(tasks)):
+        status = run(tasks[index], number)
+        if status:
+            return status
+    return 0

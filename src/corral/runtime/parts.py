@@ -39,17 +39,17 @@ class AlgorithmPart(Part):
 class Stopwatch:
     """Adds up the time spent inside its `with` blocks."""
 
-    _seconds = 0.0
+    seconds = 0.0
 
     def __enter__(self) -> None:
         self._started = time.perf_counter()
 
     def __exit__(self, *_: object) -> None:
-        self._seconds += time.perf_counter() - self._started
+        self.seconds += time.perf_counter() - self._started
 
     def lap(self) -> float:
         """The seconds since the last lap."""
-        seconds, self._seconds = self._seconds, 0.0
+        seconds, self.seconds = self.seconds, 0.0
         return seconds
 
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,18 +20,39 @@ LossTerms = Mapping[str, Tensor] | Tensor
 def shuffled_minibatches(
     rng: np.random.Generator, size: int, limit: int, epochs: int, follows: np.ndarray | None = None
 ) -> Iterator[np.ndarray]:
-    """The indices of each minibatch of every epoch. Even sizes leave no tiny, noisy last one.
+    """The indices of each minibatch of every epoch."""
+    for order in shuffled_epochs(rng, size, epochs, follows):
+        yield from even_parts(order, math.ceil(size / limit))
 
-    A row that `follows` marks stays behind the row before it.
-    """
-    count = math.ceil(size / limit)
+
+def shuffled_epochs(
+    rng: np.random.Generator, size: int, epochs: int, follows: np.ndarray | None = None
+) -> Iterator[np.ndarray]:
+    """The order of the rows in each. A row that `follows` marks stays behind the row before it."""
     for _ in range(epochs):
         order = rng.permutation(size)
         if follows is not None:
             leaders = np.maximum.accumulate(np.where(follows, 0, np.arange(size)))
             order = np.argsort(order[leaders], kind="stable")
-        for index in range(count):
-            yield order[index * size // count : (index + 1) * size // count]
+        yield order
+
+
+def even_parts(order: np.ndarray, count: int) -> list[np.ndarray]:
+    """Even sizes leave no tiny, noisy last minibatch."""
+    size = len(order)
+    return [order[index * size // count : (index + 1) * size // count] for index in range(count)]
+
+
+class Totals(NamedTuple):
+    """Of many updates at once."""
+
+    gradients: int
+    sums: Mapping[str, float]
+    """Of the gradients' metrics."""
+    latest: Mapping[str, float]
+    steps: int
+    norms: float
+    """Their sum. One that was not finite ended the updates, and is part of it."""
 
 
 class UpdateLog:
@@ -39,54 +60,67 @@ class UpdateLog:
 
     def __init__(self, algorithm: Algorithm) -> None:
         self._algorithm = algorithm
-        self.gradients: list[Mapping[str, float]] = []
-        """The metrics of each gradient, whether or not it was applied."""
-        self.norms: list[float] = []
-        """The norm of each gradient that was applied."""
+        self.clear()
+
+    def clear(self) -> None:
+        self.gradients = self.steps = 0
+        """How many gradients there were, and how many of them were applied."""
+        self._sums: dict[str, float] = defaultdict(float)
+        self._counts: dict[str, int] = defaultdict(int)
+        self._latest: Mapping[str, float] = {}
+        self._norms = 0.0
 
     def add_gradient(self, metrics: Mapping[str, float]) -> None:
-        self.gradients.append(metrics)
+        self._add_gradients(1, metrics, metrics)
         self._check_finite(metrics["loss"], "loss")
 
     def add_step(self, norm: float) -> None:
         self._check_finite(norm, "loss's gradient")
-        self.norms.append(norm)
-        self._algorithm.updates += 1
+        self._add_steps(1, norm)
 
-    def clear(self) -> None:
-        self.gradients, self.norms = [], []
+    def add_totals(self, totals: Totals) -> None:
+        if totals.gradients:
+            self._add_gradients(totals.gradients, totals.sums, totals.latest)
+            self._add_steps(totals.steps, totals.norms)
+            self._check_finite(totals.latest["loss"], "loss")
+            self._check_finite(totals.norms, "loss's gradient")
 
     def means(self) -> Metrics:
         """Means over all the gradients. A term counts as 0 in a gradient that lacked it."""
-        means: Metrics = {name: sum(values) / len(self.gradients) for name, values in self._by_name().items()}
-        return {**means, "grad_norm": fmean(self.norms) if self.norms else None}
+        means: Metrics = {name: total / self.gradients for name, total in self._sums.items()}
+        return {**means, "grad_norm": self._norms / self.steps if self.steps else None}
 
     def means_where_present(self) -> Metrics:
         """Each term's mean over the gradients that had it."""
-        columns = {**self._by_name(), "grad_norm": self.norms}
-        return {name: fmean(values) for name, values in columns.items() if values}
+        means: Metrics = {name: total / self._counts[name] for name, total in self._sums.items()}
+        return {**means, "grad_norm": self._norms / self.steps} if self.steps else means
 
     def batch_summary(self) -> Metrics:
         """The means over one batch's updates, and whether the KL stop ended them."""
         return {
             "updates": self._algorithm.updates,
             **self.means(),
-            "last_kl": self.gradients[-1].get("kl") if self.gradients else None,
-            "early_stop": len(self.norms) < len(self.gradients),
-            "batch_updates": len(self.norms),
+            "last_kl": self._latest.get("kl"),
+            "early_stop": self.steps < self.gradients,
+            "batch_updates": self.steps,
         }
 
-    def _by_name(self) -> dict[str, list[float]]:
-        columns = defaultdict(list)
-        for metrics in self.gradients:
-            for name, value in metrics.items():
-                columns[name].append(value)
-        return columns
+    def _add_gradients(self, count: int, sums: Mapping[str, float], latest: Mapping[str, float]) -> None:
+        self.gradients += count
+        self._latest = latest
+        for name, total in sums.items():
+            self._sums[name] += total
+            self._counts[name] += count
+
+    def _add_steps(self, count: int, norms: float) -> None:
+        self.steps += count
+        self._norms += norms
+        self._algorithm.updates += count
 
     def _check_finite(self, number: float, source: str) -> None:
         if math.isfinite(number):
             return
-        terms = (f"{name}={value:.3g}" for name, value in self.gradients[-1].items() if name.endswith("loss"))
+        terms = (f"{name}={value:.3g}" for name, value in self._latest.items() if name.endswith("loss"))
         raise Diverged(
             f"The {source} is NaN or infinite at update {self._algorithm.updates + 1:,} "
             f"({', '.join(terms)}). Try a lower lr, or check the loss and the scale of rewards."

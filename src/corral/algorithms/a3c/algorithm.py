@@ -87,7 +87,7 @@ class A3C(Algorithm):
             "staleness": fmean(stalenesses),
             "largest_staleness": max(stalenesses),
             "staleness_counts": {str(value): n for value, n in sorted(Counter(stalenesses).items())},
-            "dropped_gradients": len(log.gradients) - len(log.norms),
+            "dropped_gradients": log.gradients - log.steps,
             "worker_gradients": np.bincount(senders, minlength=config.workers.count).tolist(),
             "lr": self.lr,
             "entropy_coef": self.entropy_coef,

@@ -1,43 +1,57 @@
 """`A3C.loss` for the fused engine: its value, and its gradient at the network's outputs."""
 
-import numpy as np
-from numpy import float32, ndarray
+from typing import Any
+
+from numpy import ndarray
 
 from corral.control.batches import Minibatch, RolloutBatch
 from corral.control.learn.actor_critic import ActorCriticKernel
-from corral.control.learn.engine import Gradient
-from corral.fused import actor_critic
+from corral.control.learn.learner import Learner
+from corral.fused import actor_critic, distributions
 from corral.fused.actor_critic import Network
-from corral.fused.jit import kernel
-
-METRICS = ("policy_loss", "value_loss", "entropy_loss", "loss", "entropy")
+from corral.fused.mlp import Chunk, add_metrics
+from corral.fused.tasks import Task, run, task
 
 
 class A3CKernel(ActorCriticKernel):
-    def gradient(self, minibatch: Minibatch) -> Gradient:
-        settings = self.algorithm.config.value_coef, self.algorithm.entropy_coef
-        values = _gradient(self.network, minibatch.batch, minibatch.rows, *settings)
-        return Gradient(dict(zip(METRICS, values, strict=True)))
+    metric_names = ("policy_loss", "value_loss", "entropy_loss", "loss", "entropy")
+
+    def __init__(self, a3c: Any, learner: Learner) -> None:
+        super().__init__(a3c, learner, a3c.config.rollout_steps * a3c.envs.count)
+
+    def settings(self) -> tuple[float, ...]:
+        return float(self.algorithm.config.value_coef), float(self.algorithm.entropy_coef)
+
+    def chunk_task(self, passes: Network, chunk: Chunk, batch: Minibatch, errors: ndarray) -> Task:
+        return _gradient.bind(passes, chunk, batch.batch, batch.rows, *self.settings())
 
 
-@kernel
+@task
 def _gradient(
-    network: Network, batch: RolloutBatch, rows: ndarray, value_coef: float, entropy_coef: float
-) -> tuple[float, ...]:
-    """Write the gradient of the mean loss over `rows` into the network, and return `METRICS`."""
-    seen = actor_critic.forward(network, batch.observations, batch.masks, batch.actions, rows)
-    by_log_prob, by_value = np.empty(len(rows), float32), np.empty(len(rows), float32)
-    share = 1 / max(len(rows), 1)
+    count: int,
+    network: Network,
+    chunk: Chunk,
+    batch: RolloutBatch,
+    minibatch: ndarray,
+    value_coef: float,
+    entropy_coef: float,
+) -> int:
+    actor, critic, head = network
+    rows, share = minibatch[chunk.start[0] :][:count], chunk.share[0]
+    actor_critic.forward(network, batch.observations, batch.masks, rows)
     policy_loss = value_loss = entropy = 0.0
-    for index in range(len(rows)):
-        advantage = batch.advantages[rows[index]]
-        error = seen.values[index] - batch.returns[rows[index]]
-        policy_loss -= seen.log_probs[index] * advantage
-        by_log_prob[index] = -share * advantage
+    for lane in range(count):
+        action, advantage = batch.actions[rows[lane]], batch.advantages[rows[lane]]
+        policy_loss -= distributions.log_prob(head, lane, action) * advantage
+        entropy += distributions.backward(head, lane, action, -share * advantage, -share * entropy_coef)
+        error = critic.outputs[0, lane] - batch.returns[rows[lane]]
         value_loss += value_coef * error**2
-        by_value[index] = share * value_coef * 2 * error
-        entropy += seen.entropies[index]
+        critic.by_outputs[0, lane] = share * value_coef * 2 * error
 
-    actor_critic.backward(network, seen, by_log_prob, -share * entropy_coef, by_value)
-    terms = share * policy_loss, share * value_loss, -share * entropy_coef * entropy
-    return (*terms, terms[0] + terms[1] + terms[2], share * entropy)
+    run(actor.backward, count)
+    run(critic.backward, count)
+    entropy_loss = -entropy_coef * entropy
+    add_metrics(
+        chunk, (policy_loss, value_loss, entropy_loss, policy_loss + value_loss + entropy_loss, entropy)
+    )
+    return 0

@@ -43,15 +43,18 @@ class DQN(Algorithm):
             self, self._objective, networks, targets=["q"], target_every=every, kernel=DQNKernel
         )
         self.collector = TransitionCollector(self, self.envs, self.replay, self._explore)
+        if (type(self)._explore, type(self)._follow_schedules) == (DQN._explore, DQN._follow_schedules):
+            self.collector.compile_with(self.learner)
         self.evaluator = EnvEvaluator(self)
 
     def step(self) -> Metrics:
         """Act and learn in turns, for `report_steps` steps."""
         with self.learner.training(self.config.minibatch_size):
             for _ in self.collector.rounds():
-                self._follow_schedules()
-                updates = self.collector.collect()
-                self.learner.fit_replay(self.replay, updates, self.lr)
+                if not self.collector.run_compiled(self.learner):
+                    self._follow_schedules()
+                    updates = self.collector.collect()
+                    self.learner.fit_replay(self.replay, updates, self.lr)
         self.policy.network.epsilon.fill_(self.epsilon)  # The policy samples as training last did.
         scheduled = {"lr": self.lr, "epsilon": self.epsilon}
         return {**self.collector.metrics(), **self.learner.replay_metrics(), **scheduled}

@@ -14,9 +14,10 @@ from corral.control.batches import Transitions
 from corral.control.envs.teams.spec import TeamMasks
 from corral.control.learn.engine import Gradient
 from corral.control.learn.learner import Learner
-from corral.fused import mlp
-from corral.fused.jit import kernel
-from corral.fused.mlp import FlatNetwork
+from corral.fused import layers, mlp
+from corral.fused.jit import kernel, subkernel
+from corral.fused.mlp import Pass
+from corral.fused.tasks import run
 
 
 class Sampling(NamedTuple):
@@ -34,8 +35,14 @@ class MADDPGKernel:
         self._maddpg, self._learner, self._team = maddpg, learner, maddpg.envs.spec
         critics, agents = learner.networks["critics"], range(len(self._team.agents))
         self._sizes = [np.array(agent.action_codec.sizes, np.int64) for agent in self._team.agents]
-        self._actors = [learner.flat("actors", actor) for actor in learner.networks["actors"]]
-        self._critics = [[learner.flat("critics", twin[agent]) for twin in critics.twins] for agent in agents]
+        actors = [learner.flat("actors", actor) for actor in learner.networks["actors"]]
+        twins = [[learner.flat("critics", twin[agent]) for twin in critics.twins] for agent in agents]
+        self._gradients = actors[0].gradients, twins[0][0].gradients
+        lanes = max(mlp.lanes_for(learner.config.minibatch_size, own[0].operations) for own in twins)
+        self._actors = [mlp.new_pass(actor, lanes) for actor in actors]
+        self._target_actors = [mlp.target_pass(actor, lanes) for actor in actors]
+        self._critics = [[mlp.new_pass(twin, lanes) for twin in own] for own in twins]
+        self._target_critics = [[mlp.target_pass(twin, lanes) for twin in own] for own in twins]
         self._owners = critics.owners.numpy()
         self._columns = [critics.columns(agent) for agent in agents]
         first_columns = critics.is_own_action[:, 0].numpy().argmax(1)
@@ -50,7 +57,8 @@ class MADDPGKernel:
     def _gradient(self, batch: Transitions[ndarray], trains_actors: bool) -> Gradient:
         targets, masks = self._targets(batch), self._team.split_masks(batch.masks)
         samplings = self._samplings(masks, 0) if trains_actors else []
-        self._actors[0].gradients[:] = self._critics[0][0].gradients[:] = 0
+        for gradients in self._gradients:
+            gradients[:] = 0
         shares = np.ascontiguousarray(masks.present.T / max(masks.present.sum(), 1), np.float32)
         weighted = shares * batch.weights / len(self._critics[0])
         penalty = float(self._learner.config.output_penalty)
@@ -73,11 +81,11 @@ class MADDPGKernel:
         """As `MADDPG._targets`."""
         masks = self._team.split_masks(batch.next_masks)
         samplings = self._samplings(masks, self._learner.config.target_noise)
-        actions = list(map(_target_actions, self._actors, batch.next_observations, samplings))
+        actions = list(map(_target_actions, self._target_actors, batch.next_observations, samplings))
         views = self._views(batch.next_observations, actions, seen_in_targets(masks))
         next_values = [
-            [mlp.target_outputs(twin, view)[:, 0] for twin in twins]
-            for twins, view in zip(self._critics, views, strict=True)
+            [_values(twin, view) for twin in twins]
+            for twins, view in zip(self._target_critics, views, strict=True)
         ]
         return np.ascontiguousarray(batch.rewards.T + batch.discounts.T * np.min(next_values, axis=1))
 
@@ -100,25 +108,40 @@ class MADDPGKernel:
 
 
 @kernel
-def _target_actions(actor: FlatNetwork, observations: ndarray, sampling: Sampling) -> ndarray:
-    return _actions(mlp.target_outputs(actor, observations), sampling)[0]
+def _target_actions(actor: Pass, observations: ndarray, sampling: Sampling) -> ndarray:
+    actions, lanes = np.empty((len(observations), len(actor.outputs)), float32), actor.inputs.shape[1]
+    for first in range(0, len(actions), lanes):
+        for lane in range(_forward(actor, observations, first)):
+            _act(actor, lane, sampling, first + lane, actions[first + lane])
+    return actions
 
 
 @kernel
-def _critic_gradient(critic: FlatNetwork, inputs: ndarray, targets: ndarray, shares: ndarray) -> ndarray:
+def _values(critic: Pass, inputs: ndarray) -> ndarray:
+    values = np.empty(len(inputs), float32)
+    for first in range(0, len(values), critic.inputs.shape[1]):
+        for lane in range(_forward(critic, inputs, first)):
+            values[first + lane] = critic.outputs[0, lane]
+    return values
+
+
+@kernel
+def _critic_gradient(critic: Pass, inputs: ndarray, targets: ndarray, shares: ndarray) -> ndarray:
     """Gives each row's value."""
-    activations = mlp.forward(critic, inputs)
-    upstream = np.empty((len(inputs), 1), float32)
-    for row in range(len(inputs)):
-        upstream[row, 0] = 2 * shares[row] * (activations[-1][row, 0] - targets[row])
-    _add_gradient(critic, activations, upstream)
-    return activations[-1][:, 0]
+    values = np.empty(len(inputs), float32)
+    for first in range(0, len(values), critic.inputs.shape[1]):
+        count = _forward(critic, inputs, first)
+        for row in range(first, first + count):
+            values[row] = critic.outputs[0, row - first]
+            critic.by_outputs[0, row - first] = 2 * shares[row] * (values[row] - targets[row])
+        run(critic.backward, count)
+    return values
 
 
 @kernel
 def _actor_gradient(
-    actor: FlatNetwork,
-    critic: FlatNetwork,
+    actor: Pass,
+    critic: Pass,
     observations: ndarray,
     inputs: ndarray,
     shares: ndarray,
@@ -127,71 +150,65 @@ def _actor_gradient(
     penalty: float,
 ) -> tuple[float, float]:
     """Gives the actor's and the penalty's losses. Its fresh action goes into `inputs`, from `action_at`."""
-    sizes, activations = sampling.sizes, mlp.forward(actor, observations)
-    outputs, width = activations[-1], activations[-1].shape[1]
-    actions, soft = _actions(outputs, sampling)
-    upstream = np.empty((len(inputs), 1), float32)
-    for row in range(len(inputs)):
-        upstream[row, 0] = -shares[row]
-        for column in range(width):
-            inputs[row, action_at + column] = actions[row, column]
-    valued = mlp.forward(critic, inputs)
-    by_input = mlp.backward_to_inputs(critic, valued, upstream)
-
-    by_output = np.empty(outputs.shape, float32)
+    outputs, by_outputs, by_actions = actor.outputs, actor.by_outputs, critic.by_inputs[action_at:]
+    sizes, width = sampling.sizes, len(outputs)
     loss = squares = 0.0
-    for row in range(len(inputs)):
-        start = 0
-        for size in sizes:
-            mean = 0.0
-            for column in range(start, start + size):
-                mean += soft[row, column] * by_input[row, action_at + column]
-            for column in range(start, start + size):
-                centered = by_input[row, action_at + column] - mean
-                by_output[row, column] = soft[row, column] * centered / sampling.temperature
-            start += size
-        for column in range(width):
-            if not len(sizes):
-                by_output[row, column] = by_input[row, action_at + column] * (1 - actions[row, column] ** 2)
-            by_output[row, column] += 2 * penalty * shares[row] * outputs[row, column] / width
-            squares += shares[row] * outputs[row, column] ** 2 / width
-        loss -= shares[row] * valued[-1][row, 0]
-    _add_gradient(actor, activations, by_output)
+    for first in range(0, len(inputs), actor.inputs.shape[1]):
+        count = _forward(actor, observations, first)
+        for lane in range(count):
+            _act(actor, lane, sampling, first + lane, inputs[first + lane, action_at:])
+            critic.by_outputs[0, lane] = -shares[first + lane]
+        _forward(critic, inputs, first)
+        run(critic.backward_to_inputs, count)
+
+        for lane in range(count):
+            start, share = 0, shares[first + lane]
+            for size in sizes:
+                mean = 0.0
+                for column in range(start, start + size):
+                    mean += by_outputs[column, lane] * by_actions[column, lane]
+                for column in range(start, start + size):
+                    by_outputs[column, lane] *= (by_actions[column, lane] - mean) / sampling.temperature
+                start += size
+            for column in range(width):
+                if not len(sizes):
+                    action = inputs[first + lane, action_at + column]
+                    by_outputs[column, lane] = by_actions[column, lane] * (1 - action * action)
+                by_outputs[column, lane] += 2 * penalty * share * outputs[column, lane] / width
+                squares += share * outputs[column, lane] ** 2 / width
+            loss -= share * critic.outputs[0, lane]
+        run(actor.backward, count)
     return loss, penalty * squares
 
 
-@kernel
-def _actions(outputs: ndarray, sampling: Sampling) -> tuple[ndarray, ndarray]:
-    """As `MADDPG._actions`, and the Gumbel-softmax of each choice."""
+@subkernel
+def _forward(network: Pass, inputs: ndarray, first: int) -> int:
+    """Over as many rows from `first` as there are lanes. Gives their count."""
+    count = min(network.inputs.shape[1], len(inputs) - first)
+    mlp.put(network.inputs, inputs, first, count)
+    run(network.forward, count)
+    return count
+
+
+@subkernel
+def _act(actor: Pass, lane: int, sampling: Sampling, row: int, action: ndarray) -> None:
+    """As `MADDPG._actions`. The Gumbel-softmax of each choice is left in `by_outputs`."""
     sizes, legal, noise, temperature = sampling
-    actions, soft = np.zeros(outputs.shape, float32), np.zeros(outputs.shape, float32)
-    for row in range(len(outputs)):
-        for column in range(0 if len(sizes) else outputs.shape[1]):
-            actions[row, column] = min(max(mlp.tanh(outputs[row, column]) + noise[row, column], -1.0), 1.0)
-        start = 0
-        for size in sizes:
-            best, total = start, 0.0
-            for column in range(start, start + size):
-                is_legal = not legal.shape[1] or legal[row, column]
-                soft[row, column] = outputs[row, column] + noise[row, column] if is_legal else -np.inf
-                best = column if soft[row, column] > soft[row, best] else best
-            highest, actions[row, best] = soft[row, best], 1.0
-            for column in range(start, start + size):
-                soft[row, column] = np.exp((soft[row, column] - highest) / temperature)
-                total += soft[row, column]
-            for column in range(start, start + size):
-                soft[row, column] /= total
-            start += size
-    return actions, soft
-
-
-@kernel
-def _add_gradient(network: FlatNetwork, activations: list[ndarray], upstream: ndarray) -> None:
-    own = np.empty(len(network.gradients), float32)
-    mlp.backward(FlatNetwork(network.parameters, own, own, network.operations), activations, upstream)
-    for operation in network.operations:
-        totals, parts = mlp.weight_and_bias(network.gradients, operation), mlp.weight_and_bias(own, operation)
-        for which in range(2):
-            total, part = totals[which], parts[which]
-            for index in range(len(part)):
-                total[index] += part[index]
+    outputs, soft = actor.outputs, actor.by_outputs
+    for column in range(0 if len(sizes) else len(outputs)):
+        action[column] = min(max(layers.tanh(outputs[column, lane]) + noise[row, column], -1.0), 1.0)
+    start = 0
+    for size in sizes:
+        best, total = start, 0.0
+        for column in range(start, start + size):
+            is_legal = not legal.shape[1] or legal[row, column]
+            soft[column, lane] = outputs[column, lane] + noise[row, column] if is_legal else -np.inf
+            best = column if soft[column, lane] > soft[best, lane] else best
+        highest = soft[best, lane]
+        for column in range(start, start + size):
+            action[column] = column == best
+            soft[column, lane] = np.exp((soft[column, lane] - highest) / temperature)
+            total += soft[column, lane]
+        for column in range(start, start + size):
+            soft[column, lane] /= total
+        start += size

@@ -76,6 +76,8 @@ class SAC(Algorithm):
         self.log_entropy_coef.requires_grad_(config.tune_entropy_coef)  # It keeps its place in the optimiser.
         self._frozen_critics = self.learner.frozen("critics")
         self.collector = TransitionCollector(self, self.envs, self.replay, self._explore)
+        if type(self)._explore is SAC._explore:
+            self.collector.compile_with(self.learner)
         self.evaluator = EnvEvaluator(self)
 
     @property
@@ -86,9 +88,10 @@ class SAC(Algorithm):
         """Act and learn in turns, for `report_steps` steps."""
         with self.learner.training(self.config.minibatch_size):
             for _ in self.collector.rounds():
-                self.lr = self.config.scheduled(self.config.lr, self.steps)
-                updates = self.collector.collect()
-                self.learner.fit_replay(self.replay, updates, self.lr)
+                if not self.collector.run_compiled(self.learner):
+                    self.lr = self.config.scheduled(self.config.lr, self.steps)
+                    updates = self.collector.collect()
+                    self.learner.fit_replay(self.replay, updates, self.lr)
         settings = {"lr": self.lr, "entropy_coef": self.entropy_coef.item()}
         return {**self.collector.metrics(), **self.learner.replay_metrics(), **settings}
 

@@ -1,141 +1,205 @@
 """SAC for the fused engine: acting, its targets, and the gradient of `SAC.loss` at the networks' outputs."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import float32, ndarray
 
 from corral.control.batches import Transitions
-from corral.control.learn.engine import Gradient
 from corral.control.learn.learner import Learner
-from corral.fused import mlp
-from corral.fused.jit import kernel
-from corral.fused.mlp import FlatNetwork
-
-METRICS = ("value_loss", "policy_loss", "entropy_coef_loss", "loss", "q", "entropy")
+from corral.control.learn.sharded import ReplayKernel, Shard
+from corral.fused import draws, layers, mlp
+from corral.fused.envs import EnvTable
+from corral.fused.jit import subkernel
+from corral.fused.mlp import Chunk, Pass, Scaling
+from corral.fused.native import aligned_zeros
+from corral.fused.tasks import Task, in_order, run, task
 
 _LOWEST_LOG_STD, _HIGHEST_LOG_STD = -20.0, 2.0
 _CONSTANT = 0.5 * math.log(math.tau) + math.log(4)
 
 
-Twins = tuple[FlatNetwork, ...]
+class _Passes(NamedTuple):
+    actor: Pass
+    critics: tuple[Pass, ...]
+    targets: tuple[Pass, ...]
+    log_probs: ndarray
+    """Of each lane's fresh action."""
+    log_entropy_coef: ndarray
+    by_log_entropy_coef: ndarray
 
 
-class SACKernel:
+class SACKernel(ReplayKernel[_Passes]):
+    metric_names = ("value_loss", "policy_loss", "entropy_coef_loss", "loss", "q", "entropy")
+
     def __init__(self, sac: Any, learner: Learner) -> None:
-        self._sac = sac
-        self._actor = learner.flat("actor", sac.policy.network.actor)
-        self._critics = tuple(learner.flat("critics", twin) for twin in learner.networks["critics"].twins)
+        super().__init__(sac, learner)
+        self._width, count = sac.policy.actions.width, sac.envs.count
+        self._actor = self.acting_shard(count).through("actor", sac.policy.network.actor)
+        self._noise, self._actions = np.zeros((2, count, self._width), np.float32)
+        self._act = _act.bind(self._actor, self.observations, self.no_scaling, self._noise, self._actions)
         self.gradient(sac.replay.no_transitions())  # So that compiling is not counted as training time.
 
     def sample(self, observations: ndarray, noise: ndarray) -> ndarray:
-        return _act(self._actor, observations, noise)[0]
+        self.observations[:], self._noise[:] = observations, noise
+        self._act()
+        return self._actions.copy()
 
-    def gradient(self, batch: Transitions[ndarray]) -> Gradient:
-        sac, actor, rows = self._sac, self._actor, len(batch.weights)
+    def explore_task(self, envs: EnvTable, epsilon: ndarray) -> Task:
+        act = _act.bind(self._actor, envs.observations, self.scaling, self._noise, envs.actions)
+        return in_order(self._draw_task(self._noise), act)
+
+    def passes(self, shard: Shard) -> _Passes:
+        sac, twins = self.algorithm, self._learner.networks["critics"].twins
         place = sac.log_entropy_coef.storage_offset()
-        log_entropy_coef = float(actor.parameters[place])
-        entropy_coef = math.exp(log_entropy_coef)
-        noise = sac.policy.actions.noise(sac.rng, rows)
-        next_actions, next_log_probs = _act(actor, batch.next_observations, noise)
-        bonuses = -entropy_coef * next_log_probs
-        value_loss, q, errors = _critics_gradient(self._critics, batch, next_actions, bonuses)
-        noise = sac.policy.actions.noise(sac.rng, rows)
-        policy_loss, entropy = _actor_gradient(actor, self._critics, batch.observations, noise, entropy_coef)
-        excess_entropy = entropy - sac.target_entropy
-        actor.gradients[place] = excess_entropy if sac.log_entropy_coef.requires_grad else 0
-        terms = value_loss, policy_loss, log_entropy_coef * excess_entropy
-        return Gradient(dict(zip(METRICS, (*terms, sum(terms), q, entropy), strict=True)), errors)
+        return _Passes(
+            actor=shard.through("actor", sac.policy.network.actor),
+            critics=tuple(shard.through("critics", twin) for twin in twins),
+            targets=tuple(shard.through_target("critics", twin) for twin in twins),
+            log_probs=aligned_zeros((shard.lanes,)),
+            log_entropy_coef=self._learner.optimizers["actor"].parameters.numpy()[place:],
+            by_log_entropy_coef=shard.gradients["actor"][place:],
+        )
+
+    def settings(self) -> tuple[float, bool]:
+        return float(self.algorithm.target_entropy), self.algorithm.log_entropy_coef.requires_grad
+
+    def gradient_task(self, batch: Transitions[ndarray], errors: ndarray) -> Task:
+        """The noise of all rows is drawn first, so that it does not depend on the shards."""
+        noises = np.zeros((2, len(errors), self._width), np.float32)
+        return in_order(self._draw_task(noises), super().gradient_task((batch, *noises), errors))
+
+    def chunk_task(self, passes: _Passes, chunk: Chunk, batch: Any, errors: ndarray) -> Task:
+        transitions, next_noise, noise = batch
+        critics = _critics_gradient.bind(passes, chunk, transitions, next_noise, errors)
+        actor = _actor_gradient.bind(passes, chunk, transitions.observations, noise, *self.settings())
+        return in_order(critics, actor)
+
+    def _draw_task(self, noise: ndarray) -> Task:
+        return _draw.bind(draws.source_of(self.algorithm.rng), noise.reshape(-1))
 
 
-@kernel
-def _act(actor: FlatNetwork, observations: ndarray, noise: ndarray) -> tuple[ndarray, ndarray]:
-    """Sampled actions, and their log-probabilities."""
-    return _squash(mlp.forward(actor, observations)[-1], noise)
+@task
+def _draw(_: int, source: int, noise: ndarray) -> int:
+    draws.fill_normal(source, noise)
+    return 0
 
 
-@kernel
+@task
+def _act(
+    _: int, actor: Pass, observations: ndarray, scaling: Scaling, noise: ndarray, actions: ndarray
+) -> int:
+    lanes, width = actor.inputs.shape[1], noise.shape[1]
+    for first in range(0, len(noise), lanes):
+        used = min(lanes, len(noise) - first)
+        mlp.put_scaled(actor.inputs, observations, first, used, scaling)
+        run(actor.forward, used)
+        for row in range(first, first + used):
+            for column in range(width):
+                mean, log_std = actor.outputs[column, row - first], actor.outputs[width + column, row - first]
+                actions[row, column] = _squash(mean, log_std, noise[row, column])[0]
+    return 0
+
+
+@task
 def _critics_gradient(
-    critics: Twins, batch: Transitions, next_actions: ndarray, bonuses: ndarray
-) -> tuple[float, float, ndarray]:
-    """Write the critics' gradient. Gives their loss, their mean value and each row's error."""
-    inputs = _beside(batch.observations, batch.actions)
-    next_inputs = _beside(batch.next_observations, next_actions)
-    first, second = mlp.target_outputs(critics[0], next_inputs), mlp.target_outputs(critics[1], next_inputs)
-    errors, share = np.zeros(len(inputs), float32), 0.5 / max(len(inputs), 1)
+    count: int, passes: _Passes, chunk: Chunk, batch: Transitions, next_noise: ndarray, errors: ndarray
+) -> int:
+    start, share = chunk.start[0], chunk.share[0]
+    entropy_coef = math.exp(passes.log_entropy_coef[0])
+    _value_fresh_actions(passes, passes.targets, batch.next_observations, next_noise, start, count)
+    first, second = passes.targets[0].outputs, passes.targets[1].outputs
     loss = total = 0.0
-    for critic in critics:
-        activations = mlp.forward(critic, inputs)
-        values, upstream = activations[-1], np.empty((len(inputs), 1), float32)
-        for row in range(len(inputs)):
-            next_value = min(first[row, 0], second[row, 0]) + bonuses[row]
-            error = values[row, 0] - batch.rewards[row] - batch.discounts[row] * next_value
-            upstream[row, 0] = 2 * share * batch.weights[row] * error
+    for row in range(start, start + count):
+        errors[row] = 0
+    for critic in passes.critics:
+        mlp.put(critic.inputs, batch.observations, start, count)
+        mlp.put(critic.inputs[batch.observations.shape[1] :], batch.actions, start, count)
+        run(critic.forward, count)
+        for lane in range(count):
+            row, value = start + lane, critic.outputs[0, lane]
+            next_value = min(first[0, lane], second[0, lane]) - entropy_coef * passes.log_probs[lane]
+            error = value - batch.rewards[row] - batch.discounts[row] * next_value
+            critic.by_outputs[0, lane] = share * batch.weights[row] * error
             errors[row] += abs(error) / 2
-            loss += batch.weights[row] * error * error
-            total += values[row, 0]
-        mlp.backward(critic, activations, upstream)
-    return share * loss, share * total, errors
+            loss += batch.weights[row] * error * error / 2
+            total += value / 2
+        run(critic.backward, count)
+    mlp.add_metrics(chunk, (loss, 0.0, 0.0, loss, total, 0.0))
+    return 0
 
 
-@kernel
+@task
 def _actor_gradient(
-    actor: FlatNetwork, critics: Twins, observations: ndarray, noise: ndarray, entropy_coef: float
-) -> tuple[float, float]:
-    """Write the actor's gradient. Gives its loss and its entropy."""
-    activations = mlp.forward(actor, observations)
-    outputs, (rows, width) = activations[-1], noise.shape
-    actions, log_probs = _squash(outputs, noise)
-    inputs = _beside(observations, actions)
-    first, second = mlp.forward(critics[0], inputs), mlp.forward(critics[1], inputs)
-    by_first, by_second = np.empty((rows, 1), float32), np.empty((rows, 1), float32)
-    share = 1 / max(rows, 1)
+    count: int,
+    passes: _Passes,
+    chunk: Chunk,
+    observations: ndarray,
+    noise: ndarray,
+    target_entropy: float,
+    tunes_entropy_coef: bool,
+) -> int:
+    start, share, width = chunk.start[0], chunk.share[0], noise.shape[1]
+    actor, first, second = passes.actor, passes.critics[0], passes.critics[1]
+    entropy_coef = math.exp(passes.log_entropy_coef[0])
+    _value_fresh_actions(passes, passes.critics, observations, noise, start, count)
     loss = entropy = 0.0
-    for row in range(rows):
-        one, other = first[-1][row, 0], second[-1][row, 0]
-        by_first[row, 0] = 0.5 if one == other else (1.0 if one < other else 0.0)
-        by_second[row, 0] = 1 - by_first[row, 0]
-        loss += entropy_coef * log_probs[row] - min(one, other)
-        entropy -= log_probs[row]
-    through_first = mlp.backward_to_inputs(critics[0], first, by_first)
-    through_second = mlp.backward_to_inputs(critics[1], second, by_second)
+    for lane in range(count):
+        one, other = first.outputs[0, lane], second.outputs[0, lane]
+        first.by_outputs[0, lane] = 0.5 if one == other else (1.0 if one < other else 0.0)
+        second.by_outputs[0, lane] = 1 - first.by_outputs[0, lane]
+        loss += entropy_coef * passes.log_probs[lane] - min(one, other)
+        entropy -= passes.log_probs[lane]
+    run(first.backward_to_inputs, count)
+    run(second.backward_to_inputs, count)
 
-    upstream = np.zeros(outputs.shape, float32)
-    for row in range(rows):
-        for column in range(width):
-            action, log_std = actions[row, column], outputs[row, width + column]
-            place = observations.shape[1] + column
-            by_action = through_first[row, place] + through_second[row, place]
+    for column in range(width):
+        place = observations.shape[1] + column
+        for lane in range(count):
+            action, log_std = first.inputs[place, lane], actor.outputs[width + column, lane]
+            by_action = first.by_inputs[place, lane] + second.by_inputs[place, lane]
             by_unsquashed = share * (2 * entropy_coef * action - by_action * (1 - action * action))
-            upstream[row, column] = by_unsquashed
-            if _LOWEST_LOG_STD <= log_std <= _HIGHEST_LOG_STD:
-                by_log_std = by_unsquashed * np.exp(log_std) * noise[row, column]
-                upstream[row, width + column] = by_log_std - share * entropy_coef
-    mlp.backward(actor, activations, upstream)
-    return share * loss, share * entropy
+            by_log_std = by_unsquashed * np.exp(log_std) * noise[start + lane, column] - share * entropy_coef
+            actor.by_outputs[column, lane] = by_unsquashed
+            actor.by_outputs[width + column, lane] = (
+                by_log_std if _LOWEST_LOG_STD <= log_std <= _HIGHEST_LOG_STD else 0
+            )
+    run(actor.backward, count)
+
+    excess_entropy = entropy - count * target_entropy
+    passes.by_log_entropy_coef[0] += share * excess_entropy if tunes_entropy_coef else 0
+    coef_loss = passes.log_entropy_coef[0] * excess_entropy
+    mlp.add_metrics(chunk, (0.0, loss, coef_loss, loss + coef_loss, 0.0, entropy))
+    return 0
 
 
-@kernel
-def _squash(outputs: ndarray, noise: ndarray) -> tuple[ndarray, ndarray]:
-    """As `SquashedGaussian.sample_with_log_prob`, from means and log stds side by side."""
-    actions, log_probs, width = np.empty(noise.shape, float32), np.zeros(len(noise), float32), noise.shape[1]
-    for row in range(len(noise)):
+@subkernel
+def _value_fresh_actions(
+    passes: _Passes, critics: tuple[Pass, ...], observations: ndarray, noise: ndarray, start: int, count: int
+) -> None:
+    """Sample an action for each row, note its log-probability, and take it through both critics."""
+    actor, width = passes.actor, noise.shape[1]
+    mlp.put(actor.inputs, observations, start, count)
+    run(actor.forward, count)
+    for lane in range(count):
+        passes.log_probs[lane] = 0
         for column in range(width):
-            log_std = min(max(outputs[row, width + column], _LOWEST_LOG_STD), _HIGHEST_LOG_STD)
-            unsquashed = outputs[row, column] + math.exp(log_std) * noise[row, column]
-            actions[row, column] = math.tanh(unsquashed)
-            stretch = 2 * (abs(unsquashed) + math.log1p(math.exp(-2 * abs(unsquashed))))
-            log_probs[row] += stretch - 0.5 * noise[row, column] ** 2 - log_std - _CONSTANT
-    return actions, log_probs
+            mean, log_std = actor.outputs[column, lane], actor.outputs[width + column, lane]
+            action, log_prob = _squash(mean, log_std, noise[start + lane, column])
+            place = observations.shape[1] + column
+            critics[0].inputs[place, lane] = critics[1].inputs[place, lane] = action
+            passes.log_probs[lane] += log_prob
+    for critic in critics:
+        mlp.put(critic.inputs, observations, start, count)
+        run(critic.forward, count)
 
 
-@kernel
-def _beside(left: ndarray, right: ndarray) -> ndarray:
-    joined = np.empty((len(left), left.shape[1] + right.shape[1]), float32)
-    for row in range(len(left)):
-        for column in range(left.shape[1]):
-            joined[row, column] = left[row, column]
-        for column in range(right.shape[1]):
-            joined[row, left.shape[1] + column] = right[row, column]
-    return joined
+@subkernel
+def _squash(mean: float32, log_std: float32, noise: float32) -> tuple[float32, float]:
+    """As `SquashedGaussian.sample_with_log_prob`, for one number of an action."""
+    clamped = min(max(float(log_std), _LOWEST_LOG_STD), _HIGHEST_LOG_STD)
+    unsquashed = mean + np.exp(float32(clamped)) * noise
+    small = np.exp(float32(-2) * abs(unsquashed))
+    stretch = 2 * (abs(unsquashed) + np.log(float32(1) + small))
+    return layers.tanh(unsquashed), stretch - 0.5 * noise * noise - clamped - _CONSTANT

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from corral.control.batches import Rollout
+from corral.control.collect.compiled_rollouts import CompiledStepper
 from corral.control.collect.episodes import EpisodeStatistics
 from corral.control.collect.replicas import Snapshot, start_replicas
 from corral.control.collect.steppers import RolloutStatistics, Stepper, TensorStepper
 from corral.control.envs.base import Envs
+from corral.control.envs.compiled.batch import CompiledEnvs
 from corral.control.envs.single import SingleAgentEnvs
 from corral.control.learn.learner import Learner
 from corral.control.policies.actor_critic import ActorCriticPolicy
@@ -29,14 +31,23 @@ class RolloutCollector(AlgorithmPart):
             raise InputError("A RolloutCollector needs an ActorCriticPolicy and an OnPolicyConfig.")
         super().__init__(algorithm)
         self._learner, self._policy = learner, algorithm.policy
-        stepper = TensorStepper if self._policy.takes_tensors else Stepper
-        self._stepper = stepper(envs, self._policy, algorithm.rng)
+        self._envs, self._stepper = envs, self._new_stepper(envs)
         self.episodes = EpisodeStatistics(envs.spec.agent_names)
         self.reward_scaler = RewardScaler(self.config.gamma)
         self._last_seen = Moments((envs.observation_codec.size,))
         """Of the observations that the normaliser has yet to take in."""
         self._resumed_at = 0
         self.workers = start_replicas(algorithm, RolloutCollector) if self.config.workers.count else None
+
+    def _new_stepper(self, envs: SingleAgentEnvs) -> Stepper | TensorStepper:
+        parts = envs, self._policy, self._algorithm.rng
+        if self._policy.takes_tensors:
+            return TensorStepper(*parts)
+        if self.config.workers.count or not isinstance(envs, CompiledEnvs):
+            return Stepper(*parts)
+        stepper = CompiledStepper(*parts)
+        stepper.prepare(self._learner.actor, self.config.rollout_steps)
+        return stepper
 
     def collect(self) -> Rollout:
         """Step every env `rollout_steps` times. Rewards come clipped and scaled, as the config asks."""
@@ -111,10 +122,18 @@ class RolloutCollector(AlgorithmPart):
 
     def state_dict(self) -> State:
         seen = {"episodes": self.episodes.state_dict(), "last_seen": self._last_seen.state_dict()}
+        if isinstance(self._stepper, CompiledStepper):  # Only its envs can go on in mid-episode.
+            seen["episodes_so_far"] = {
+                "reward_sums": np.array(self.reward_scaler._sums),
+                "memory": self._stepper.memory,
+            }
         return {"reward_scaler": self.reward_scaler.state_dict(), "sampler": seen}
 
     def load_state_dict(self, state: State) -> None:
         self._start_episodes(state["steps"])
+        if isinstance(self._stepper, CompiledStepper) and self._envs.restore(state):
+            so_far = state["sampler"]["episodes_so_far"]
+            self.reward_scaler._sums, self._stepper.memory = so_far["reward_sums"], so_far["memory"]
         self.reward_scaler.load_state_dict(state["reward_scaler"])
         self.episodes.load_state_dict(state["sampler"]["episodes"])
         self._last_seen.load_state_dict(state["sampler"]["last_seen"])

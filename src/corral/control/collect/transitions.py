@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from corral.control.collect.compiled_rounds import Collected, CompiledRounds
 from corral.control.collect.episodes import EpisodeStatistics
 from corral.control.envs.base import Envs
+from corral.control.envs.compiled.batch import CompiledEnvs
+from corral.control.learn.learner import Learner
 from corral.control.replay.buffer import ReplayBuffer
 from corral.core.errors import InputError
 from corral.core.log import log
@@ -38,13 +41,14 @@ class TransitionCollector(AlgorithmPart):
         self._starts_at_random = self.config.init_from is None
         self._unseen: list[tuple[ndarray, ndarray, ndarray]] = []
         """Observations, masks and validity that the normaliser has yet to take in."""
+        self._compiled: CompiledRounds | None = None
         if self.config.stop.steps and self.config.warmup_steps >= self.config.stop.steps:
             log.warning("The run will stop before warmup_steps are over, and so will learn nothing.")
 
     def rounds(self) -> Iterator[None]:
         """Yields until the next row of metrics is due, and then updates the observation normaliser."""
-        end = self.config.next_report(self._algorithm.steps, self.config.report_steps)
-        while self._algorithm.steps < end:
+        self._end = self.config.next_report(self._algorithm.steps, self.config.report_steps)
+        while self._algorithm.steps < self._end:
             self._has_collected = False
             yield
             if not self._has_collected:
@@ -62,6 +66,37 @@ class TransitionCollector(AlgorithmPart):
         if due and not self._algorithm.updates:  # The first update must already see normalised inputs.
             self._update_normalizer()
         return due
+
+    def compile_with(self, learner: Learner) -> None:
+        """Allow `run_compiled`, in which the learner's kernel explores in place of `explore`."""
+        if learner.compiled:
+            update = learner.compiled.replay_task(self._replay)  # It is new if the config or the loss is.
+            if isinstance(self._envs, CompiledEnvs) and not (
+                self._compiled and self._compiled.update_task is update
+            ):
+                self._compiled = CompiledRounds(self._algorithm, self._envs, self._replay, learner.compiled)
+
+    def run_compiled(self, learner: Learner) -> bool:
+        """In place of one round, collect and update for many, if compiled code can."""
+        algorithm, replay = self._algorithm, self._replay
+        is_past_start = algorithm.updates and algorithm.steps >= self.config.warmup_steps
+        if not (self._compiled and is_past_start and not replay.is_empty() and learner.compiles_for(replay)):
+            return False
+        self.compile_with(learner)
+        self._has_collected = True
+        with learner.timing_apart_from(self._clock):
+            self._compiled.run(self._end - algorithm.steps, self._owed_updates, self._keep)
+        return True
+
+    def _keep(self, collected: Collected) -> None:
+        self._algorithm.steps += collected.steps
+        self._owed_updates = collected.owed_updates
+        self._clock.seconds += collected.seconds
+        self.episodes.add(collected.episodes)
+        if rows := len(collected.observations):
+            self._see(
+                collected.observations, np.ones((rows, self._envs.masks.shape[1]), bool), np.ones(rows, bool)
+            )
 
     def metrics(self) -> Metrics:
         return {
@@ -83,9 +118,7 @@ class TransitionCollector(AlgorithmPart):
             step = step._replace(rewards=step.rewards.clip(-1, 1))
         self._replay.add(observations, masks, actions, step)
         if config.normalize_observations:
-            self._unseen.append((observations, masks, step.valid))
-            if len(self._unseen) * observations.nbytes > _MOST_UNSEEN_BYTES:
-                self._update_normalizer()
+            self._see(observations, masks, step.valid)
         count = int(np.count_nonzero(step.valid))
         algorithm.steps += count
         after_warm_up = min(max(algorithm.steps - config.warmup_steps, 0), count)
@@ -104,6 +137,11 @@ class TransitionCollector(AlgorithmPart):
         rows, _ = policy.action_rows(observations, masks, policy.initial_state(len(masks)), rng)
         return rows if policy.actions.sizes else rows.clip(-1, 1)
 
+    def _see(self, observations: ndarray, masks: ndarray, valid: ndarray) -> None:
+        self._unseen.append((observations, masks, valid))
+        if len(self._unseen) * observations.nbytes > _MOST_UNSEEN_BYTES:
+            self._update_normalizer()
+
     def _update_normalizer(self) -> None:
         if self._unseen:
             self._policy.preprocessor.update(*map(np.concatenate, zip(*self._unseen, strict=True)))
@@ -119,7 +157,10 @@ class TransitionCollector(AlgorithmPart):
         }
 
     def load_state_dict(self, state: State) -> None:
-        self._envs.reset(derive_seed(self.config.seed, "envs", state["steps"]))
+        if self._envs.restore(state):
+            self._replay.continue_episodes(state)
+        else:
+            self._envs.reset(derive_seed(self.config.seed, "envs", state["steps"]))
         self.episodes.load_state_dict(state["episodes"])
         self._owed_updates = state["owed_updates"]
         self._starts_at_random = state["starts_at_random"]

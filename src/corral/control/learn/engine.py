@@ -11,7 +11,7 @@ from corral.control.config.base import ControlConfig
 from corral.control.networks.mlp import MLP
 from corral.control.networks.vision import Vision
 from corral.core.errors import InputError
-from corral.fused import mlp
+from corral.fused import layers
 
 
 class Gradient(NamedTuple):
@@ -60,11 +60,11 @@ def operation_table(network: MLP) -> ndarray:
     *hidden, last = network.linears()
     rows = []
     for depth, layer in enumerate(hidden):
-        rows.append(_with_weights(mlp.LINEAR, layer))
+        rows.append(_with_weights(layers.LINEAR, layer))
         if network.norms:
-            rows.append(_with_weights(mlp.LAYER_NORM, network.layer_norms()[depth]))
-        rows.append((mlp.ACTIVATIONS[network.activation], 0, 0, 0, 0))
-    return np.array([*rows, _with_weights(mlp.LINEAR, last)], np.int64)
+            rows.append(_with_weights(layers.LAYER_NORM, network.layer_norms()[depth]))
+        rows.append((layers.ACTIVATIONS[network.activation], 0, 0, 0, 0))
+    return np.array([*rows, _with_weights(layers.LINEAR, last)], np.int64)
 
 
 def _with_weights(kind: int, layer: nn.Linear | nn.LayerNorm) -> tuple[int, ...]:

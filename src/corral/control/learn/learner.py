@@ -1,17 +1,20 @@
 """From a loss and batches to new weights. This is the only code that asks which engine runs."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
-from corral.control.batches import Minibatch, Rollout, RolloutBatch, Transitions
+from corral.control.batches import Minibatch, Minibatches, Rollout, RolloutBatch, Transitions
 from corral.control.learn.engine import Gradient, gradients_agree, operation_table, why_not_fused
 from corral.control.learn.optimizer import FlatAdam, TargetNetwork
+from corral.control.learn.sharded import ShardedKernel
+from corral.control.learn.updates import CompiledUpdates
 from corral.control.networks.base import thread_count
 from corral.control.networks.graphs import Graphed
 from corral.control.networks.mlp import MLP
@@ -24,7 +27,7 @@ from corral.functional.returns import generalized_advantages
 from corral.fused import returns as fused_returns
 from corral.fused.mlp import FlatNetwork
 from corral.runtime.hardware import limit_threads
-from corral.runtime.parts import AlgorithmPart
+from corral.runtime.parts import AlgorithmPart, Stopwatch
 from corral.runtime.updates import LossTerms, UpdateLog, total_loss
 
 _SCHEDULED_IN_LOSS = ("clip", "entropy_coef")  # A CUDA graph is captured anew when one of these changes.
@@ -99,6 +102,10 @@ class Learner(AlgorithmPart):
         if self.config.engine != "torch" or device.type != "cpu":  # Otherwise it is what was asked for.
             log.info(f"Engine: torch on {device} ({reason})" if reason else "Engine: fused")
         self.kernel = kernel(algorithm, self) if kernel and not reason else None
+        self.compiled: CompiledUpdates | None = None
+        if isinstance(self.kernel, ShardedKernel):
+            stepped = list(self.optimizers.values()), [self._copies[name] for name in targets]
+            self.compiled = CompiledUpdates(algorithm, self.kernel, self.log, *stepped, target_every)
 
     @property
     def engine(self) -> str:
@@ -123,6 +130,8 @@ class Learner(AlgorithmPart):
     def training(self, batch_size: int) -> AbstractContextManager[None]:
         """Wraps a step. It sets the threads, and notices any edit to the loss or the networks."""
         self.notice_edits()
+        if self.compiled:  # Its own threads do the work, and those of BLAS would compete with them.
+            return limit_threads(1)
         return limit_threads(thread_count(self.config, self._modules, batch_size))
 
     # Whole jobs
@@ -142,30 +151,69 @@ class Learner(AlgorithmPart):
         """Update on each minibatch in turn, until the metric `kl` of one is above `target_kl`."""
         self.log.clear()
         with self._clock:
-            for minibatch in minibatches:
-                metrics = self.gradient(minibatch).metrics
-                self.log.add_gradient(metrics)
-                if target_kl is not None and "kl" not in metrics:
-                    raise InputError("target_kl needs an objective that gives Objective(terms, {'kl': ...}).")
-                if target_kl is not None and metrics["kl"] > target_kl:
-                    break
-                self.step(lr)
+            if not self._fit_compiled(minibatches, lr, target_kl):
+                self._fit_in_python(minibatches, lr, target_kl)
         return {**self.log.batch_summary(), "engine": self.engine, "update_seconds": self._clock.lap()}
+
+    def _fit_in_python(self, minibatches: Iterable[Minibatch], lr: Rates, target_kl: float | None) -> None:
+        for minibatch in minibatches:
+            metrics = self.gradient(minibatch).metrics
+            self.log.add_gradient(metrics)
+            if target_kl is not None and "kl" not in metrics:
+                raise InputError("target_kl needs an objective that gives Objective(terms, {'kl': ...}).")
+            if target_kl is not None and metrics["kl"] > target_kl:
+                break
+            self.step(lr)
+
+    def _fit_compiled(self, minibatches: Iterable[Minibatch], lr: Rates, target_kl: float | None) -> bool:
+        if not isinstance(minibatches, Minibatches) or minibatches.rest_of_epoch or not minibatches.count:
+            return False
+        batch, count = minibatches.batch, minibatches.count
+        self._check_kernel(lambda: Minibatch(batch, np.arange(0, len(batch.returns), count)))
+        if not self.compiled or isinstance(lr, dict):
+            return False
+        if target_kl is not None and "kl" not in self.compiled.kernel.metric_names:
+            return False
+        self.compiled.fit(minibatches, lr, target_kl)
+        return True
 
     def fit_replay(self, replay: ReplayBuffer, updates: int, lr: Rates) -> None:
         """Update on that many samples of `replay`. `replay_metrics` tells how it went."""
         algorithm, config = self._algorithm, self.config
+        if not updates:
+            return
         with self._clock:
+            if not algorithm.updates:  # The policy may have come from another run.
+                for target in self._copies.values():
+                    target.move(1)
+            beta = config.scheduled(config.replay.beta, algorithm.steps)
+            if not isinstance(lr, dict) and self.compiles_for(replay) and self.compiled:
+                self.compiled.fit_replay(replay, updates, lr, beta)
+                return
             for _ in range(updates):
-                if not algorithm.updates:  # The policy may have come from another run.
-                    for target in self._copies.values():
-                        target.move(1)
-                beta = config.scheduled(config.replay.beta, algorithm.steps)
                 rows, batch = replay.sample(algorithm.rng, config.minibatch_size, beta)
                 metrics, errors = self.gradient(batch.normalized(self.policy.preprocessor))
                 self.log.add_gradient(metrics)
                 self.step(lr)
                 replay.prioritize(rows, errors)
+
+    def compiles_for(self, replay: ReplayBuffer) -> bool:
+        """Whether `compiled` can make the updates on `replay`, which holds transitions."""
+
+        def sample() -> Transitions:
+            _, batch = replay.sample(np.random.default_rng(0), self.config.minibatch_size, 1.0)
+            return batch.normalized(self.policy.preprocessor)
+
+        self._check_kernel(sample)
+        return bool(self.compiled) and type(replay) is ReplayBuffer
+
+    @contextmanager
+    def timing_apart_from(self, collecting: Stopwatch) -> Iterator[None]:
+        """Wraps a loop that collects too, and adds its time for that to `collecting`."""
+        before = collecting.seconds
+        with self._clock:
+            yield
+        self._clock.seconds -= collecting.seconds - before
 
     def replay_metrics(self) -> Metrics:
         """Of the updates since the last call."""
@@ -177,10 +225,7 @@ class Learner(AlgorithmPart):
 
     def gradient(self, batch: Minibatch | Transitions) -> Gradient:
         """Leave the gradient of the loss in the parameters."""
-        if self.kernel and not self._is_checked:
-            self._is_checked = True
-            if not self.kernel_agrees(batch.jittered()):
-                self._leave_kernel("the fused kernel's gradient is not that of the loss")
+        self._check_kernel(lambda: batch)
         return self.kernel.gradient(batch) if self.kernel else self.torch_gradient(batch)
 
     def step(self, lr: Rates) -> None:
@@ -224,6 +269,12 @@ class Learner(AlgorithmPart):
         if self.kernel and (reason := self._edit()):
             self._leave_kernel(reason)
 
+    def _check_kernel(self, example: Callable[[], Minibatch | Transitions]) -> None:
+        if self.kernel and not self._is_checked:
+            self._is_checked = True
+            if not self.kernel_agrees(example().jittered()):
+                self._leave_kernel("the fused kernel's gradient is not that of the loss")
+
     def kernel_agrees(self, batch: Minibatch | Transitions) -> bool:
         """Compute one gradient on both engines. That catches an edit to the source of the built-in loss."""
         assert self.kernel
@@ -248,7 +299,7 @@ class Learner(AlgorithmPart):
 
     def _leave_kernel(self, reason: str) -> None:
         log.warning(f"Engine: torch from here on ({reason})")
-        self.kernel = None
+        self.kernel = self.compiled = None
 
     # Saving
 

@@ -5,14 +5,16 @@ import math
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from corral.core.errors import InputError
 from corral.core.protocols import State
 from corral.fused import adam
+from corral.fused.adam import BETA1, BETA2, COUNT, EPSILON, LR, MAX_NORM, NORM
+from corral.fused.tasks import Task
 
-BETA1, BETA2 = 0.9, 0.999
 _FLOATS_PER_CACHE_LINE = 16
 
 
@@ -26,9 +28,9 @@ class FlatAdam:
         self, module: nn.Module, epsilon: float, max_norm: float | None, is_fused: bool = False
     ) -> None:
         """`is_fused` allows a kernel for the step, if the module is on the CPU."""
-        self.epsilon = epsilon
-        self.max_norm = math.inf if max_norm is None else max_norm
-        self.count = 0
+        self.numbers = np.zeros(NORM + 1)
+        """Its count of steps and its settings, where compiled code finds them."""
+        self.numbers[[EPSILON, MAX_NORM]] = epsilon, math.inf if max_norm is None else max_norm
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         padded = (p.numel() + -p.numel() % _FLOATS_PER_CACHE_LINE for p in trained)
         *starts, size = accumulate(padded, initial=0)
@@ -42,8 +44,12 @@ class FlatAdam:
             self._views[parameter] = self.gradients[span].as_strided(*layout)
         self.clear_gradients()
         self.is_fused = is_fused and self.state.is_cpu
-        if self.is_fused:  # A call on no data, so that compiling is not counted as training time.
-            adam.clipped_step(torch.zeros(4, 1).numpy(), 1, 1.0, BETA1, BETA2, 1.0, 1.0)
+        if self.is_fused:
+            self.step_task = adam.clipped_step.bind(self.state.numpy(), self.numbers)
+
+    @property
+    def count(self) -> int:
+        return int(self.numbers[COUNT])
 
     def clear_gradients(self) -> None:
         """Also points each parameter's `grad` at the flat vector again, in case `zero_grad` dropped it."""
@@ -80,23 +86,22 @@ class FlatAdam:
         return self._fused_step(lr) if self.is_fused else self._torch_step(lr)
 
     def _fused_step(self, lr: float) -> float:
-        state = self.state.numpy()
-        norm = adam.clipped_step(state, self.count + 1, lr, BETA1, BETA2, self.epsilon, self.max_norm)
-        if math.isfinite(norm):
-            self.count += 1
-        return norm
+        self.numbers[LR] = lr
+        self.step_task()
+        return float(self.numbers[NORM])
 
     def _torch_step(self, lr: float) -> float:
         norm = self.gradients.norm().item()
         if not math.isfinite(norm):
             return norm
-        self.count += 1
-        gradients = self.gradients * min(self.max_norm / (norm + 1e-6), 1.0)
+        self.numbers[COUNT] += 1
+        epsilon, max_norm = self.numbers[[EPSILON, MAX_NORM]].tolist()
+        gradients = self.gradients * min(max_norm / (norm + 1e-6), 1.0)
         self._means.lerp_(gradients, 1 - BETA1)
         self._squares.mul_(BETA2).addcmul_(gradients, gradients, value=1 - BETA2)
         correction = math.sqrt(1 - BETA2**self.count)
         size = lr * correction / (1 - BETA1**self.count)
-        denominators = self._squares.sqrt().add_(self.epsilon * correction)
+        denominators = self._squares.sqrt().add_(epsilon * correction)
         self.parameters.addcdiv_(self._means, denominators, value=-size)
         return norm
 
@@ -104,7 +109,7 @@ class FlatAdam:
         return {"count": self.count, "means": self._means.clone(), "squares": self._squares.clone()}
 
     def load_state_dict(self, state: State) -> None:
-        self.count = state["count"]
+        self.numbers[COUNT] = state["count"]
         self._means.copy_(state["means"])
         self._squares.copy_(state["squares"])
 
@@ -121,6 +126,11 @@ class TargetNetwork:
     def move(self, tau: float) -> None:
         """Go the share `tau` of the way to the learned weights."""
         if self._optimizer.is_fused:  # Torch's threads would compete with those of the kernels' BLAS.
-            adam.move_towards(self.parameters.numpy(), self._optimizer.parameters.numpy(), float(tau))
+            self.move_task(tau)()
         else:
             self.parameters.lerp_(self._optimizer.parameters, tau)
+
+    def move_task(self, tau: float) -> Task:
+        return adam.blend.bind(
+            self.parameters.numpy(), 1.0 - tau, self._optimizer.parameters.numpy(), float(tau)
+        )

@@ -10,15 +10,18 @@ from corral.control.config.off_policy import OffPolicyConfig
 from corral.control.envs.base import Envs, Step
 from corral.control.replay import kernels
 from corral.control.replay.frames import Frames
-from corral.control.replay.priorities import SumTree
+from corral.control.replay.priorities import NO_TREE, SumTree
 from corral.core.errors import InputError
 from corral.core.protocols import Shard, State
+from corral.fused.draws import source_of
+from corral.fused.envs import EnvTable
+from corral.fused.mlp import Scaling
+from corral.fused.tasks import Task, in_order
 from corral.runtime.hardware import free_memory
 from corral.runtime.parts import Part
 
 _SHARD_BYTES = 2**24
 _PRIORITY_BYTES = 9  # A leaf of the sum tree, and its share of the levels above.
-_LEAST_ERROR = 1e-6
 
 
 class ReplayBuffer(Part):
@@ -53,18 +56,21 @@ class ReplayBuffer(Part):
         self._newest = np.full(self._envs, -1)
         """The row that holds what each env now observes, if there is one."""
         self._priorities = SumTree(self._size) if config.prioritized else None
-        self._top_priority = 1.0
+        self._tree = self._priorities.tree if self._priorities else NO_TREE
         self._reward_shape = example.rewards.shape[1:]
         self._successors = np.zeros(self._envs, np.int64)
         observations, masks, *others = self._columns.values()
-        self._ring = observations, masks, self._is_transition, self._written
-        self._links = *others, self._is_transition
+        self._ring = kernels.Ring(observations, masks, self._is_transition, self._written, self._tree)
+        self._links = kernels.Links._make([*others, self._is_transition, self._tree])
         # Calls that change nothing, so that compiling is not counted as training time.
         self.add(example.next_observations, example.next_masks, examples["actions"], example)
-        kernels.follow(self._links, np.zeros(0, np.int64), 1, 1.0)
+        self.sample(np.random.default_rng(0), 0, 1.0)
 
     def __len__(self) -> int:
         return int(np.count_nonzero(self._is_transition))
+
+    def is_empty(self) -> bool:
+        return not self._is_transition.any()
 
     def add(self, observations: ndarray, masks: ndarray, actions: ndarray, step: Step) -> None:
         """Store a step of every env."""
@@ -77,28 +83,23 @@ class ReplayBuffer(Part):
             is_shifted = self._frames.are_shifted(observations, step.next_observations)
             self._write_history(valid & ~is_shifted, step.next_observations, masks)
         self._write(valid, self._stored(step.next_observations), step.next_masks, self._successors)
-        if self._priorities:
-            self._priorities.set(self._newest[:count][valid], self._top_priority)
         rewards, terminated = step.rewards.reshape(count, -1), step.terminated.reshape(count, -1)
-        outcome = actions, rewards, terminated, self._spec.has_departure(step), step.ended, valid
+        outcome = kernels.Outcome(
+            actions, rewards, terminated, self._spec.has_departure(step), step.ended, valid
+        )
         kernels.link(self._links, outcome, self._newest, self._successors)
 
     def sample(self, rng: np.random.Generator, count: int, beta: float) -> tuple[ndarray, Transitions]:
         """The rows drawn, and their transitions."""
-        if self._priorities:
-            rows = self._priorities.draw(rng, count)
-            priorities = self._priorities.leaves[rows]
-            weights = ((priorities.min() / priorities) ** beta).astype(np.float32)
-        else:
-            filled = min(int(self._written.max()), self._length) * self._envs
-            rows, weights = np.zeros(0, np.int64), np.ones(count, np.float32)
-            while len(rows) < count:
-                drawn = rng.integers(filled, size=count + 16)
-                rows = np.concatenate([rows, drawn[self._is_transition[drawn]]])[:count]
+        rows, weights = np.zeros(count, np.int64), np.zeros(count, np.float32)
+        if count and self.is_empty():  # The kernel would look for a transition for ever.
+            raise InputError("The replay buffer is empty. Collect some steps before sampling it.")
+        kernels.draw(self._ring, source_of(rng), float(beta), rows, weights)
         return rows, self.transitions(rows, weights)
 
     def transitions(self, rows: ndarray, weights: ndarray) -> Transitions[ndarray]:
-        *sums, reached = kernels.follow(self._links, rows, self._config.n_step, self._gamma)
+        *sums, reached = followed = self._room_to_follow(len(rows))
+        kernels.follow(self._links, rows, self._config.n_step, float(self._gamma), followed)
         rewards, discounts = (table.reshape(len(rows), *self._reward_shape) for table in sums)
         actions = self._columns["actions"].take(rows, axis=0)
         following, next_masks = self._observed(reached)
@@ -113,9 +114,37 @@ class ReplayBuffer(Part):
         if self._priorities:
             if errors is None:
                 raise InputError("replay.prioritized needs an objective that gives each transition's error.")
-            priorities = (np.abs(errors, dtype=np.float64) + _LEAST_ERROR) ** self._config.alpha
-            self._top_priority = max(self._top_priority, float(priorities.max()))
-            self._priorities.set(rows, priorities)
+            if np.shape(errors) != rows.shape:
+                raise InputError(
+                    f"errors must have the shape {list(rows.shape)}, not {list(np.shape(errors))}."
+                )
+            kernels.prioritize(self._tree, rows, np.asarray(errors), float(self._config.alpha))
+
+    # For compiled loops, which have one agent and observations of floats
+
+    def sampler(
+        self, rng: np.random.Generator, scaling: Scaling, beta: ndarray, errors: ndarray
+    ) -> tuple[Task, Transitions[ndarray], Task]:
+        """A task that samples as many rows as `errors`, the batch that it fills, and one to prioritise."""
+        rows, followed = np.zeros(len(errors), np.int64), self._room_to_follow(len(errors))
+        batch = self.transitions(rows, np.zeros(len(rows), np.float32))
+        batch = batch._replace(rewards=followed.rewards.ravel(), discounts=followed.discounts.ravel())
+        how = kernels.Sampling(source_of(rng), beta, self._config.n_step, float(self._gamma), scaling)
+        sample = kernels.sample.bind(self._ring, self._links, how, rows, followed, batch)
+        if not self._priorities:
+            return sample, batch, in_order()
+        return sample, batch, kernels.reprioritize.bind(self._tree, rows, errors, float(self._config.alpha))
+
+    def storing(self, envs: EnvTable, step_envs: Task, reward_limit: float) -> Task:
+        """A task that runs `step_envs`, and stores what came of it."""
+        is_new, terminated, is_last, ended, valid = np.ones((5, self._envs), bool)
+        outcome = kernels.Outcome(
+            envs.actions, np.zeros((self._envs, 1)), terminated[:, None], is_last, ended, valid
+        )
+        room = kernels.Storing(is_new, self._newest, self._successors, outcome, reward_limit)
+        return kernels.step_and_store.bind(self._ring, self._links, envs, step_envs, room)
+
+    # Saving
 
     def state_dict(self) -> State:
         """The shards are views of the buffer, which may be too large to copy."""
@@ -127,7 +156,8 @@ class ReplayBuffer(Part):
             "is_transition": np.packbits(self._is_transition),
             "written": self._written.copy(),
             "priorities": self._priorities and self._priorities.leaves[self._is_transition.nonzero()],
-            "top_priority": self._top_priority,
+            "top_priority": float(self._tree.top_priority[0]),
+            "newest": self._newest.copy(),
         }
         return {"replay": state}
 
@@ -141,7 +171,8 @@ class ReplayBuffer(Part):
         if self._priorities:
             priorities = np.zeros(self._size)
             priorities[self._is_transition] = state["priorities"]
-            self._priorities.set_all(priorities)
+            self._priorities.set(np.arange(self._size), priorities)
+            self._tree.top_priority[0] = state["top_priority"]
         for start, shard in zip(range(0, self._size, state["shard_rows"]), state["shards"], strict=False):
             for name, column in self._columns.items() if shard else ():
                 if shard[name].shape[1:] != column.shape[1:]:
@@ -150,8 +181,12 @@ class ReplayBuffer(Part):
             if not shard:  # It was damaged. Transitions nearby need its frames, or lead into it.
                 reach = self._depth * self._envs
                 self._drop(np.arange(start - reach, start + state["shard_rows"] + reach) % self._size)
-        self._written[:], self._top_priority = state["written"], state["top_priority"]
-        self._newest[:] = -1
+        self._written[:], self._newest[:] = state["written"], -1
+
+    def continue_episodes(self, state: State) -> None:
+        """After `load_state_dict`, if the envs stand where they stood."""
+        if all(state["replay"]["shards"]):  # A damaged one may have held what they observe.
+            self._newest[:] = state["replay"]["newest"]
 
     def _shard(self, start: int, stop: int) -> Shard:
         """Its name changes with each write to its rows, or to the row after, which completes a transition."""
@@ -182,9 +217,10 @@ class ReplayBuffer(Part):
 
     def _write(self, wanted: ndarray, stored: ndarray, masks: ndarray, rows: ndarray) -> None:
         kernels.write(self._ring, self._depth, wanted, stored, masks, rows)
-        if self._priorities:
-            overwritten = self._along_ring(rows[: len(wanted)][wanted], np.arange(self._depth))
-            self._priorities.set(overwritten.ravel(), 0.0)
+
+    def _room_to_follow(self, count: int) -> kernels.Followed:
+        rewards, discounts = np.zeros((2, count, self._links.rewards.shape[1]), np.float32)
+        return kernels.Followed(rewards, discounts, np.zeros(count, np.int64))
 
     def _along_ring(self, rows: ndarray, offsets: ndarray) -> ndarray:
         return (rows + offsets[:, None] * self._envs) % self._size

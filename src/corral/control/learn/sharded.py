@@ -1,0 +1,174 @@
+"""Kernels whose whole gradient is a task, worked out in shards that threads can share.
+
+A minibatch is cut into shards by its size alone, and their gradients are added in order. So the result is the
+same for any number of threads.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+import torch
+from numpy import ndarray
+
+from corral.control.batches import Minibatch, Transitions
+from corral.control.learn.engine import Gradient, operation_table
+from corral.control.networks.mlp import MLP
+from corral.control.spaces.normalizers import CLIP
+from corral.functional.arrays import on_host
+from corral.fused import adam, mlp
+from corral.fused.envs import EnvTable
+from corral.fused.mlp import Chunk, Pass, Scaling
+from corral.fused.native import aligned_zeros
+from corral.fused.products import tiles
+from corral.fused.tasks import Task, in_order, run, task
+from corral.fused.threads import Threads
+
+# Each shard costs a pass over the parameters, and another core has to fetch them.
+_LEAST_HALF_ROWS, _LEAST_SHARD_ROWS, _LEAST_SHARD_WORK, _MOST_SHARDS = 32, 256, 250_000, 16
+
+Passes = TypeVar("Passes")
+"""What an algorithm's kernel needs for the rows of one shard: a named tuple of passes."""
+
+
+class Shard:
+    def __init__(self, learner: Any, is_first: bool, lanes: int) -> None:
+        self._learner, self.lanes = learner, lanes
+        self.gradients: dict[str, ndarray] = {}
+        """Of each network. The first shard's are the optimiser's own."""
+        for name, optimizer in learner.optimizers.items():
+            own = optimizer.gradients.numpy()
+            self.gradients[name] = own if is_first else aligned_zeros(own.shape)
+
+    def through(self, name: str, network: MLP) -> Pass:
+        """A pass through an MLP that lies within the learner's network `name`."""
+        flat = self._learner.flat(name, network)
+        return mlp.new_pass(flat._replace(gradients=self.gradients[name]), self.lanes)
+
+    def through_target(self, name: str, network: MLP) -> Pass:
+        return mlp.target_pass(self._learner.flat(name, network), self.lanes)
+
+
+class ShardedKernel(ABC, Generic[Passes]):
+    metric_names: ClassVar[tuple[str, ...]]
+
+    def __init__(self, algorithm: Any, learner: Any, rows: int) -> None:
+        """`rows` is the usual size of a minibatch. Any other works too."""
+        self.algorithm, self._learner = algorithm, learner
+        self.threads = Threads(algorithm.config.threads or torch.get_num_threads())
+        modules = [part for network in learner.networks.values() for part in network.modules()]
+        self._tables = [operation_table(part) for part in modules if isinstance(part, MLP)]
+        self.is_tiled = all(map(mlp.is_tiled, self._tables))
+        weights = sum(len(optimizer.parameters) for optimizer in learner.optimizers.values())
+        self.shard_count = _shard_count(rows, weights)
+        lanes = self._lanes_for(math.ceil(rows / self.shard_count))
+        self._shards = [Shard(learner, index == 0, lanes) for index in range(self.shard_count)]
+        self._passes = [self.passes(shard) for shard in self._shards]
+        self.shard_metrics = aligned_zeros((self.shard_count, 16), np.float64)
+        """Of the latest gradient. A row for each shard, which add up to `metric_names`."""
+        self._chunks = [
+            Chunk(aligned_zeros((1,), np.int64), aligned_zeros((1,), np.float64), row)
+            for row in self.shard_metrics
+        ]
+        self._clearings, sums = [], []
+        for shard in self._shards:
+            self._clearings.append(
+                in_order(*(adam.blend.bind(g, 0.0, g, 0.0) for g in shard.gradients.values()))
+            )
+            for total, part in zip(self._shards[0].gradients.values(), shard.gradients.values(), strict=True):
+                sums += [] if part is total else [adam.blend.bind(total, 1.0, part, 1.0)]
+        self._sums = sums
+        width = learner.policy.preprocessor.codec.size
+        limit = CLIP if learner.policy.normalizer else np.float32(math.inf)
+        self.scaling = Scaling(np.zeros(width, np.float32), np.ones(width, np.float32), limit)
+        """The policy's normaliser, as of `follow_normalizer`."""
+        self._followed_shift: Any = None
+
+    @abstractmethod
+    def passes(self, shard: Shard) -> Passes: ...
+
+    @abstractmethod
+    def settings(self) -> tuple[Any, ...]:
+        """The values, as they are now, that the loss depends on."""
+
+    @abstractmethod
+    def chunk_task(self, passes: Passes, chunk: Chunk, batch: Any, errors: ndarray) -> Task:
+        """Adds a chunk's part of the gradient and the metrics. Its number is the count of the chunk's rows.
+
+        For transitions it also writes each one's error.
+        """
+
+    def gradient_task(self, batch: Any, errors: ndarray) -> Task:
+        """Leaves the gradient in the parameters. Its number is how many of the batch's rows count."""
+        shards = []
+        for index, (passes, chunk) in enumerate(zip(self._passes, self._chunks, strict=True)):
+            tasks = self._clearings[index], self.chunk_task(passes, chunk, batch, errors)
+            shards.append(_shard_gradient.bind(index, self.shard_count, self._shards[0].lanes, chunk, *tasks))
+        return in_order(self.threads.together(shards), *self._sums)
+
+    def gradient(self, batch: Minibatch | Transitions) -> Gradient:
+        rows = len(batch.rows if isinstance(batch, Minibatch) else batch.weights)
+        errors = np.zeros(rows, np.float32)
+        self.threads.repeat(self.gradient_task(batch, errors), range(rows, rows + 1), self.shard_count)
+        metrics = dict(zip(self.metric_names, self.shard_metrics.sum(0).tolist(), strict=False))
+        return Gradient(metrics, None if isinstance(batch, Minibatch) else errors)
+
+    def _lanes_for(self, rows: int) -> int:
+        return max(mlp.lanes_for(rows, table) for table in self._tables)
+
+    def acting_shard(self, rows: int) -> Shard:
+        """For passes that act on that many rows. With tiles, a row's result is the same in any lane."""
+        return Shard(self._learner, True, tiles.VECTOR if self.is_tiled else self._lanes_for(rows))
+
+    def follow_normalizer(self) -> None:
+        normalizer = self._learner.policy.normalizer
+        if normalizer and normalizer.shift is not self._followed_shift:
+            self._followed_shift = normalizer.shift
+            self.scaling.shift[:], self.scaling.scale[:] = (
+                on_host(normalizer.shift),
+                on_host(normalizer.scale),
+            )
+
+
+class ReplayKernel(ShardedKernel[Passes]):
+    """For an algorithm that learns from a replay buffer."""
+
+    def __init__(self, algorithm: Any, learner: Any) -> None:
+        super().__init__(algorithm, learner, algorithm.config.minibatch_size)
+        zeros = np.zeros_like(self.scaling.shift)
+        self.observations = np.zeros((algorithm.envs.count, len(zeros)), np.float32)
+        """Room for those of envs that Python steps. They come normalised."""
+        self.no_scaling = Scaling(zeros, zeros + 1, np.float32(math.inf))
+
+    @abstractmethod
+    def explore_task(self, envs: EnvTable, epsilon: ndarray) -> Task:
+        """Writes the envs' actions, as the algorithm explores after its warm-up. `epsilon` is one number."""
+
+
+def _shard_count(rows: int, weights: int) -> int:
+    count = 1
+    while count < _MOST_SHARDS:
+        each = rows // (2 * count)
+        if (
+            each < (_LEAST_SHARD_ROWS if count > 1 else _LEAST_HALF_ROWS)
+            or each * weights < _LEAST_SHARD_WORK
+        ):
+            break
+        count *= 2
+    return count
+
+
+@task
+def _shard_gradient(
+    rows: int, index: int, count: int, lanes: int, chunk: Chunk, clear: Task, add: Task
+) -> int:
+    run(clear, 0)
+    for metric in range(len(chunk.metrics)):
+        chunk.metrics[metric] = 0
+    chunk.share[0] = 1 / max(rows, 1)
+    end = (index + 1) * rows // count
+    for start in range(index * rows // count, end, lanes):
+        chunk.start[0] = start
+        run(add, min(lanes, end - start))
+    return 0
