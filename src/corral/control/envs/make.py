@@ -21,7 +21,6 @@ from corral.control.config.base import ControlConfig, EnvConfig
 from corral.control.envs import atari, maniskill
 from corral.control.envs.base import LocalEnvs
 from corral.control.envs.compiled import choice
-from corral.control.envs.compiled.env import Unsuitable
 from corral.control.envs.serial import SerialEnvs
 from corral.control.envs.single import SingleAgentEnvs
 from corral.control.envs.vector import VectorEnvs
@@ -42,41 +41,36 @@ _HIDDEN_STATE = {
 _owners: WeakValueDictionary[int, SingleAgentEnvs] = WeakValueDictionary()
 
 
-def make_local_envs(
-    config: EnvConfig, count: int, seed: int, device: str = "cpu", to_play: bool = False
-) -> SingleAgentEnvs:
-    """`count` envs, reset. A factory's vector env may have a size of its own.
-
-    Envs `to_play` are never twins: a policy is judged, filmed and recorded on the real env.
-    """
+def make_local_envs(config: EnvConfig, count: int, seed: int, device: str = "cpu") -> SingleAgentEnvs:
+    """`count` envs, reset. A factory's vector env may have a size of its own."""
     spec = None if references.is_code(config.id) else _find_spec(str(config.id))
     make = _registered(spec, config, count, device) if spec else _factory(config, count)
 
     def build() -> SingleAgentEnvs:
-        envs: SingleAgentEnvs
-        if spec and spec.id in choice.TWINS and config.compiled and config.partial_resets and not to_play:
-            try:
-                envs = choice.twins_of(spec, config, count)
-            except Unsuitable as reason:
-                advice = _why_not_compiled(config, reason)
-                envs = _wrap(make, count, config.model_copy(update={"compiled": False}), seed, to_play)
-                envs.advice = advice
+        if spec and spec.id in choice.TWINS and config.compiled and config.partial_resets:
+            real = partial(_wrap, make, count, as_python(config), seed)
+            envs = choice.compiled_or(real, partial(choice.twins_of, spec, config, count), config)
         else:
-            envs = _wrap(make, count, config, seed, to_play)
+            envs = _wrap(make, count, config, seed)
         envs.bootstraps_on_success = config.bootstrap_on_success
         return envs
 
     return started(build, config, seed)
 
 
-def training_maker_for(config: ControlConfig) -> Callable[..., SingleAgentEnvs]:
+def as_python(config: EnvConfig) -> EnvConfig:
+    return config.model_copy(update={"compiled": False})
+
+
+def training_maker_for(config: ControlConfig) -> Callable[[EnvConfig, int, int], SingleAgentEnvs]:
     """A run's simulators all share a device, because one process cannot mix them. Workers use the CPU."""
     return partial(make_local_envs, device="cpu" if config.workers.count else config.device)
 
 
 def maker_for(config: ControlConfig) -> Callable[[EnvConfig, int, int], SingleAgentEnvs]:
-    """For evaluation, videos and recording."""
-    return partial(training_maker_for(config), to_play=True)
+    """For evaluation, videos and recording, which play the env itself and never compiled code."""
+    make = training_maker_for(config)
+    return lambda env, count, seed: make(as_python(env), count, seed)
 
 
 def started(build: Callable[[], SomeEnvs], config: EnvConfig, seed: int) -> SomeEnvs:
@@ -119,9 +113,7 @@ def register(packed: list[bytes]) -> None:
             gymnasium.registry[spec.id] = spec
 
 
-def _wrap(
-    make: Callable[[], Any], count: int, config: EnvConfig, seed: int, to_play: bool
-) -> SingleAgentEnvs:
+def _wrap(make: Callable[[], Any], count: int, config: EnvConfig, seed: int) -> SingleAgentEnvs:
     first = make()
     _warn_of_hidden_state(first)
     if not isinstance(first, gymnasium.Env | VectorEnv):
@@ -139,10 +131,12 @@ def _wrap(
         raise InputError("env.partial_resets is for ManiSkill's own envs, and this is none. Leave it out.")
     envs: SingleAgentEnvs
     if config.compiled and choice.is_compiled_env(first):
-        envs = _compiled(made, config, to_play)
-    elif config.compiled is True and not to_play:
+        serial = partial(SerialEnvs, made, config.action_masks)
+        envs = choice.compiled_or(serial, partial(choice.compile_envs, made, config), config)
+    elif config.compiled is True:
         raise InputError(
-            f"env.compiled=true needs a corral.CompiledEnv, or one of {', '.join(choice.TWINS)}. Leave it out."
+            "env.compiled=true needs a corral.CompiledEnv, outside any vector env, or an id with a twin: "
+            f"{', '.join(choice.TWINS)}. Use env.compiled=auto."
         )
     elif not (is_robot or is_batched):
         envs = SerialEnvs(made, config.action_masks)
@@ -154,24 +148,6 @@ def _wrap(
         envs.advice = maniskill.ADVICE
     _owners.update(dict.fromkeys(identities, envs))
     return envs
-
-
-def _compiled(made: list[Any], config: EnvConfig, to_play: bool) -> SingleAgentEnvs:
-    try:
-        return choice.compiled(made, config, is_checked=not to_play)
-    except Unsuitable as reason:
-        envs = SerialEnvs(made, config.action_masks)
-        envs.advice = None if to_play else _why_not_compiled(config, reason)
-        return envs
-
-
-def _why_not_compiled(config: EnvConfig, reason: Unsuitable) -> str:
-    name = references.name_of(config.id)
-    if config.compiled is True:
-        raise InputError(
-            f"env.compiled=true, but {name} cannot run compiled: {reason}. Use env.compiled=auto."
-        )
-    return f"{name} runs as Python, not compiled, because {reason}."
 
 
 def _as_tensors(made: list[Any], is_robot: bool, config: EnvConfig, seed: int) -> SingleAgentEnvs | None:

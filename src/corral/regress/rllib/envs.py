@@ -9,7 +9,7 @@ import gymnasium
 from gymnasium.envs.registration import find_highest_version
 
 from corral.control.config.base import EnvConfig
-from corral.control.envs.make import make_local_envs
+from corral.control.envs.make import as_python, make_local_envs
 from corral.core import references
 from corral.core.errors import CorralError, InputError
 from corral.regress.rllib.settings import Recipe, RLlibKeys
@@ -71,7 +71,7 @@ def review(env: EnvConfig, algorithm: str) -> list[str]:
 
 @lru_cache(maxsize=1)  # The points of a grid mostly share their env.
 def _action_space(env: str) -> type:
-    with closing(make_local_envs(EnvConfig.model_validate_json(env), 1, 0, to_play=True)) as envs:
+    with closing(make_local_envs(as_python(EnvConfig.model_validate_json(env)), 1, 0)) as envs:
         return type(envs.spec.action_codec.space)
 
 

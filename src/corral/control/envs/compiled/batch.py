@@ -74,10 +74,11 @@ class CompiledEnvs(SingleAgentEnvs):
         arrays = actions, self._observations, self._masks, outcomes, next_observations, next_masks
         arguments = rows, self._settings, self._scaling(), np.array(codec.sizes, np.int64), *arrays
         try:
-            self.table = EnvTable(self.program.bind(stepping.POLICY_STEP, *arguments), *arrays)
+            step = self.program.bind(stepping.POLICY_STEP, *arguments)
         except InputError:
             self._try_in_python()
             raise
+        self.table = EnvTable(stepping.without_raising.bind(step), *arrays)
         self._step_given = self.program.bind(stepping.GIVEN_STEP, *arguments)
         self._start = self.program.bind(stepping.RESET, *arguments)
 
@@ -161,9 +162,9 @@ class CompiledEnvs(SingleAgentEnvs):
             for name, (expected, found) in pairs.items():
                 if not np.allclose(expected, found, rtol=1e-4, atol=1e-5, equal_nan=True):
                     raise InputError(
-                        f"{type(env).__name__} gives the {name} {found} when compiled, and {expected} in Python. "
-                        "Compiled integers overflow at 64 bits, and an integer to a negative power is 0. "
-                        "Use floats there, or set env.compiled=false to run it as Python."
+                        f"{type(env).__name__} gives the {name} {found} when compiled, and {expected} in "
+                        "Python. Compiled integers overflow at 64 bits, and an integer to a negative power "
+                        "is 0. Use floats there, or set env.compiled=false to run it as Python."
                     )
 
     def first_env(self) -> CompiledEnv:

@@ -9,7 +9,7 @@ from numpy import ndarray
 from corral.control.envs.compiled.lowering import generator_at, plain, store
 from corral.fused.envs import ENDED, REWARD, TERMINATED
 from corral.fused.jit import kernel, subkernel
-from corral.fused.tasks import run
+from corral.fused.tasks import Task, run, task
 
 # The further columns of `EnvTable.outcomes`, which sum up an episode that has ended.
 RETURN, LENGTH, SUCCESS, SUCCESS_ONCE = range(ENDED + 1, ENDED + 5)
@@ -31,7 +31,7 @@ def row_dtype(
 ) -> np.dtype:
     """All that one env keeps between steps, and its scratch space, in whole cache lines.
 
-    `action` and `observation` are the types and shapes of those arrays, and `given` is the action space's dtype.
+    `action` and `observation` are the types and shapes of those arrays. `given` is the action space's dtype.
     """
     width = math.prod(action.shape)
     fields = np.dtype(
@@ -207,6 +207,12 @@ def _allow_action(mask: ndarray, choices: ndarray) -> bool:
             return False
         first += choices[choice]
     return True
+
+
+@task
+def without_raising(index: int, step: Task) -> int:
+    """Gives 1 for any failure of `step`. A task whose code raises would give a negative number."""
+    return int(run(step, index) != 0)
 
 
 @kernel

@@ -22,7 +22,7 @@ from numba.extending import is_jitted
 from corral.control.envs.compiled.env import CompiledEnv
 from corral.control.envs.compiled.lowering import AS_IN_PYTHON, as_stored, type_of
 from corral.core.errors import is_library_file
-from corral.fused.native import c_function
+from corral.fused.native import exported
 
 METHODS = ("start", "advance", "observe", "mask", "info")
 
@@ -44,11 +44,9 @@ class NativeFunction:
     """A function of a C library, which an env can call both in Python and compiled."""
 
     def __init__(self, library: str, name: str, *arguments: Any) -> None:
-        address = ctypes.cast(getattr(ctypes.CDLL(library), name), ctypes.c_void_p).value
-        assert address
         self.description = f"{name}{arguments}"
-        self.compiled = c_function(name, address, None, *arguments)
-        self._interpreted = ctypes.CFUNCTYPE(None, *arguments)(address)
+        self.compiled = exported(library, name, None, *arguments)
+        self._interpreted = ctypes.CFUNCTYPE(None, *arguments)((name, ctypes.CDLL(library)))
 
     def __call__(self, *arguments: Any) -> None:
         self._interpreted(*arguments)
@@ -178,8 +176,8 @@ class Translation:
         if paths and all(paths) and not isinstance(value, dict | list | set):
             return self._namespace(value, paths, name)
         raise Untranslatable(
-            f"{name} is a {type(value).__name__}. Only functions, numbers, text, and tuples, lists and arrays "
-            "of numbers can come from outside a method."
+            f"{name} is a {type(value).__name__}. Only functions, numbers, text, and tuples, lists and "
+            "arrays of numbers can come from outside a method."
         )
 
     def _namespace(self, owner: Any, paths: tuple[tuple[str, ...], ...], name: str) -> ModuleType:
