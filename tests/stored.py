@@ -39,6 +39,7 @@ OBSERVATIONS = {
 MEMBERS = {
     "corral:Algorithm": "step evaluate state_dict load_state_dict close",
     "corral:Callback": "on_start on_step on_log on_checkpoint on_end",
+    "corral:CompiledEnv": "start advance observe mask info",
     "corral:Run": "metrics",
     "corral:RunConfig": "build replace scheduled to_dict from_dict to_yaml from_yaml",
     "corral.control.policies.base:ControlPolicy": "act log_prob reset",

@@ -25,7 +25,7 @@ from corral.control.envs.conventions import MASK_KEY, SUCCESS_KEYS, check_finite
 from corral.control.envs.single import SingleAgentEnvs
 from corral.control.spaces.actions import BoxActions, checked_actions
 from corral.core.errors import CorralError, InputError
-from corral.core.log import log
+from corral.core.log import log, warn_once
 from corral.core.protocols import State
 from corral.fused.envs import ENDED, REWARD, TERMINATED, EnvTable
 
@@ -65,10 +65,9 @@ class CompiledEnvs(SingleAgentEnvs):
         self._rows = rows = _aligned((count,), row)
         self.returns, self.lengths, self.succeeded = rows["return"], rows["length"], rows["succeeded"]
 
-        self._observations, next_observations = (
-            _aligned((count, *observation.shape), np.float32) for _ in "ab"
-        )
-        self._masks, next_masks = (_aligned((count, options), bool) for _ in "ab")
+        self._observations = _aligned((count, *observation.shape), np.float32)
+        next_observations = _aligned(self._observations.shape, np.float32)
+        self._masks, next_masks = _aligned((count, options), bool), _aligned((count, options), bool)
         actions = _aligned((count, codec.width), np.float32)
         outcomes = _aligned((count, stepping.OUTCOME_COLUMNS), np.float64)
         arrays = actions, self._observations, self._masks, outcomes, next_observations, next_masks
@@ -133,10 +132,10 @@ class CompiledEnvs(SingleAgentEnvs):
             check_finite(self.table.outcomes[:, REWARD], "reward", self.lengths)
             check_finite(self.table.next_observations, "observation", self.lengths)
             self._check_next_inputs()
-        # Compiled code keeps no traceback, so Python repeats the call. Only then is NumPy as strict as it.
-        self._repeat(index, status == STARTING)
-        with np.errstate(divide="raise", invalid="raise"):
-            self._repeat(index, status == STARTING)
+        # Compiled code keeps no traceback, so Python repeats the call. NumPy alone lets a division by 0 pass.
+        for on_division in ("ignore", "raise"):
+            with np.errstate(divide=on_division, invalid=on_division):
+                self._repeat(index, status == STARTING)
         raise CorralError(
             f"Env {index} failed in compiled code, {self.lengths[index]} steps into an episode, "
             "and the same step works in Python. Set env.compiled=false to run it as Python."
@@ -144,28 +143,28 @@ class CompiledEnvs(SingleAgentEnvs):
 
     def check_against_python(self) -> None:
         """Numba differs from Python in corners, such as an integer's overflow. Reset the envs afterwards."""
-        rng, table, row = np.random.default_rng(0), self.table, self._rows[0]
+        rng, table, env, row = np.random.default_rng(0), self.table, self._envs[0], self._rows[0]
         self.reset(0)
+        is_still = True
         for _ in range(_CHECKED_STEPS):
             table.actions[:1] = self.action_codec.uniform(rng, table.masks[:1])
-            before = self._rows[:1].copy()[0]
+            before = row["state"].copy()
+            stand_at(env, before, row["counter"])
             if table.step(0):
                 return  # The run will meet this too, and report it as it does for any env.
-            env = self._envs[0]
-            stand_at(env, before["state"], before["counter"])
             observation, reward, *_ = env.step(row["flat_action"])
-            pairs = {"reward": (reward, table.outcomes[0, REWARD])}
-            pairs["observation"] = observation.ravel(), table.next_observations[0]
+            is_one_step_episode = table.outcomes[0, ENDED] and table.outcomes[0, stepping.LENGTH] == 1
+            is_still = is_still and not is_one_step_episode and np.array_equal(env.state, before)
             if table.outcomes[0, ENDED]:
                 env.reset()
-            pairs["state"] = env.state, row["state"]
-            for name, (expected, found) in pairs.items():
-                if not np.allclose(expected, found, rtol=1e-4, atol=1e-5, equal_nan=True):
-                    raise InputError(
-                        f"{type(env).__name__} gives the {name} {found} when compiled, and {expected} in "
-                        "Python. Compiled integers overflow at 64 bits, and an integer to a negative power "
-                        "is 0. Use floats there, or set env.compiled=false to run it as Python."
-                    )
+            _check_same(env, "reward", table.outcomes[0, REWARD], reward)
+            _check_same(env, "observation", table.next_observations[0], observation.ravel())
+            _check_same(env, "state", row["state"], env.state)
+        if is_still:
+            warn_once(
+                f"{type(env).__name__}.advance left the state as it was in {_CHECKED_STEPS} steps. "
+                "It must change it in place: write `state[:] = ...`, not `state = ...`."
+            )
 
     def first_env(self) -> CompiledEnv:
         stand_at(self._envs[0], self._rows["state"][0], self._rows["counter"][0])
@@ -255,6 +254,15 @@ class CompiledEnvs(SingleAgentEnvs):
         info = env.reset(seed=0)[1]
         mask = self._choices.flatten_mask(info[MASK_KEY]) if self.mask_source else np.ones(0, bool)
         env.step(self.action_codec.to_env(self.action_codec.uniform(np.random.default_rng(0), mask[None]))[0])
+
+
+def _check_same(env: CompiledEnv, name: str, compiled: Any, expected: Any) -> None:
+    if not np.allclose(expected, compiled, rtol=1e-4, atol=1e-5, equal_nan=True):
+        raise InputError(
+            f"{type(env).__name__} gives the {name} {compiled} when compiled, and {expected} in Python. "
+            "Compiled integers overflow at 64 bits, and an integer to a negative power is 0. "
+            "Use floats there, or set env.compiled=false to run it as Python."
+        )
 
 
 def _aligned(shape: tuple[int, ...], dtype: Any) -> ndarray:

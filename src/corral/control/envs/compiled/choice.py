@@ -1,6 +1,5 @@
 """What `env.compiled` decides: whether envs run compiled, and if they do not, why."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from importlib import import_module
@@ -12,7 +11,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from corral.control.config.base import EnvConfig
 from corral.control.envs.compiled.env import CompiledEnv, Unsuitable, has_mask
-from corral.control.envs.compiled.twins.base import difference
+from corral.control.envs.compiled.twins.base import Twin, difference
 from corral.control.envs.conventions import MASK_METHOD
 from corral.control.envs.single import SingleAgentEnvs
 from corral.core import references
@@ -65,22 +64,23 @@ def compiled_or(
         return envs
 
 
+def twin_class(env_id: str) -> type[Twin]:
+    module, _, name = TWINS[env_id].twin.partition(":")
+    return getattr(import_module(f"{__package__}.twins.{module}"), name)
+
+
 def twins_of(spec: EnvSpec, config: EnvConfig, count: int) -> "CompiledEnvs":
     """Raises `Unsuitable` unless the twin is known to behave as the env that the config names."""
     if spec.entry_point != f"gymnasium.envs.{TWINS[spec.id].entry_point}" or spec.kwargs:
         raise Unsuitable("it is not registered as Gymnasium registers it")
-    module, _, name = TWINS[spec.id].twin.partition(":")
-    kwargs = {key: value for key, value in config.kwargs.items() if key not in _OF_MAKE}
-    if kwargs.get("render_mode") is None:
-        kwargs.pop("render_mode", None)
     try:
-        twin_class = getattr(import_module(f"{__package__}.twins.{module}"), name)
-        known = list(inspect.signature(twin_class).parameters)[1:]
-        if unknown := [key for key in kwargs if key not in known]:
-            raise Unsuitable(f"its twin does not take env.kwargs.{unknown[0]}")
+        twin = twin_class(spec.id)
+        for key, value in config.kwargs.items():
+            if key not in (*twin.arguments, *_OF_MAKE) and not (key == "render_mode" and value is None):
+                raise Unsuitable(f"its twin does not take env.kwargs.{key}")
         with closing(gymnasium.make(spec, **config.kwargs)) as made:
             real, limit = _unwrapped(made)
-            twins = [twin_class(real, **kwargs) for _ in range(count)]
+            twins = [twin(real) for _ in range(count)]
             if found := difference(twins[0], real, _CHECKED_STATES):
                 raise Unsuitable(f"its twin gives another {found} than the installed env")
     except Unsuitable:

@@ -1,5 +1,6 @@
 """The class that users subclass, and how it runs as an ordinary Gymnasium env."""
 
+import math
 from abc import ABC, abstractmethod
 from numbers import Integral
 from typing import Any
@@ -59,7 +60,7 @@ class CompiledEnv(gymnasium.Env, ABC):
             check_declarations(self)
             self._corral_rng = Generator(np.array([first_counter(self.np_random)], np.uint64))
         self.state, self._corral_steps = np.zeros(self.state_size), 0
-        returned = self.start(self.state, self._corral_rng)  # type: ignore[func-returns-value]
+        returned = self.start(self.state, self._corral_rng)
         if returned is not None:
             raise InputError(f"{_name(self)}.start must fill in `state` in place, and return nothing.")
         return _observation(self), _info(self)
@@ -67,7 +68,7 @@ class CompiledEnv(gymnasium.Env, ABC):
     def step(self, action: Any) -> tuple[ndarray, float, bool, bool, dict]:
         if not hasattr(self, "_corral_rng"):
             raise gymnasium.error.ResetNeeded("Call reset() before step().")
-        given = np.array(action, action_dtype(self)).reshape(self.action_space.shape or ())
+        given: ndarray = np.array(action, action_dtype(self)).reshape(self.action_space.shape or ())
         returned = self.advance(self.state, given if given.ndim else given.item(), self._corral_rng)
         if not (isinstance(returned, tuple) and len(returned) == 2 and all(map(np.isscalar, returned))):
             raise InputError(
@@ -98,11 +99,8 @@ def check_declarations(env: CompiledEnv) -> None:
             f"{name}.observation_space must be a Box, not {env.observation_space}. "
             "Observe a category as a 1 among zeros."
         )
-    limit = env.max_episode_steps
-    for key, value in {
-        "state_size": env.state_size,
-        "max_episode_steps": 1 if limit is None else limit,
-    }.items():
+    for key in ("state_size",) if env.max_episode_steps is None else ("state_size", "max_episode_steps"):
+        value = getattr(env, key)
         if not isinstance(value, Integral) or value < 1:
             raise InputError(f"{name}.{key} must be a whole number, at least 1 (got {value!r}).")
     keys = env.info_keys
@@ -114,7 +112,7 @@ def check_declarations(env: CompiledEnv) -> None:
 
 
 def stand_at(env: CompiledEnv, state: ndarray, counter: ndarray) -> None:
-    """Let `step`, `reset` and `render` go on from a copy of a compiled env's state and generator."""
+    """Let `step` and `reset` go on from a copy of a compiled env's state and generator."""
     env.state, env._corral_rng, env._corral_steps = state.copy(), Generator(counter.copy()), 0
 
 
@@ -137,7 +135,7 @@ def _numbers(env: CompiledEnv, method: str, count: int | None = None, source: st
 
 def _observation(env: CompiledEnv) -> ndarray:
     shape = env.observation_space.shape or ()
-    numbers = _numbers(env, "observe", int(np.prod(shape)), "observation_space")
+    numbers = _numbers(env, "observe", math.prod(shape), "observation_space")
     return numbers.astype(env.observation_space.dtype).reshape(shape)
 
 
@@ -146,5 +144,6 @@ def _info(env: CompiledEnv) -> dict[str, Any]:
     info: dict[str, Any] = dict(zip(env.info_keys, numbers.astype(float).tolist(), strict=True))
     if has_mask(env):
         mask = _numbers(env, "mask")
-        info[MASK_KEY] = mask.astype(np.int8) if np.isin(mask, (0, 1)).all() else mask
+        is_flags = mask.dtype == bool or ((mask == 0) | (mask == 1)).all()
+        info[MASK_KEY] = mask.astype(np.int8) if is_flags else mask  # Anything else is refused later.
     return info

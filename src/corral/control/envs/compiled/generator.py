@@ -1,6 +1,7 @@
 """The `rng` of a compiled env. It draws the same numbers in Python and in compiled code."""
 
 import math
+from typing import NoReturn
 
 import numpy as np
 from numpy import ndarray
@@ -21,6 +22,10 @@ class Generator:
     def __init__(self, counter: ndarray) -> None:
         """`counter` holds one uint64."""
         self.counter = counter
+
+    def __getattr__(self, name: str) -> NoReturn:
+        methods = "random, uniform, integers, normal, exponential and poisson"
+        raise AttributeError(f"rng has no {name}. It has {methods}, which each give one number.")
 
     def random(self) -> float:
         """The only method that compiled code has its own version of."""

@@ -193,14 +193,10 @@ def _next_float(typing: Any, generator: Any) -> Any:
 
 _random = intrinsic(_next_float)
 register_model(_GeneratorType)(_PointerModel)
-for _name, _method in inspect.getmembers(Generator, inspect.isfunction):
-    if not _name.startswith("_"):
-        _offer(
-            overload_method,
-            _GeneratorType,
-            _name,
-            (lambda self: _random(self)) if _name == "random" else _method,
-        )
+_offer(overload_method, _GeneratorType, "random", lambda self: _random(self))
+for _name, _method in vars(Generator).items():
+    if not _name.startswith("_") and _name != "random":
+        _offer(overload_method, _GeneratorType, _name, _method)
 
 
 # What the step of a row needs
@@ -230,10 +226,8 @@ def _store_compiled(typing: Any, out: Any, given: Any) -> Any:
         return context.compile_internal(builder, function, signature, values)
 
     def from_numbers(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        array, numbers = (
-            context.make_array(out)(context, builder, values[0]),
-            list(leaves(builder, given, values[1])),
-        )
+        array = context.make_array(out)(context, builder, values[0])
+        numbers = list(leaves(builder, given, values[1]))
         with builder.if_then(builder.icmp_signed("<=", _WORD(len(numbers)), array.nitems)):
             for index, (kind, value) in enumerate(numbers):
                 number = context.cast(builder, value, kind, out.dtype)
@@ -247,9 +241,8 @@ def _store_compiled(typing: Any, out: Any, given: Any) -> Any:
         for part, item in zip(kind, cgutils.unpack_tuple(builder, value, len(kind)), strict=True):
             yield from leaves(builder, part, item)
 
-    return types.int64(out, given), from_sequence if isinstance(
-        given, types.Array | types.List
-    ) else from_numbers
+    is_sequence = isinstance(given, types.Array | types.List)
+    return types.int64(out, given), from_sequence if is_sequence else from_numbers
 
 
 def _store_interpreted(out: ndarray, given: Any) -> int:

@@ -1,28 +1,28 @@
 """From envs to the compiled function that steps them, or to a message that says why Numba refused."""
 
 import hashlib
-import linecache
-import re
 import warnings
 from collections.abc import Sequence
 from functools import cache
+from itertools import count
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 from numba import typeof
-from numba.core.errors import NumbaTypeSafetyWarning
+from numba.core.errors import NumbaWarning
 
 from corral.control.envs.compiled import stepping
 from corral.control.envs.compiled.env import CompiledEnv, Unsuitable
 from corral.control.envs.compiled.lowering import as_stored, env_maker, type_of, words_of
-from corral.control.envs.compiled.translation import Translation, Untranslatable
-from corral.core.errors import InputError
+from corral.control.envs.compiled.refusals import Refusal, explained
+from corral.control.envs.compiled.translation import Translation
 from corral.fused.jit import IS_COMPILING, digest_of
 from corral.fused.tasks import Task, TaskFunction
 
 _functions: dict[str, TaskFunction] = {}
+_serial_numbers = count()
 
 
 class Program:
@@ -36,8 +36,8 @@ class Program:
                 is_plain_copy = type(env) is type(envs[0]) and not any(map(callable, vars(env).values()))
                 if not is_plain_copy and Translation(env, obey_mask).digest != self._translation.digest:
                     raise Unsuitable("its copies do not all run the same code")
-        except Untranslatable as error:
-            raise self._refusal(error.reason, error.file, error.line) from None
+        except Refusal as refusal:
+            raise refusal.for_env(self._name) from None
         self.digest = hashlib.sha256((self._translation.digest + _own_digest()).encode()).hexdigest()[:16]
         self._words: Any = None
         self.read_attributes()
@@ -61,39 +61,26 @@ class Program:
         digest = hashlib.sha256(f"{self.digest}{rows.dtype}".encode()).hexdigest()[:16]
         if digest not in _functions:
             _functions[digest] = self._function(digest)
+        quietly = warnings.catch_warnings(action="ignore", category=NumbaWarning)  # They name our lines.
         try:
-            with warnings.catch_warnings(action="ignore", category=NumbaTypeSafetyWarning):
+            with quietly, explained(self._translation.copies.values()):
                 return _functions[digest].bind(mode, attributes, rows, *arguments)
-        except OSError:
-            raise
-        except Exception as error:  # Numba raises many kinds besides its own.
-            del _functions[digest]
-            raise self._refusal(*_explain(error, self._name)) from None
+        except Refusal as refusal:
+            del _functions[digest]  # The same code may come again, from other lines.
+            raise refusal.for_env(self._name) from None
 
     def _function(self, digest: str) -> TaskFunction:
         namespace, own = vars(stepping).copy(), self._translation
         if IS_COMPILING:
             attributes = own.attributes | {name: typeof(function) for name, function in own.functions.items()}
-            name = f"self_{digest}_{len(_functions)}_{id(own)}"
+            name = f"self_{digest}_{next(_serial_numbers)}"
             namespace["env_at"] = env_maker(name, attributes, own.methods, own.properties, own.refusals)
         function = FunctionType(stepping.step_env.__code__, namespace)
         function.__qualname__ += f"_{digest}"
         return TaskFunction(function, digest, fastmath=False)
-
-    def _refusal(self, reason: str, file: str, line: int) -> InputError:
-        source = linecache.getline(file, line).strip()
-        place = f" at {file}, line {line}:" if file else "."
-        lines = [f"Cannot compile {self._name}{place}", *([f"    {source}"] if source else []), reason]
-        return InputError("\n".join([*lines, "Change that, or set env.compiled=false to run it as Python."]))
 
 
 @cache
 def _own_digest() -> str:
     files = sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest() + digest_of(stepping.step_env)
-
-
-def _explain(error: Exception, name: str) -> tuple[str, str, int]:
-    """The reason, file and line. Numba nests the error of a callee inside that of its caller."""
-    text = re.sub(r"\x1b\[[\d;]*m", "", str(error))
-    return text, "", 0

@@ -3,6 +3,7 @@
 The digest is of exactly what is copied. So no edit is missed, whichever file or notebook cell it is in.
 """
 
+import builtins
 import ctypes
 import dis
 import hashlib
@@ -21,23 +22,25 @@ from numba.extending import is_jitted
 
 from corral.control.envs.compiled.env import CompiledEnv
 from corral.control.envs.compiled.lowering import AS_IN_PYTHON, as_stored, type_of
+from corral.control.envs.compiled.refusals import Refusal
 from corral.core.errors import is_library_file
+from corral.core.log import warn_once
 from corral.fused.native import exported
 
 METHODS = ("start", "advance", "observe", "mask", "info")
 
+_LARGEST_CACHED_ARRAY = 10**6  # In bytes.
 _KNOWN_TO_NUMBA = ("builtins", "cmath", "math", "numpy", "operator", "_operator")
 _USE_RNG = "Draw from the `rng` argument, which is seeded and saved with the run."
 _NOT_ON_SELF = {
     "np_random": f"self.np_random is not available. {_USE_RNG}",
     "state": "self.state is not available. Use the `state` argument.",
 }
-
-
-class Untranslatable(Exception):
-    def __init__(self, reason: str, file: str = "", line: int = 0) -> None:
-        super().__init__(reason)
-        self.reason, self.file, self.line = reason, file, line
+_REFUSED_INSTRUCTIONS = {
+    "STORE_ATTR": "Attributes are read-only after __init__. Keep what changes in `state`.",
+    "STORE_GLOBAL": "Globals are read-only. Keep what changes in `state`.",
+    "IMPORT_NAME": "Imports must stand at the top of the file.",
+}
 
 
 class NativeFunction:
@@ -62,8 +65,9 @@ class Translation:
         self.properties: dict[str, FunctionType] = {}
         self.refusals: dict[str, str] = {}
         """Why a name cannot be read from `self`. It may be that the code reads it from something else."""
+        self.copies: dict[FunctionType, FunctionType] = {}
+        """Of every function that the env calls, by its original."""
         self._env = env
-        self._copies: dict[FunctionType, FunctionType] = {}
         self._helpers: dict[FunctionType, Any] = {}
         self._facts: list[Any] = []
         self._seen = set() if obey_mask else {"mask"}
@@ -72,7 +76,7 @@ class Translation:
         for name in METHODS:
             self._add_member(name)
         self.digest = hashlib.sha256(ascii(self._facts).encode()).hexdigest()[:16]
-        for copy in self._copies.values():  # Cached code of two envs must never share the name of a symbol.
+        for copy in self.copies.values():  # Cached code of two envs must never share the name of a symbol.
             copy.__qualname__ += f"_{self.digest}"
 
     def _add_member(self, name: str) -> None:
@@ -110,18 +114,18 @@ class Translation:
         """The function, with globals and a closure that hold only what Numba can take."""
         function = function.py_func if is_jitted(function) else function
         if not isinstance(function, FunctionType):
-            raise Untranslatable(f"{function!r} is not a plain Python function.")
-        if function in self._copies:
-            self._facts.append(("again", list(self._copies).index(function)))
-            return self._copies[function]
+            raise Refusal(f"{function!r} is not a plain Python function.")
+        if function in self.copies:
+            self._facts.append(("again", list(self.copies).index(function)))
+            return self.copies[function]
         code = function.__code__
         cells = {name: CellType() for name in code.co_freevars}
-        namespace = {"__name__": function.__module__ or "env", "__builtins__": function.__builtins__}  # type: ignore[attr-defined]
-        copy = self._copies[function] = FunctionType(code, namespace, closure=tuple(cells.values()))
+        namespace = {"__name__": function.__module__ or "env", "__builtins__": vars(builtins)}
+        copy = self.copies[function] = FunctionType(code, namespace, closure=tuple(cells.values()))
         self._facts.append(_describe_code(code))
         if function.__kwdefaults__:
             reason = "A keyword-only argument cannot have a default. Remove the * before it."
-            raise Untranslatable(reason, code.co_filename, code.co_firstlineno)
+            raise Refusal(reason, code.co_filename, code.co_firstlineno)
         enclosed = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         line = code.co_firstlineno
         try:
@@ -130,20 +134,24 @@ class Translation:
             )
             for (is_global, name), (line, paths) in _uses(code).items():  # noqa: B007 (an error names the line)
                 if name in ("super", "__class__"):
-                    raise Untranslatable("super() is not available. Write Base.method(self, ...) instead.")
+                    raise Refusal("super() is not available. Write Base.method(self, ...) instead.")
                 self._facts.append(name)
                 if is_global and name in function.__globals__:
                     namespace[name] = self._convert(function.__globals__[name], paths, name)
                 elif not is_global and name in cells:
                     cells[name].cell_contents = self._convert(enclosed[name].cell_contents, paths, name)
-        except Untranslatable as error:
+                elif is_global and not hasattr(builtins, name):
+                    raise Refusal(f"{name} is not defined.")
+        except Refusal as error:
             if error.file and not is_library_file(Path(error.file)):
                 raise
             reason = f"{name} is a library's function. {error.reason}" if error.file else error.reason
-            raise Untranslatable(reason, code.co_filename, line) from None
+            raise Refusal(reason, code.co_filename, line) from None
         for instruction in _instructions(code):
             if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
                 self._add_member(instruction.argval)
+            elif refused := _REFUSED_INSTRUCTIONS.get(instruction.opname):
+                raise Refusal(refused, code.co_filename, _line_of(instruction, code))
         return copy
 
     def _convert(self, value: Any, paths: tuple[tuple[str, ...], ...], name: str = "A default") -> Any:
@@ -155,9 +163,12 @@ class Translation:
             or f"{home}.".startswith("numpy.random.")
             or (home == "numpy" and any(path[:1] == ("random",) for path in paths))
         ):
-            raise Untranslatable(f"{name} would draw random numbers that no seed controls. {_USE_RNG}")
+            raise Refusal(f"{name} would draw random numbers that no seed controls. {_USE_RNG}")
         if (constant := _describe_constant(value)) is not None:
             self._facts.append(constant)
+            if isinstance(value, np.ndarray) and value.nbytes > _LARGEST_CACHED_ARRAY:
+                warn_once(f"{name} is too large to cache, so each start compiles the env. Put it on self.")
+                return value.copy()  # Numba would keep only its address.
             return value
         if isinstance(value, NativeFunction):
             self._facts.append(value.description)
@@ -175,7 +186,7 @@ class Translation:
             return self._helpers[copy]
         if paths and all(paths) and not isinstance(value, dict | list | set):
             return self._namespace(value, paths, name)
-        raise Untranslatable(
+        raise Refusal(
             f"{name} is a {type(value).__name__}. Only functions, numbers, text, and tuples, lists and "
             "arrays of numbers can come from outside a method."
         )
@@ -185,7 +196,7 @@ class Translation:
         namespace = ModuleType(name)
         for key in dict.fromkeys(path[0] for path in paths):
             if not hasattr(owner, key):
-                raise Untranslatable(f"{name} has no attribute '{key}'.")
+                raise Refusal(f"{name} has no attribute '{key}'.")
             self._facts.append(key)
             rests = tuple(path[1:] for path in paths if path[0] == key)
             setattr(namespace, key, self._convert(getattr(owner, key), rests, f"{name}.{key}"))
@@ -210,6 +221,10 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
+def _line_of(instruction: dis.Instruction, code: CodeType) -> int:
+    return (instruction.positions and instruction.positions.lineno) or code.co_firstlineno
+
+
 def _uses(code: CodeType) -> dict[tuple[bool, str], tuple[int, tuple[tuple[str, ...], ...]]]:
     """For each global or enclosed name: the line of its first use, and the attributes that each use reads."""
     uses: dict[tuple[bool, str], tuple[int, tuple[tuple[str, ...], ...]]] = {}
@@ -221,21 +236,20 @@ def _uses(code: CodeType) -> dict[tuple[bool, str], tuple[int, tuple[tuple[str, 
         while instructions[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
             end += 1
         key = instruction.opname == "LOAD_GLOBAL", instruction.argval
-        here = (instruction.positions and instruction.positions.lineno) or code.co_firstlineno
-        line, paths = uses.get(key, (here, ()))
+        line, paths = uses.get(key, (_line_of(instruction, code), ()))
         uses[key] = line, (*paths, tuple(own.argval for own in instructions[index + 1 : end]))
     return uses
 
 
 def _describe_code(code: CodeType) -> Any:
-    constants = [
-        _describe_code(own)
-        if isinstance(own, CodeType)
-        else sorted(map(ascii, own))
-        if isinstance(own, frozenset)
-        else own
-        for own in code.co_consts
-    ]
+    constants = []
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            constants.append(_describe_code(constant))
+        elif isinstance(constant, frozenset):  # Its order differs between processes.
+            constants.append(sorted(map(ascii, constant)))
+        else:
+            constants.append(constant)
     arguments = code.co_argcount, code.co_kwonlyargcount, code.co_flags, code.co_varnames
     return code.co_code, constants, code.co_names, code.co_freevars, code.co_exceptiontable, arguments
 
@@ -251,18 +265,7 @@ def _describe_constant(value: Any) -> Any:
     match value:
         case Enum():
             return _describe_constant(type(value)), value.name
-        case (
-            None
-            | bool()
-            | int()
-            | float()
-            | complex()
-            | str()
-            | bytes()
-            | np.generic()
-            | np.dtype()
-            | slice()
-        ):
+        case None | int() | float() | complex() | str() | bytes() | np.generic() | np.dtype() | slice():
             return repr(value)
         case np.ndarray() if not value.dtype.hasobject:
             return str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()

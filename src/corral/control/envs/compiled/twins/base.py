@@ -1,16 +1,18 @@
 """What a twin has besides being a compiled env, and the check that it behaves as the real env does."""
 
 from abc import abstractmethod
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from corral.control.envs.compiled.env import CompiledEnv
+from corral.control.envs.compiled.env import CompiledEnv, action_dtype
 
 
 class Twin(CompiledEnv):
-    """The keyword arguments of `__init__` are those of the real env that the twin understands."""
+    arguments: tuple[str, ...] = ()
+    """Those of the real env that the twin understands. It takes their values from that env."""
 
     def __init__(self, real: Any) -> None:
         """`real` is the unwrapped env. Many twins may share it."""
@@ -27,7 +29,8 @@ class Twin(CompiledEnv):
 
 def difference(twin: Twin, real: Any, trials: int) -> str | None:
     """What differs in a first state or in a step from a random state, if anything does."""
-    rng, space = np.random.default_rng(0), real.action_space
+    rng, space = np.random.default_rng(0), deepcopy(real.action_space)
+    space.seed(0)
     for trial in range(trials):
         state = np.zeros(twin.state_size)
         twin.start(state, np.random.default_rng(trial))  # Twins draw in the real env's order.
@@ -35,13 +38,9 @@ def difference(twin: Twin, real: Any, trials: int) -> str | None:
             return "first state"
         twin.scatter(state, rng)
         twin.impose(state, real)
-        action = (
-            rng.uniform(space.low, space.high).astype(space.dtype) if space.shape else rng.integers(space.n)
-        )
+        action = space.sample()
         observation, reward, terminated, truncated, _ = real.step(action)
-        own_reward, own_terminated = twin.advance(
-            state, action.astype(float) if space.shape else action, None
-        )
+        own_reward, own_terminated = twin.advance(state, action.astype(action_dtype(twin)), None)
         if not _is_close(twin.observe(state), observation):
             return "observation"
         if not _is_close(own_reward, reward):

@@ -8,9 +8,9 @@ from numpy import ndarray
 
 from corral.control.envs.compiled.twins.base import Twin
 
-# Taylor's series in x squared, highest power first. Within pi/2 of 0 their error is below 1e-13.
-_SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(9)))
-_COSINE = tuple((-1) ** k / math.factorial(2 * k) for k in reversed(range(10)))
+# Taylor's series in x squared. Within pi/2 of 0 their error is below 1e-13.
+_SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(10))
+_COSINE = tuple((-1) ** k / math.factorial(2 * k) for k in range(10))
 
 
 def _sin_cos(angle: float) -> tuple[float, float]:
@@ -18,18 +18,15 @@ def _sin_cos(angle: float) -> tuple[float, float]:
     half_turns = np.rint(angle * (1 / math.pi))
     x = angle - half_turns * math.pi
     sign = 1.0 - 2.0 * (int(half_turns) & 1)
-    s, c, x2 = _SINE, _COSINE, x * x
+    return sign * x * _series(_SINE, x * x), sign * _series(_COSINE, x * x)
+
+
+def _series(c: tuple[float, ...], x: float) -> float:
+    """By Estrin's scheme, whose products do not wait for each other."""
+    x2 = x * x
     x4 = x2 * x2
-    x8 = x4 * x4
-    # Estrin's scheme, whose products do not wait for each other.
-    sine = (
-        s[8]
-        + s[7] * x2
-        + (s[6] + s[5] * x2) * x4
-        + (s[4] + s[3] * x2 + (s[2] + s[1] * x2) * x4 + s[0] * x8) * x8
-    )
-    high = c[5] + c[4] * x2 + (c[3] + c[2] * x2) * x4 + (c[1] + c[0] * x2) * x8
-    return sign * x * sine, sign * (c[9] + c[8] * x2 + (c[7] + c[6] * x2) * x4 + high * x8)
+    high = c[4] + c[5] * x + (c[6] + c[7] * x) * x2 + (c[8] + c[9] * x) * x4
+    return c[0] + c[1] * x + (c[2] + c[3] * x) * x2 + high * x4
 
 
 def _wrapped(angle: float) -> float:
@@ -39,14 +36,15 @@ def _wrapped(angle: float) -> float:
 class CartPole(Twin):
     """The state is the cart's position and velocity, and the pole's angle and angular velocity."""
 
+    arguments = ("sutton_barto_reward",)
     state_size = 4
     gravity, masspole, total_mass, length, polemass_length = 9.8, 0.1, 1.1, 0.5, 0.05
     force_mag, tau = 10.0, 0.02
     x_threshold, theta_threshold_radians = 2.4, math.radians(12)
 
-    def __init__(self, real: Any, *, sutton_barto_reward: bool = False) -> None:
+    def __init__(self, real: Any) -> None:
         super().__init__(real)
-        self.upright_reward, self.fallen_reward = (0.0, -1.0) if sutton_barto_reward else (1.0, 1.0)
+        self.upright_reward, self.fallen_reward = (0.0, -1.0) if real._sutton_barto_reward else (1.0, 1.0)
 
     def start(self, state: ndarray, rng: Any) -> None:
         for entry in range(4):
@@ -78,12 +76,13 @@ class CartPole(Twin):
 class Pendulum(Twin):
     """The state is the angle from upright, and the angular velocity."""
 
+    arguments = ("g",)
     state_size = 2
     max_speed, max_torque, dt, m, l = 8.0, 2.0, 0.05, 1.0, 1.0  # noqa: E741
 
-    def __init__(self, real: Any, *, g: float = 10.0) -> None:
+    def __init__(self, real: Any) -> None:
         super().__init__(real)
-        self.g = float(g)
+        self.g = float(real.g)
 
     def start(self, state: ndarray, rng: Any) -> None:
         state[0] = rng.uniform(-math.pi, math.pi)
@@ -177,13 +176,14 @@ def _accelerations(
 class MountainCar(Twin):
     """The state is the position and the velocity."""
 
+    arguments = ("goal_velocity",)
     state_size = 2
     min_position, max_position, max_speed, goal_position = -1.2, 0.6, 0.07, 0.5
     force, gravity = 0.001, 0.0025
 
-    def __init__(self, real: Any, *, goal_velocity: float = 0.0) -> None:
+    def __init__(self, real: Any) -> None:
         super().__init__(real)
-        self.goal_velocity = float(goal_velocity)
+        self.goal_velocity = float(real.goal_velocity)
 
     def start(self, state: ndarray, rng: Any) -> None:
         state[0] = rng.uniform(-0.6, -0.4)

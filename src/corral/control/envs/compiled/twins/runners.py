@@ -1,7 +1,7 @@
 """Twins of Gymnasium's HalfCheetah, Hopper and Walker2d, which call MuJoCo from compiled code."""
 
 import math
-from ctypes import c_int
+from ctypes import CDLL, addressof, c_int, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -14,25 +14,17 @@ from corral.control.envs.compiled.translation import NativeFunction
 from corral.control.envs.compiled.twins.base import Twin
 from corral.fused.native import ADDRESS
 
-Range = tuple[float, float]
-
 _ANY = (-math.inf, math.inf)
 _PARTS = mujoco.mjtState
 # With the controls, this is all that the next step depends on. The solver starts from its last answer.
 _PHYSICS = int(_PARTS.mjSTATE_QPOS) | int(_PARTS.mjSTATE_QVEL) | int(_PARTS.mjSTATE_WARMSTART)
 _CONTROLS = int(_PARTS.mjSTATE_CTRL)
+_LIBRARY = str(next(Path(mujoco.__file__).parent.glob("libmujoco.*")))
 
-
-def _library() -> str:
-    files = sorted(Path(mujoco.__file__).parent.glob("libmujoco.*"))
-    if len(files) != 1:
-        raise Unsuitable("MuJoCo's library is not in its Python package")
-    return str(files[0])
-
-
-_mj_step = NativeFunction(_library(), "mj_step", ADDRESS, ADDRESS)
-_mj_get_state = NativeFunction(_library(), "mj_getState", ADDRESS, ADDRESS, ADDRESS, c_int)
-_mj_set_state = NativeFunction(_library(), "mj_setState", ADDRESS, ADDRESS, ADDRESS, c_int)
+_mj_step = NativeFunction(_LIBRARY, "mj_step", ADDRESS, ADDRESS)
+_mj_get_state = NativeFunction(_LIBRARY, "mj_getState", ADDRESS, ADDRESS, ADDRESS, c_int)
+_mj_set_state = NativeFunction(_LIBRARY, "mj_setState", ADDRESS, ADDRESS, ADDRESS, c_int)
+_mju_zero = NativeFunction(_LIBRARY, "mju_zero", ADDRESS, c_int)
 
 
 class _Runner(Twin):
@@ -41,16 +33,22 @@ class _Runner(Twin):
     The state is MuJoCo's `qpos`, `qvel` and `qacc_warmstart`. Each env's `mjData` is only its workspace.
     """
 
+    arguments: tuple[str, ...] = (
+        "frame_skip",
+        "forward_reward_weight",
+        "ctrl_cost_weight",
+        "reset_noise_scale",
+        "exclude_current_positions_from_observation",
+    )
     has_normal_speeds = False
     """At the start, in place of uniform ones."""
     speed_limit = 10.0
     """Of what is observed."""
     healthy_reward, terminate_when_unhealthy, pays_for_falling = 0.0, False, False
     healthy_state_range = healthy_z_range = healthy_angle_range = _ANY
+    profiler_clock = addressof(c_void_p.in_dll(CDLL(_LIBRARY), "mjcb_time"))
 
-    def __init__(
-        self, real: Any, frame_skip: int, forward: float, control: float, noise: float, hides_x: bool
-    ) -> None:
+    def __init__(self, real: Any) -> None:
         super().__init__(real)
         self._model, self._data = real.model, mujoco.MjData(real.model)
         self.model, self.data = self._model._address, self._data._address
@@ -58,9 +56,11 @@ class _Runner(Twin):
         self.state_size = 3 * self.joints
         if mujoco.mj_stateSize(real.model, _PHYSICS) != self.state_size:
             raise Unsuitable("its model is not the one that its twin knows")
-        self.frame_skip, self.dt = int(frame_skip), real.model.opt.timestep * frame_skip
-        self.forward_reward_weight, self.ctrl_cost_weight = float(forward), float(control)
-        self.reset_noise_scale, self.first_observed = float(noise), int(bool(hides_x))
+        self.frame_skip, self.dt = int(real.frame_skip), float(real.dt)
+        self.forward_reward_weight = float(real._forward_reward_weight)
+        self.ctrl_cost_weight = float(real._ctrl_cost_weight)
+        self.reset_noise_scale = float(real._reset_noise_scale)
+        self.first_observed = 1 if real._exclude_current_positions_from_observation else 0
 
     def start(self, state: ndarray, rng: Any) -> None:
         noise = self.reset_noise_scale
@@ -71,6 +71,8 @@ class _Runner(Twin):
 
     def advance(self, state: ndarray, action: ndarray, rng: Any) -> tuple[float, bool]:
         x, effort = state[0], 0.0
+        # Each new MjData in Python turns on MuJoCo's profiler, which takes a fifth of a step's time.
+        _mju_zero(self.profiler_clock, 1)
         _mj_set_state(self.model, self.data, state.ctypes.data, _PHYSICS)
         _mj_set_state(self.model, self.data, action.ctypes.data, _CONTROLS)
         for _ in range(self.frame_skip):
@@ -102,17 +104,12 @@ class _Runner(Twin):
     def impose(self, state: ndarray, real: Any) -> None:
         real.data.qpos[:], real.data.qvel[:], real.data.qacc_warmstart[:] = state.reshape(3, -1)
 
-    def _can_fall(self, reward: float, terminates: bool, z: Range, angle: Range, real: Any) -> None:
-        self.healthy_reward, self.terminate_when_unhealthy = float(reward), bool(terminates)
-        self.healthy_z_range, self.healthy_angle_range = _as_range(z), _as_range(angle)
-        self.pays_for_falling = self.terminate_when_unhealthy and real.spec.version == 4
 
-
-def _within(value: float, bounds: Range) -> bool:
+def _within(value: float, bounds: tuple[float, float]) -> bool:
     return bounds[0] < value < bounds[1]
 
 
-def _as_range(bounds: Range) -> Range:
+def _floats(bounds: Any) -> tuple[float, float]:
     low, high = bounds
     return float(low), float(high)
 
@@ -120,66 +117,28 @@ def _as_range(bounds: Range) -> Range:
 class HalfCheetah(_Runner):
     has_normal_speeds, speed_limit = True, math.inf
 
-    def __init__(
-        self,
-        real: Any,
-        *,
-        frame_skip: int = 5,
-        forward_reward_weight: float = 1.0,
-        ctrl_cost_weight: float = 0.1,
-        reset_noise_scale: float = 0.1,
-        exclude_current_positions_from_observation: bool = True,
-    ) -> None:
-        weights, hides_x = (
-            (forward_reward_weight, ctrl_cost_weight),
-            exclude_current_positions_from_observation,
-        )
-        super().__init__(real, frame_skip, *weights, reset_noise_scale, hides_x)
-
-
-class Hopper(_Runner):
-    def __init__(
-        self,
-        real: Any,
-        *,
-        frame_skip: int = 4,
-        forward_reward_weight: float = 1.0,
-        ctrl_cost_weight: float = 1e-3,
-        healthy_reward: float = 1.0,
-        terminate_when_unhealthy: bool = True,
-        healthy_state_range: Range = (-100.0, 100.0),
-        healthy_z_range: Range = (0.7, math.inf),
-        healthy_angle_range: Range = (-0.2, 0.2),
-        reset_noise_scale: float = 5e-3,
-        exclude_current_positions_from_observation: bool = True,
-    ) -> None:
-        weights, hides_x = (
-            (forward_reward_weight, ctrl_cost_weight),
-            exclude_current_positions_from_observation,
-        )
-        super().__init__(real, frame_skip, *weights, reset_noise_scale, hides_x)
-        self._can_fall(healthy_reward, terminate_when_unhealthy, healthy_z_range, healthy_angle_range, real)
-        self.healthy_state_range = _as_range(healthy_state_range)
-
 
 class Walker2d(_Runner):
-    def __init__(
-        self,
-        real: Any,
-        *,
-        frame_skip: int = 4,
-        forward_reward_weight: float = 1.0,
-        ctrl_cost_weight: float = 1e-3,
-        healthy_reward: float = 1.0,
-        terminate_when_unhealthy: bool = True,
-        healthy_z_range: Range = (0.8, 2.0),
-        healthy_angle_range: Range = (-1.0, 1.0),
-        reset_noise_scale: float = 5e-3,
-        exclude_current_positions_from_observation: bool = True,
-    ) -> None:
-        weights, hides_x = (
-            (forward_reward_weight, ctrl_cost_weight),
-            exclude_current_positions_from_observation,
-        )
-        super().__init__(real, frame_skip, *weights, reset_noise_scale, hides_x)
-        self._can_fall(healthy_reward, terminate_when_unhealthy, healthy_z_range, healthy_angle_range, real)
+    arguments = (
+        *_Runner.arguments,
+        "healthy_reward",
+        "terminate_when_unhealthy",
+        "healthy_z_range",
+        "healthy_angle_range",
+    )
+
+    def __init__(self, real: Any) -> None:
+        super().__init__(real)
+        self.healthy_reward = float(real._healthy_reward)
+        self.terminate_when_unhealthy = bool(real._terminate_when_unhealthy)
+        self.healthy_z_range = _floats(real._healthy_z_range)
+        self.healthy_angle_range = _floats(real._healthy_angle_range)
+        self.pays_for_falling = self.terminate_when_unhealthy and real.spec.version == 4
+
+
+class Hopper(Walker2d):
+    arguments = (*Walker2d.arguments, "healthy_state_range")
+
+    def __init__(self, real: Any) -> None:
+        super().__init__(real)
+        self.healthy_state_range = _floats(real._healthy_state_range)
