@@ -47,6 +47,15 @@ def test_an_own_env_trains_is_killed_resumes_and_exports(example):
     assert cold > 2.5 and hot < 0.5
 
 
+@pytest.mark.slow
+@versions_of("stock_control.py")
+def test_a_compiled_env_learns_to_keep_a_shop(example, capsys):
+    """Random orders make under 4 a day."""
+    runpy.run_path(str(example), run_name="__main__")
+    output = capsys.readouterr()
+    assert "compiled code" in output.err and float(output.out.split()[-1]) > 6
+
+
 @versions_of("team.yaml")
 def test_a_team_trains_on_an_env_without_a_recipe(example, cli):
     assert cli("train", example, "stop.steps=2200", "eval.episodes=1").status == 0

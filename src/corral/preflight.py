@@ -29,7 +29,8 @@ def _check_control(config: ControlConfig) -> None:
 
 def _envs_show_all(config: ControlConfig) -> bool:
     """Whether starting the envs is check enough. It is quicker than building the whole algorithm."""
-    from corral.control.envs.make import training_maker_for
+    from corral.control.envs.compiled.choice import TWINS
+    from corral.control.envs.make import maker_for, training_maker_for
 
     # For any other algorithm, only building shows whether the spaces suit it, and its buffer fits.
     if config.algorithm not in ("ppo", "a3c") or config.device not in ("auto", "cpu"):
@@ -38,7 +39,10 @@ def _envs_show_all(config: ControlConfig) -> bool:
         return False
     if config.model.network or config.model.image_keys_set():
         return False
-    with closing(training_maker_for(config)(config.env, config.env.num_envs, config.seed)) as envs:
+    # Where auto cannot use a twin it uses the real env, so checking that one spares the wait for Numba.
+    is_optional = config.env.compiled == "auto" and str(config.env.id) in TWINS
+    make = maker_for(config) if is_optional else training_maker_for(config)
+    with closing(make(config.env, config.env.num_envs, config.seed)) as envs:
         return not envs.observation_codec.images
 
 
