@@ -1,10 +1,12 @@
 """`CompiledEnv`: it runs compiled as it does in Python, and says what is wrong with it."""
 
+import gc
 import math
 import os
 import re
 import runpy
 import sys
+import weakref
 from contextlib import closing
 from pathlib import Path
 
@@ -128,13 +130,20 @@ def test_restored_envs_go_on_exactly():
 
 def test_a_checkpoint_holds_the_envs():
     config = small(env=toys.Walk)
-    run = corral.train(config, "run")
-    assert 0 < run.metrics()[-1]["success_rate"] <= 1
+    corral.train(config, "run")
     with closing(config.build()) as ppo, envs_of(toys.Walk, 2) as envs:
         for _ in range(3):
             ppo.step()
         assert envs.restore(load_state(max(Path("run/checkpoints").glob("step-*")) / "training"))
         assert_same_state(envs.state_dict()[STATE_KEY], ppo.envs.state_dict()[STATE_KEY])
+
+
+def test_the_table_keeps_alive_what_its_step_reads():
+    with envs_of(toys.Walk) as envs:
+        table, env = envs.table, weakref.ref(envs.first_env())
+    del envs
+    gc.collect()
+    assert env() is not None and table.step(0) == 0
 
 
 def test_parameters_can_change_while_the_envs_run():

@@ -25,6 +25,13 @@ _functions: dict[str, TaskFunction] = {}
 _serial_numbers = count()
 
 
+class _Words(np.ndarray):
+    """The attributes of each env, as compiled code reads them."""
+
+    owners: Any
+    """The arrays and envs that the words point into. They must live for as long as any task does."""
+
+
 class Program:
     """The code that some envs share, and the attributes of each."""
 
@@ -39,7 +46,7 @@ class Program:
         except Refusal as refusal:
             raise refusal.for_env(self._name) from None
         self.digest = hashlib.sha256((self._translation.digest + _own_digest()).encode()).hexdigest()[:16]
-        self._words: Any = None
+        self._words: _Words | None = None
         self.read_attributes()
 
     def read_attributes(self) -> None:
@@ -52,12 +59,12 @@ class Program:
                     raise Unsuitable(f"its copies differ in the type or text of self.{name}")
         words = np.array([[*words_of(own), 0] for own in values], np.int64)
         if self._words is None:
-            self._words = words
-        self._words[...], self._values = words, values  # The words point into the arrays among the values.
+            self._words = _Words(words.shape, words.dtype)
+        self._words[...], self._words.owners = words, (values, self._envs)
 
     def bind(self, mode: int, rows: np.ndarray, *arguments: Any) -> Task:
         """`stepping.step_env` for these envs. The first call compiles it, or finds it in the cache."""
-        attributes = self._words if IS_COMPILING else self._envs
+        attributes = np.asarray(self._words) if IS_COMPILING else self._envs
         digest = hashlib.sha256(f"{self.digest}{rows.dtype}".encode()).hexdigest()[:16]
         if digest not in _functions:
             _functions[digest] = self._function(digest)
