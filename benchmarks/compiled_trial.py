@@ -151,8 +151,9 @@ def run_rejax(case: Case, seed: int, stopwatch: Stopwatch) -> None:
 
 def main(library: str, case: str, seconds: str, seed: str) -> None:
     stopwatch = Stopwatch(float(seconds), warm_up_steps=2 * WARM_UP_STEPS)
-    if library == "corral":
-        stopwatch.time_corral(corral_config(CASES[case], int(seed)))
+    if library.startswith("corral"):
+        config = corral_config(CASES[case], int(seed))
+        stopwatch.time_corral(config.replace(env={"compiled": library != "corral-python"}))
     else:
         run_rejax(CASES[case], int(seed), stopwatch)
     stopwatch.report()

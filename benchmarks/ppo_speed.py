@@ -10,11 +10,12 @@ import tempfile
 from collections import defaultdict
 from statistics import median
 
-from trials import Trial, run_trial
+from trials import Trial, run_trial, unpin_openblas
 
 NAMES = {
-    "corral-fused": "Corral",
-    "corral-torch": "Corral, engine=torch",
+    "corral-fused": "Corral, compiled env",
+    "corral-python": "Corral, Python env",
+    "corral-torch": "Corral, Python env, engine=torch",
     "sb3": "Stable-Baselines3",
     "sbx": "SBX",
 }
@@ -59,11 +60,12 @@ def compare(env: str, peer_python: str, repeats: int, seconds: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", required=True, help="a Python with benchmarks/peers.txt installed")
-    parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "HalfCheetah-v5"])
+    parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "HalfCheetah-v5", "Shop"])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=8, help="timed in each trial, after warm-up")
     options = parser.parse_args()
 
+    unpin_openblas()
     with tempfile.TemporaryDirectory() as cache:
         os.environ["NUMBA_CACHE_DIR"] = cache
         first = run_trial(sys.executable, "ppo_trial.py", "corral-fused", options.envs[0], "auto", 0, 0)

@@ -4,20 +4,37 @@ Every library gets the same hyperparameters and otherwise runs as its documentat
 """
 
 import sys
+from pathlib import Path
 
 from stopwatch import Stopwatch, keep_to_cores
 
 ENVS, ROLLOUT_STEPS, MINIBATCH_SIZE, EPOCHS, HIDDEN = 8, 256, 64, 10, [64, 64]
 LR, GAMMA, GAE_LAMBDA, CLIP, VALUE_COEF, MAX_GRAD_NORM = 3e-4, 0.99, 0.95, 0.2, 0.5, 0.5
+ROOT = Path(__file__).parent.parent
+VARIANTS = {
+    "fused": {},
+    "python": {"env.compiled": False},
+    "torch": {"engine": "torch", "env.compiled": False},
+}
 
 
-def run_corral(engine: str, env: str, seed: int, stopwatch: Stopwatch) -> None:
+def env_for(name: str) -> object:
+    """An id, or the class of examples/stock_control.py. The peers import Corral for its base class alone."""
+    if name != "Shop":
+        return name
+    sys.path += [str(ROOT / "src"), str(ROOT / "examples")]
+    from stock_control import Shop
+
+    return Shop
+
+
+def run_corral(variant: str, env: str, seed: int, stopwatch: Stopwatch) -> None:
     import corral
 
     config = corral.PPOConfig(
-        env={"id": env, "num_envs": ENVS},
+        env={"id": env_for(env), "num_envs": ENVS},
         model={"hidden": HIDDEN, "log_std": 0},
-        engine=engine,
+        engine="fused",
         device="cpu",
         seed=seed,
         lr=LR,
@@ -31,8 +48,8 @@ def run_corral(engine: str, env: str, seed: int, stopwatch: Stopwatch) -> None:
         epochs=EPOCHS,
         normalize_observations=False,
         normalize_rewards=False,
-    )
-    assert stopwatch.time_corral(config)["engine"] == engine
+    ).replace(**VARIANTS[variant])
+    assert stopwatch.time_corral(config)["engine"] == config.engine
 
 
 def run_peer(library: str, env: str, seed: int, threads: int, stopwatch: Stopwatch) -> None:
@@ -51,7 +68,9 @@ def run_peer(library: str, env: str, seed: int, threads: int, stopwatch: Stopwat
     torch.set_num_threads(threads)
     model = PPO(
         "MlpPolicy",
-        make_vec_env(env, ENVS, seed=seed, env_kwargs={"render_mode": None}),
+        make_vec_env(
+            env_for(env), ENVS, seed=seed, env_kwargs={} if env == "Shop" else {"render_mode": None}
+        ),
         policy_kwargs={"net_arch": HIDDEN, "activation_fn": activation},
         device="cpu",
         seed=seed,

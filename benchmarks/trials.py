@@ -24,6 +24,11 @@ class Trial(NamedTuple):
     """Of the mean completion."""
 
 
+def unpin_openblas() -> None:
+    """Some machines pin it to older kernels than their CPU runs, and the trials would inherit that."""
+    os.environ.pop("OPENBLAS_CORETYPE", None)
+
+
 def run_trial(python: str, script: str, *arguments: object, **environment: str) -> Trial:
     launched = time.time()
     with tempfile.TemporaryFile("w+") as errors:
