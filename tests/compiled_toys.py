@@ -158,6 +158,16 @@ class ReturnsFive(Plain):
         return state, 1.0, False, False, {}
 
 
+class AllowsNothing(Plain):
+    def mask(self, state):
+        return False, False
+
+
+class OutOfBounds(Plain):
+    def advance(self, state, action, rng):
+        return state[2], False  # here: OutOfBounds
+
+
 class Sizeless(Plain):
     state_size = 0
 

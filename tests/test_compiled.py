@@ -192,10 +192,11 @@ def test_an_action_of_nan_never_reaches_the_env():
         pytest.param("WritesTable", "read-only", marks=SLOW),
         pytest.param("ReadsDict", "\nself.levels is a dict", marks=SLOW),
         pytest.param("Clips", "min(max(x, low), high)", marks=SLOW),
+        pytest.param("OutOfBounds", "index 2 is out of bounds", marks=SLOW),
         pytest.param("Chooses", "rng has no choice", marks=SLOW),
     ],
 )
-def test_code_that_does_not_compile_is_refused_with_its_line(name, reason, cli):
+def test_faulty_code_is_refused_with_its_line(name, reason, cli):
     outcome = cli("train", "ppo", f"env={toys.__file__}:{name}")
     assert outcome.status == 2 and reason in outcome.err
     assert f"compiled_toys.py, line {line_of(name)}" in outcome.err and len(outcome.err.splitlines()) < 8
@@ -208,11 +209,12 @@ def test_code_that_does_not_compile_is_refused_with_its_line(name, reason, cli):
         (toys.ReturnsFive, "ReturnsFive.advance must return (reward, terminated)"),
         pytest.param(toys.ReturnsState, "ReturnsState.start must fill in `state` in place", marks=SLOW),
         pytest.param(toys.ObservesTooMuch, "returned 3 numbers, and observation_space has 2", marks=SLOW),
+        pytest.param(toys.AllowsNothing, "Env 0 allows no action", marks=SLOW),
         pytest.param(toys.Overflows, "Compiled integers overflow at 64 bits", marks=SLOW),
     ],
 )
 def test_a_wrong_env_is_refused_at_the_start(env, message):
-    with pytest.raises(InputError, match=re.escape(message)):
+    with pytest.raises(CorralError, match=re.escape(message)):
         envs_of(env)
 
 

@@ -214,4 +214,4 @@ def test_a_run_that_was_stored_without_the_key_resumes_on_the_real_env(capsys):
         archive.extractall(filter="data")
     assert corral.resume("ppo", stop={"steps": 128}).config.env.compiled is False
     assert "twin" not in capsys.readouterr().err
-    assert corral.load_config("ppo", env="Pendulum-v1").env.compiled == "auto"
+    assert corral.resume(corral.train(small()), stop={"steps": 128}).config.env.compiled == "auto"

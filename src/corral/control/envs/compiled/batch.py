@@ -13,15 +13,14 @@ from corral.control.envs.compiled import stepping
 from corral.control.envs.compiled.env import (
     CompiledEnv,
     Unsuitable,
-    action_dtype,
     check_declarations,
     has_mask,
     stand_at,
 )
 from corral.control.envs.compiled.generator import first_counter
 from corral.control.envs.compiled.program import Program
-from corral.control.envs.compiled.stepping import BAD_ACTION, BAD_VALUE, INTACT, STARTING, UNSAID
-from corral.control.envs.conventions import MASK_KEY, SUCCESS_KEYS, check_finite
+from corral.control.envs.compiled.stepping import BAD_ACTION, BAD_VALUE, INTACT, STARTING
+from corral.control.envs.conventions import MASK_KEY, check_finite
 from corral.control.envs.single import SingleAgentEnvs
 from corral.control.spaces.actions import BoxActions, checked_actions
 from corral.core.errors import CorralError, InputError
@@ -47,37 +46,38 @@ class CompiledEnvs(SingleAgentEnvs):
         """`limit` is a time limit besides the envs' own. A checkpoint fits only the same `identity`."""
         first = envs[0]
         check_declarations(first)
-        self._settings = np.zeros(1, stepping.SETTINGS)
         super().__init__(len(envs), first.observation_space, first.action_space, obey_masks)
         self._envs = envs
         self._refuse_if_unsuitable()
         self.mask_source = "info" if self._may_mask and has_mask(first) else None
         self.program = Program(envs, bool(self.mask_source))
         self._identity = f"{self.program.digest} {identity}"
+        self._settings = stepping.settings_for(first, limit)
 
-        keys, codec, count = list(first.info_keys), self.action_codec, self.count
-        success = next((keys.index(key) for key in SUCCESS_KEYS if key in keys), UNSAID)
-        self._settings[0] = min(limit or 2**62, first.max_episode_steps or 2**62), len(keys), success, False
+        count, codec, size = self.count, self.action_codec, self.observation_codec.size
         options = codec.outputs if self.mask_source else 0
-        action = np.dtype((action_dtype(first), codec.shape))
-        observation = np.dtype((first.observation_space.dtype, (self.observation_codec.size,)))
-        row = stepping.row_dtype(first.state_size, action, codec.space.dtype, observation, options, len(keys))
-        self._rows = rows = _aligned((count,), row)
+        self._rows = rows = _aligned((count,), stepping.row_dtype(first, options))
         self.returns, self.lengths, self.succeeded = rows["return"], rows["length"], rows["succeeded"]
+        self._observations, self._masks = (
+            _aligned((count, size), np.float32),
+            _aligned((count, options), bool),
+        )
+        arrays = {
+            "actions": _aligned((count, codec.width), np.float32),
+            "observations": self._observations,
+            "masks": self._masks,
+            "outcomes": _aligned((count, stepping.OUTCOME_COLUMNS), np.float64),
+            "next_observations": _aligned((count, size), np.float32),
+            "next_masks": _aligned((count, options), bool),
+        }
 
-        self._observations = _aligned((count, *observation.shape), np.float32)
-        next_observations = _aligned(self._observations.shape, np.float32)
-        self._masks, next_masks = _aligned((count, options), bool), _aligned((count, options), bool)
-        actions = _aligned((count, codec.width), np.float32)
-        outcomes = _aligned((count, stepping.OUTCOME_COLUMNS), np.float64)
-        arrays = actions, self._observations, self._masks, outcomes, next_observations, next_masks
-        arguments = rows, self._settings, self._scaling(), np.array(codec.sizes, np.int64), *arrays
+        arguments = rows, self._settings, self._scaling(), np.array(codec.sizes, np.int64), *arrays.values()
         try:
             step = self.program.bind(stepping.POLICY_STEP, *arguments)
         except InputError:
-            self._try_in_python()
+            self._try_in_python()  # Code that does not compile may be simply wrong, and Python says so best.
             raise
-        self.table = EnvTable(stepping.without_raising.bind(step), *arrays)
+        self.table = EnvTable(stepping.without_raising.bind(step), **arrays)
         self._step_given = self.program.bind(stepping.GIVEN_STEP, *arguments)
         self._start = self.program.bind(stepping.RESET, *arguments)
 
@@ -116,9 +116,8 @@ class CompiledEnvs(SingleAgentEnvs):
         columns = zip(
             np.asarray(indices).tolist(), outcomes[:, stepping.RETURN].tolist(), *counts, strict=True
         )
-        shares = Episode._field_defaults["shares"]
         return [
-            Episode(env, reward, length, _SUCCESSES[success], shares, once == 1)
+            Episode(env, reward, length, _SUCCESSES[success], success_once=once == 1)
             for env, reward, length, success, once in columns
         ]
 
@@ -144,6 +143,7 @@ class CompiledEnvs(SingleAgentEnvs):
     def check_against_python(self) -> None:
         """Numba differs from Python in corners, such as an integer's overflow. Reset the envs afterwards."""
         rng, table, env, row = np.random.default_rng(0), self.table, self._envs[0], self._rows[0]
+        self._try_in_python()  # There a mistake has a line, and Ctrl-C stops an endless loop.
         self.reset(0)
         is_still = True
         for _ in range(_CHECKED_STEPS):
@@ -249,7 +249,6 @@ class CompiledEnvs(SingleAgentEnvs):
             self._choices.flatten_mask(info[MASK_KEY])
 
     def _try_in_python(self) -> None:
-        """Code that does not compile may be simply wrong, and then Python has the better message."""
         env = self._envs[0]
         info = env.reset(seed=0)[1]
         mask = self._choices.flatten_mask(info[MASK_KEY]) if self.mask_source else np.ones(0, bool)

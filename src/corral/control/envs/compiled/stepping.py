@@ -1,12 +1,16 @@
 """One step of one env, with all that Corral adds to it: the time limit, the reset and the checks."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import flatdim
 from numpy import ndarray
 
+from corral.control.envs.compiled.env import CompiledEnv, action_dtype
 from corral.control.envs.compiled.lowering import generator_at, plain, store
+from corral.control.envs.conventions import SUCCESS_KEYS
 from corral.fused.envs import ENDED, REWARD, TERMINATED
 from corral.fused.jit import kernel, subkernel
 from corral.fused.tasks import Task, run, task
@@ -24,16 +28,13 @@ POLICY_STEP, GIVEN_STEP, RESET = range(3)
 INTACT, ADVANCING, STARTING, BAD_ACTION, BAD_VALUE = range(5)
 
 CACHE_LINE = 64
+_NO_LIMIT = 2**62
 
 
-def row_dtype(
-    state_size: int, action: np.dtype, given: Any, observation: np.dtype, masks: int, infos: int
-) -> np.dtype:
-    """All that one env keeps between steps, and its scratch space, in whole cache lines.
-
-    `action` and `observation` are the types and shapes of those arrays. `given` is the action space's dtype.
-    """
-    width = math.prod(action.shape)
+def row_dtype(env: CompiledEnv, options: int) -> np.dtype:
+    """All that one env keeps between steps, and its scratch space, in whole cache lines."""
+    action = np.dtype((action_dtype(env), env.action_space.shape or ()))
+    width, state_size = math.prod(action.shape), env.state_size
     fields = np.dtype(
         [
             ("state", np.float64, (state_size,)),
@@ -46,11 +47,11 @@ def row_dtype(
             ("state_before", np.float64, (state_size,)),
             ("counter_before", np.uint64, (1,)),
             ("flat_action", action.base, (width,)),
-            ("rounded_action", given, (width,)),
+            ("rounded_action", env.action_space.dtype, (width,)),
             ("scratch_action", action.base, (width,)),
-            ("observation", observation.base, (math.prod(observation.shape),)),
-            ("mask", np.float64, (max(masks, 1),)),
-            ("info", np.float64, (max(infos, 1),)),
+            ("observation", env.observation_space.dtype, (flatdim(env.observation_space),)),
+            ("mask", np.float64, (max(options, 1),)),
+            ("info", np.float64, (max(len(env.info_keys), 1),)),
         ],
         align=True,
     )
@@ -63,10 +64,16 @@ def row_dtype(
     )
 
 
-SETTINGS = np.dtype(
-    [("limit", np.int64), ("infos", np.int64), ("success", np.int64), ("bootstraps_on_success", np.int64)]
-)
-"""`success` is its place among the `infos` numbers, or `UNSAID`."""
+def settings_for(env: CompiledEnv, limit: int | None) -> ndarray:
+    """One record for all the envs. `success` is that number's place in `info`, or `UNSAID`."""
+    keys = env.info_keys
+    settings = {
+        "limit": min(limit or _NO_LIMIT, env.max_episode_steps or _NO_LIMIT),
+        "infos": len(keys),
+        "success": next((keys.index(key) for key in SUCCESS_KEYS if key in keys), UNSAID),
+        "bootstraps_on_success": 0,
+    }
+    return np.array([tuple(settings.values())], [(name, np.int64) for name in settings])
 
 
 def env_at(attributes: Any) -> Any:
@@ -108,10 +115,8 @@ def step_env(
             return 1
         if not _are_flags(plain(row["mask"]), next_masks[index]):
             return 1
-        if not (
-            _are_finite(plain(row["observation"]), next_observations[index])
-            and math.isfinite(outcome[REWARD])
-        ):
+        is_finite = _are_finite(plain(row["observation"]), next_observations[index])
+        if not (is_finite and math.isfinite(outcome[REWARD])):
             row["status"] = BAD_VALUE
             return 1
 
@@ -131,9 +136,8 @@ def step_env(
             return 1
     if not _are_flags(plain(row["mask"]), masks[index]):
         return 1
-    if not (
-        _are_finite(plain(row["observation"]), observations[index]) and _allow_action(masks[index], choices)
-    ):
+    is_finite = _are_finite(plain(row["observation"]), observations[index])
+    if not (is_finite and _allow_action(masks[index], choices)):
         row["status"] = BAD_VALUE
         return 1
     row["return"] = 0.0 if is_new else outcome[RETURN]
@@ -143,15 +147,13 @@ def step_env(
     return 0
 
 
-def _look_in_python(env: Any, row: Any, masks: int, infos: int) -> bool:
+@partial(subkernel, _nrt=True, fastmath=False)  # It frees the arrays that the env returns.
+def _look(env: Any, row: Any, masks: int, infos: int) -> bool:
     """Ask the env about its state. False if an answer has the wrong size."""
     state, observation = plain(row["state"]), plain(row["observation"])
     fits = store(observation, env.observe(state)) == len(observation)
     fits &= store(plain(row["mask"]), env.mask(state)) == masks or not masks
     return fits & (store(plain(row["info"]), env.info(state)) == infos)
-
-
-_look = subkernel(_look_in_python, _nrt=True, fastmath=False)  # It frees the arrays that the env returns.
 
 
 def _exact(function: Any) -> Any:
