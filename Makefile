@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 PIP ?= $(BIN)/python -m pip
 INSTALL = $(PIP) install --quiet --constraint constraints.txt --editable
 PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rsfE
-CORE_TESTS = a3c cli config dqn envs faults kit maths memory pipeline policy ppo replay sac tensors workers
+CORE_TESTS = a3c cli compiled config dqn envs faults kit maths memory pipeline policy ppo replay sac tensors twins workers
 
 .PHONY: demo install test test-slow lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo benchmark-ope benchmark-cuda \
 	benchmark-compiled benchmark-regress check-install check-kills check-python check-weights curves perf scores

@@ -58,10 +58,8 @@ class CompiledEnvs(SingleAgentEnvs):
         options = codec.outputs if self.mask_source else 0
         self._rows = rows = _aligned((count,), stepping.row_dtype(first, options))
         self.returns, self.lengths, self.succeeded = rows["return"], rows["length"], rows["succeeded"]
-        self._observations, self._masks = (
-            _aligned((count, size), np.float32),
-            _aligned((count, options), bool),
-        )
+        self._observations = _aligned((count, size), np.float32)
+        self._masks = _aligned((count, options), bool)
         arrays = {
             "actions": _aligned((count, codec.width), np.float32),
             "observations": self._observations,
