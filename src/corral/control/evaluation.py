@@ -1,6 +1,6 @@
 """Playing whole episodes with a policy, on envs that training never sees."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,8 +11,10 @@ from numpy import ndarray
 from corral.control.config.base import ControlConfig
 from corral.control.envs.base import Episode, LocalEnvs, Step
 from corral.control.envs.make import Maker, maker_for
+from corral.control.envs.serial import SerialEnvs
 from corral.control.export import video
 from corral.control.networks.base import thread_count
+from corral.control.policies.base import ControlPolicy
 from corral.core.log import log, warn_once
 from corral.core.protocols import Outcomes
 from corral.runtime.hardware import limit_threads
@@ -59,11 +61,13 @@ class EnvEvaluator(AlgorithmPart):
         config: ControlConfig,
         episodes: int,
         seed: int,
-        before_step: Callable[[LocalEnvs], None] = lambda envs: None,
-        after_step: Callable[[EvaluationStep], None] = lambda step: None,
+        before_step: Callable[[LocalEnvs], None] | None = None,
+        after_step: Callable[[EvaluationStep], None] | None = None,
     ) -> Outcomes:
         """`policy` is one agent's or a team's. It needs only `initial_state` and `act_flat`."""
         rng = None if config.eval.deterministic else np.random.default_rng(derive_seed(seed, "actions"))
+        if rng is None and isinstance(policy, ControlPolicy):
+            policy = policy.greedy()
         played: list[Episode] = []
         limit = config.eval.max_episode_steps
         with closing(self._make(config.env, min(episodes, config.eval.num_envs), seed)) as envs:
@@ -73,15 +77,21 @@ class EnvEvaluator(AlgorithmPart):
                 if first:
                     envs.reset(derive_seed(seed, first))
                 waiting = set(range(min(episodes - first, envs.count)))
+                _pause(envs, range(len(waiting), envs.count))
                 state = policy.initial_state(envs.count)
                 for _ in range(limit):
-                    before_step(envs)
+                    if before_step:
+                        before_step(envs)
                     observations, masks = envs.observations, envs.masks
                     actions, state = policy.act_flat(observations, masks, state, rng)
                     step = envs.step(actions)
-                    after_step(EvaluationStep(observations, masks, actions, step, sorted(waiting), first))
-                    played += [episode for episode in step.episodes if episode.env in waiting]
-                    waiting -= {episode.env for episode in step.episodes}
+                    if after_step:
+                        after_step(EvaluationStep(observations, masks, actions, step, sorted(waiting), first))
+                    for episode in step.episodes:
+                        if episode.env in waiting:
+                            played.append(episode)
+                            waiting.remove(episode.env)
+                            _pause(envs, [episode.env])
                     if not waiting:
                         break
                 if waiting:
@@ -91,6 +101,13 @@ class EnvEvaluator(AlgorithmPart):
                     )
                     played += [envs.episode_so_far(env, None) for env in sorted(waiting)]
         return _outcomes(played, config.eval.metric)
+
+
+def _pause(envs: LocalEnvs, indices: Iterable[int]) -> None:
+    """Spare the steps that would not count. A vector env can only step all of its envs."""
+    if isinstance(envs, SerialEnvs):
+        for index in indices:
+            envs.pause(index)
 
 
 def _outcomes(played: list[Episode], metric: str) -> dict[str, list[float]]:

@@ -5,6 +5,7 @@ Sampling takes its noise as an argument, so that both engines draw the same acti
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -64,11 +65,18 @@ class EpsilonGreedy(Categorical):
     """The legal action of the highest value, or with probability `epsilon` any legal action."""
 
     def __init__(self, values: Tensor, epsilon: Tensor, masks: Tensor | None = None) -> None:
-        legal = torch.ones_like(values, dtype=torch.bool) if masks is None else masks
-        self._best = values.masked_fill(~legal, -math.inf).argmax(-1, keepdim=True)
-        explored = epsilon * legal / legal.sum(-1, keepdim=True)
-        probabilities = explored + (1 - epsilon) * one_hot(self._best[..., 0], values.shape[-1])
-        super().__init__(probabilities.log(), values.shape[-1:])
+        self._sizes = values.shape[-1:]
+        self._values, self._epsilon, self._masks = values, epsilon.clone(), masks
+        legal_values = values if masks is None else values.masked_fill(~masks, -math.inf)
+        self._best = legal_values.argmax(-1, keepdim=True)
+
+    @cached_property
+    def log_probs(self) -> Tensor:  # type: ignore[override]
+        """Computed on demand, since greedy acting needs none."""
+        legal = torch.ones_like(self._values, dtype=torch.bool) if self._masks is None else self._masks
+        explored = self._epsilon * legal / legal.sum(-1, keepdim=True)
+        probabilities = explored + (1 - self._epsilon) * one_hot(self._best[..., 0], self._sizes[0])
+        return self._by_choice(probabilities.log()).log_softmax(-1)
 
     def mode(self) -> Tensor:
         return self._best.float()

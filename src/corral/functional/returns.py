@@ -65,7 +65,8 @@ def standardized(advantages: Array) -> Array:
     """(A - mean(A)) / (std(A) + 1e-8). A single advantage is left as it is, since it would become 0."""
     if len(advantages) < 2:
         return advantages
-    return (advantages - advantages.mean()) / (_variance(advantages) ** 0.5 + 1e-8)
+    deviations = advantages - _mean(advantages)
+    return deviations / (_mean(deviations**2) ** 0.5 + 1e-8)
 
 
 def explained_variance(values: Array, returns: Array) -> float | None:
@@ -75,4 +76,9 @@ def explained_variance(values: Array, returns: Array) -> float | None:
 
 
 def _variance(values: Any) -> Any:
-    return ((values - values.mean()) ** 2).mean()
+    return _mean((values - _mean(values)) ** 2)
+
+
+def _mean(values: Any) -> Any:
+    """NumPy's own `mean` gives the same, and takes three times as long on a small array."""
+    return values.mean() if isinstance(values, Tensor) else values.sum() / values.size

@@ -1,6 +1,6 @@
 """The policy of PPO and A3C."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from numpy import ndarray
@@ -12,9 +12,10 @@ from corral.control.config.on_policy import ActorCriticConfig, OnPolicyConfig
 from corral.control.envs.base import AgentSpec
 from corral.control.networks.base import PolicyNetwork, masks_or_none
 from corral.control.networks.graphs import Graphed
-from corral.control.networks.mlp import build_network
+from corral.control.networks.mlp import MLP, build_network
 from corral.control.policies.base import ControlPolicy
-from corral.control.spaces.actions import ActionCodec, checked_actions
+from corral.control.policies.greedy import GreedyPolicy, is_plain
+from corral.control.spaces.actions import ActionCodec, BoxActions, checked_actions
 from corral.control.spaces.observations import ObservationCodec
 from corral.core.errors import InputError
 from corral.core.log import warn_once
@@ -84,6 +85,22 @@ class ActorCriticPolicy(ControlPolicy[ActorCritic]):
                 )
             policy._graphed_sample = Graphed(policy._sample)
         return policy
+
+    def greedy(self) -> Any:
+        network = self.network
+        is_built_in = type(self) is ActorCriticPolicy and type(network) is ActorCritic
+        if is_built_in and isinstance(network.actor, MLP) and is_plain(network):
+            return GreedyPolicy(self, network.actor, self._modes)
+        return self
+
+    def _modes(self, outputs: Tensor, masks: ndarray) -> ndarray:
+        """The mode of the distribution that the actor's `outputs` stand for."""
+        codec = self.actions
+        if isinstance(codec, BoxActions):
+            return outputs.numpy()
+        if codec.width == 1 and not masks.size:
+            return codec.best(outputs.log_softmax(-1).numpy())  # Its rounding decides near ties.
+        return Categorical(outputs, codec.sizes, masks_or_none(torch.from_numpy(masks))).mode().numpy()
 
     def predict(self, batch: RolloutBatch[Tensor]) -> ActorCriticPrediction:
         features, _ = self.network.features(batch.observations, batch.recurrent_states, batch.follows)

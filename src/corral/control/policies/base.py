@@ -145,6 +145,10 @@ class ControlPolicy(Generic[Network]):
             rows = distribution.sample(self._tensor(self.actions.noise(rng, len(observations))))
         return rows.cpu().numpy(), next_state.cpu().numpy()
 
+    def greedy(self) -> Any:
+        """What gives `act_flat`'s deterministic actions fastest, until the policy next changes."""
+        return self
+
     def export(self, path: Path, *, merge_lora: bool) -> None:
         onnx.export(self, path, merge_lora)
 

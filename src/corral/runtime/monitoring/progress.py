@@ -16,6 +16,7 @@ from corral.runtime.monitoring.callbacks import Callback
 from corral.runtime.storage.run import Run
 
 SECONDS_BETWEEN_LINES = 10
+SECONDS_BETWEEN_BARS = 0.1
 
 
 class Progress(Callback):
@@ -26,6 +27,7 @@ class Progress(Callback):
         self._next_line = seconds
         self._score: float | None = None
         self._bar: Bar | None = None
+        self._latest_row: Metrics | None = None
 
     def on_start(self, run: Run, algorithm: Any) -> None:
         console = Console(stderr=True)
@@ -43,16 +45,23 @@ class Progress(Callback):
         score = row.get(f"eval_{self._config.eval.metric}")
         if score is not None:
             self._score = score
-        if self._bar:
-            self._bar.update(self._task, completed=self._fraction_done(row), description=self._describe(row))
-        elif score is not None or row["seconds"] >= self._next_line:
-            self._next_line = row["seconds"] + SECONDS_BETWEEN_LINES
-            log.info(self._describe(row))
+        self._latest_row = row
+        if score is not None or row["seconds"] >= self._next_line:
+            self._next_line = row["seconds"] + (SECONDS_BETWEEN_BARS if self._bar else SECONDS_BETWEEN_LINES)
+            self._show(row)
 
     def on_end(self) -> None:
         if self._bar:
+            if self._latest_row:
+                self._show(self._latest_row)
             with suppress(OSError):  # The terminal may have closed.
                 self._bar.stop()
+
+    def _show(self, row: Metrics) -> None:
+        if self._bar:
+            self._bar.update(self._task, completed=self._fraction_done(row), description=self._describe(row))
+        else:
+            log.info(self._describe(row))
 
     def _fraction_done(self, row: Metrics) -> float:
         limits = {"steps": self._config.stop.steps, "seconds": self._config.stop.seconds}

@@ -19,8 +19,15 @@ class MetricsFile:
 
     def append(self, row: Metrics) -> None:
         line = json.dumps({name: _to_json(name, value) for name, value in row.items()})
-        with files.writing(self.path), self.path.open("a", encoding="utf-8") as file:
-            file.write(line + "\n")
+        unwritten = f"{line}\n".encode()
+        with files.writing(self.path):
+            # A file object would cost several more system calls, for each of thousands of rows a second.
+            descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            try:
+                while unwritten:
+                    unwritten = unwritten[os.write(descriptor, unwritten) :]
+            finally:
+                os.close(descriptor)
 
     def sync(self) -> None:
         with files.writing(self.path):
@@ -67,6 +74,8 @@ class MetricsFile:
 
 def _to_json(name: str, value: Any) -> Any:
     """JSON has no NaN, and no NumPy or torch numbers."""
+    if type(value) is int or (type(value) is float and math.isfinite(value)):
+        return value
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):
