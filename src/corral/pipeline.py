@@ -3,14 +3,16 @@
 Under torchrun it runs once on each rank. The leader writes and decides, so all ranks stop together.
 """
 
+import gc
 import math
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from corral.core import references
+from corral.core import references, registry
 from corral.core.config import RunConfig
 from corral.core.errors import CorralError, InputError, Interrupted, exits_as_failures
 from corral.core.log import log, rounded, warn_once
@@ -89,7 +91,21 @@ def resume(
 
 @exits_as_failures()
 def _build(config: RunConfig) -> "Algorithm":
+    _import_algorithm(config)
     return config.build()
+
+
+def _import_algorithm(config: RunConfig) -> None:
+    """Importing torch makes countless objects that live for good. Searching them for garbage takes 0.3 s."""
+    if "torch" in sys.modules or not gc.isenabled() or gc.get_freeze_count():
+        return
+    gc.disable()
+    try:
+        registry.algorithm_for(config)
+    finally:
+        gc.freeze()  # With `unfreeze`, this moves them to the oldest generation without a search.
+        gc.unfreeze()
+        gc.enable()
 
 
 @exits_as_failures()

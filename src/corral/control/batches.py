@@ -49,7 +49,7 @@ class Rollout(NamedTuple, Generic[Column]):
         else:
             columns.append(namespace(self.valid).zeros_like(self.valid))
             valid = self.valid
-        batch: RolloutBatch = RolloutBatch._make(column[valid] for column in columns)
+        batch: RolloutBatch = RolloutBatch._make(_valid_rows(columns, valid))
         return batch._replace(advantages=standardized(batch.advantages)) if normalize else batch
 
     def _follows(self, sequence_steps: int) -> Column:
@@ -59,6 +59,18 @@ class Rollout(NamedTuple, Generic[Column]):
         times = torch.arange(len(continues), device=continues.device)[:, None]
         latest_starts = times.where(~continues, 0).cummax(0).values
         return like(self.valid, (times - latest_starts) % sequence_steps > 0)
+
+
+def _valid_rows(columns: list[Any], valid: ndarray | Tensor) -> list[Any]:
+    """`column[valid]` for each. If every step is valid, the rows share the columns' memory."""
+    if isinstance(valid, Tensor):
+        return [column[valid] for column in columns]
+    count = valid.size
+    rows = [np.ascontiguousarray(column).reshape(count, *column.shape[2:]) for column in columns]
+    if np.count_nonzero(valid) == count:
+        return rows
+    kept = np.flatnonzero(valid)
+    return [column.take(kept, axis=0) for column in rows]
 
 
 class RolloutBatch(NamedTuple, Generic[Column]):

@@ -1,9 +1,7 @@
 """The latest episodes of training, in the env's own units."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
-
-import numpy as np
+from collections.abc import Sequence
 
 from corral.control.envs.base import Episode
 from corral.core.protocols import Metrics, State
@@ -17,13 +15,14 @@ class EpisodeStatistics:
         self._names = ["episode_return", "episode_length", *(f"episode_return_{agent}" for agent in agents)]
         self._recent: deque[tuple[float, ...]] = deque(maxlen=RECENT_EPISODES)
 
-    def add(self, episodes: Iterable[Episode]) -> None:
-        for episode in episodes:
-            self.count += 1
+    def add(self, episodes: Sequence[Episode]) -> None:
+        self.count += len(episodes)
+        for episode in episodes[-RECENT_EPISODES:]:
             self._recent.append((episode.reward, episode.length, *episode.shares.values()))
 
     def metrics(self) -> Metrics:
-        means = np.mean(self._recent, axis=0).tolist() if self._recent else [None] * len(self._names)
+        columns = zip(*self._recent, strict=True)
+        means = [sum(column) / len(column) for column in columns] or [None] * len(self._names)
         return {**dict(zip(self._names, means, strict=True)), "episodes": self.count}
 
     def state_dict(self) -> State:

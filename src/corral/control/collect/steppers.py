@@ -79,7 +79,7 @@ def _finished(
 ) -> tuple[Rollout, RolloutStatistics]:
     """`rollout` still holds the envs' raw observations, and no `next_values`."""
     moments = policy.preprocessor.moments_of(rollout.observations, rollout.valid)
-    observations = policy.preprocessor.normalize(rollout.observations)
+    observations = policy.preprocessor.normalize_rollout(rollout.observations)
     finished = rollout._replace(observations=observations, next_values=next_values)
     return finished, RolloutStatistics(episodes, moments)
 

@@ -38,7 +38,10 @@ def is_success(flag: Any) -> bool:
 
 def success_in(info: Mapping[str, Any]) -> bool | None:
     """What one env's info says of success, or None if it says nothing."""
-    return next((is_success(info[key]) for key in SUCCESS_KEYS if key in info), None)
+    for key in SUCCESS_KEYS:
+        if key in info:
+            return is_success(info[key])
+    return None
 
 
 def check_finite(values: ndarray, name: str, lengths: ndarray) -> None:

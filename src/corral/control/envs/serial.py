@@ -20,18 +20,26 @@ class SerialEnvs(SingleAgentEnvs):
         super().__init__(len(envs), envs[0].observation_space, envs[0].action_space, obey_masks)
         self._envs = envs
         space = self.observation_codec.space
-        self._vector_shape = space.shape if isinstance(space, gymnasium.spaces.Box) else ()
+        is_vector = isinstance(space, gymnasium.spaces.Box) and len(space.shape) == 1
+        self._vector_shape = space.shape if is_vector else None
         if envs[0].has_wrapper_attr(STACK_ATTRIBUTE):
             self.frame_stack = envs[0].get_wrapper_attr(STACK_ATTRIBUTE)
 
     def first_env(self) -> Any:
         return self._envs[0]
 
+    def pause(self, env: int) -> None:
+        """Step this env no more until the next reset. Its row stays as it is, and is not valid."""
+        del self._stepped[env]
+        self._valid = self._valid.copy()
+        self._valid[env] = False
+
     def _close(self) -> None:
         for env in self._envs:
             env.close()
 
     def _reset(self, seed: int) -> None:
+        self._stepped, self._valid = dict(enumerate(self._envs)), self._all_valid
         self.observations = np.empty_like(self.observations)
         for index, env in enumerate(self._envs):
             result = env.reset(seed=seed + index)
@@ -43,16 +51,19 @@ class SerialEnvs(SingleAgentEnvs):
             self._observe(index, *result)
 
     def _step(self, actions: ndarray) -> tuple[Step, dict[int, bool | None]]:
-        rewards = np.empty(self.count)
+        rewards = np.zeros(self.count)
         terminated, ended = np.zeros(self.count, bool), np.zeros(self.count, bool)
-        self.observations, self.masks = np.empty_like(self.observations), np.empty_like(self.masks)
+        self.observations = rows = self.observations.copy()
+        if self.mask_source:
+            self.masks = self.masks.copy()
         finals, successes = {}, {}
-        for index, action in enumerate(self.action_codec.split(actions)):
-            env = self._envs[index]
-            result = env.step(action)
+        split = self.action_codec.split(actions)
+        plain_shape = None if self.mask_source else self._vector_shape
+        for index, env in self._stepped.items():
+            result = env.step(split[index])
             try:
                 observation, reward, terminal, truncated, info = result
-                rewards[index] = float(reward.item() if isinstance(reward, ndarray) else reward)
+                rewards[index] = reward if isinstance(reward, float) else _as_number(reward)
                 has_mask = MASK_KEY in info
             except (TypeError, ValueError) as error:
                 raise InputError(
@@ -64,26 +75,25 @@ class SerialEnvs(SingleAgentEnvs):
             success = success_in(info) if info else None
             if success:
                 self.succeeded[index] = True
+            if type(observation) is ndarray and observation.shape == plain_shape:
+                rows[index] = observation  # The usual case, without the cost of a call.
+            else:
+                self._observe(index, observation, info)
             if terminal or truncated:
                 terminated[index], ended[index] = bool(terminal), True
-                self._observe(index, observation, info)
-                finals[index] = self.observations[index].copy(), self.masks[index].copy()
+                finals[index] = rows[index].copy(), self.masks[index].copy()
                 successes[index] = success
-                observation, info = env.reset()
-            self._observe(index, observation, info)
-        following = self.observations, self.masks
-        if finals:
-            following = self.observations.copy(), self.masks.copy()
+                self._observe(index, *env.reset())
+        next_rows, next_masks = (rows.copy(), self.masks.copy()) if finals else (rows, self.masks)
         for index, final in finals.items():
-            following[0][index], following[1][index] = final
-        return Step(rewards, terminated, ended, *following, self._all_valid, []), successes
+            next_rows[index], next_masks[index] = final
+        return Step(rewards, terminated, ended, next_rows, next_masks, self._valid, []), successes
 
     def _observe(self, index: int, observation: Any, info: Mapping[str, Any]) -> None:
-        is_vector = type(observation) is ndarray and observation.ndim == 1
-        if is_vector and observation.shape == self._vector_shape:
+        if type(observation) is ndarray and observation.shape == self._vector_shape:
             self.observations[index] = observation
         else:
-            self.observations[index] = self.observation_codec.flatten(observation)
+            self.observation_codec.flatten_into(self.observations[index], observation)
         if self.mask_source is None:
             return
         if self.mask_source == "method":
@@ -91,3 +101,7 @@ class SerialEnvs(SingleAgentEnvs):
         else:
             mask = (observation if self.mask_source == "observation" else info).get(MASK_KEY)
         self.masks[index] = False if mask is None else self._choices.flatten_mask(mask)
+
+
+def _as_number(reward: Any) -> float:
+    return float(reward.item() if isinstance(reward, ndarray) else reward)

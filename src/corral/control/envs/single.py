@@ -1,5 +1,6 @@
 """The bookkeeping that envs of one agent share: returns, masks, and checks on what they give."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -10,10 +11,27 @@ from numpy import ndarray
 
 from corral.control.envs.base import AgentSpec, Episode, LocalEnvs, Step
 from corral.control.envs.conventions import MASK_KEY, STRAY_MASK, check_finite
-from corral.control.spaces.actions import DiscreteActions, action_codec
+from corral.control.spaces import kernels
+from corral.control.spaces.actions import BoxActions, DiscreteActions, action_codec
 from corral.control.spaces.observations import ObservationCodec
 from corral.core.errors import CorralError, InputError
 from corral.core.log import log, warn_once
+from corral.fused.jit import kernel
+
+
+class _CompiledBoxActions(BoxActions):
+    """Gives the same actions through a kernel. A saved policy has the plain codec, which needs no Numba."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__(space)
+        self._ranges = np.array([self.center, self.scale, self.low, self.high])
+
+    def to_env(self, rows: ndarray) -> ndarray:
+        if rows.dtype != np.float32 or rows.shape[1:] != (self.width,):
+            return super().to_env(rows)
+        actions = np.empty(rows.shape, np.float32)
+        kernels.scale_and_clip(rows, self._ranges, actions)
+        return actions if len(self.shape) == 1 else actions.reshape(-1, *self.shape)
 
 
 class SingleAgentEnvs(LocalEnvs):
@@ -30,6 +48,8 @@ class SingleAgentEnvs(LocalEnvs):
         self.is_open = True
         self.observation_codec = ObservationCodec(observation_space)
         self.action_codec = action_codec(action_space)
+        if isinstance(action_space, spaces.Box) and action_space.dtype == np.float32:
+            self.action_codec = _CompiledBoxActions(action_space)
         self.observations = self.observation_codec.zeros(count)
         self.masks = np.ones((count, 0), bool)
         """[count, outputs], or [count, 0] for an env without masks."""
@@ -50,12 +70,15 @@ class SingleAgentEnvs(LocalEnvs):
 
     def step(self, actions: ndarray) -> Step:
         step, successes = self._step(actions.copy())  # The env may edit its action, or keep it.
-        check_finite(step.rewards, "reward", self.lengths)
-        if step.next_observations is not self.observations:
-            check_finite(self.observation_codec.floats(step.next_observations), "observation", self.lengths)
-        self._check_next_inputs()
-        self.returns += step.rewards
-        self.lengths += step.valid
+        following, current = step.next_observations, self.observations
+        if self.observation_codec.has_pixels:
+            following, current = map(self.observation_codec.floats, (following, current))
+        if not _add_if_finite(step.rewards, step.valid, following, current, self.returns, self.lengths):
+            check_finite(step.rewards, "reward", self.lengths)
+            check_finite(following, "observation", self.lengths)
+            check_finite(current, "observation", self.lengths)
+        if self.mask_source:
+            self._check_masks()
         for env, success in successes.items():
             step.episodes.append(self.episode_so_far(env, success))
             self.returns[env], self.lengths[env], self.succeeded[env] = 0, 0, False
@@ -68,7 +91,7 @@ class SingleAgentEnvs(LocalEnvs):
 
     def episode_so_far(self, env: int, success: bool | None) -> Episode:
         ever = bool(success or self.succeeded[env])
-        return Episode(env, float(self.returns[env]), int(self.lengths[env]), success, success_once=ever)
+        return Episode(env, self.returns.item(env), self.lengths.item(env), success, success_once=ever)
 
     def describe(self, asked_for: int) -> None:
         if self.count != asked_for:
@@ -118,8 +141,32 @@ class SingleAgentEnvs(LocalEnvs):
 
     def _check_next_inputs(self) -> None:
         check_finite(self.observation_codec.floats(self.observations), "observation", self.lengths)
-        if self.mask_source and not (legal := self._choices.has_legal_action(self.masks)).all():
+        if self.mask_source:
+            self._check_masks()
+
+    def _check_masks(self) -> None:
+        legal = self._choices.has_legal_action(self.masks)
+        if np.count_nonzero(legal) < len(legal):
             raise CorralError(
                 f"Env {legal.argmin()} allows no action: its action mask is missing or all zero, "
                 "though its episode has not ended."
             )
+
+
+@kernel
+def _add_if_finite(
+    rewards: ndarray, valid: ndarray, following: ndarray, current: ndarray, returns: ndarray, lengths: ndarray
+) -> bool:
+    """Add a step to each env's return and length, unless a reward or an observation is not finite."""
+    if not len(rewards) == len(valid) == len(following) == len(current) == len(returns):
+        raise ValueError("A vector env must give one observation and one reward for each of its envs.")
+    is_finite = True
+    for env in range(len(returns)):
+        is_finite &= math.isfinite(rewards[env])
+        for entry in range(current.shape[1]):
+            is_finite &= math.isfinite(following[env, entry]) & math.isfinite(current[env, entry])
+    if is_finite:
+        for env in range(len(returns)):
+            returns[env] += rewards[env]
+            lengths[env] += valid[env]
+    return is_finite

@@ -13,6 +13,7 @@ from corral.control.envs.base import Step
 from corral.control.envs.conventions import MASK_KEY, MASK_METHOD, STACK_ATTRIBUTE, SUCCESS_KEYS, is_success
 from corral.control.envs.single import SingleAgentEnvs
 from corral.core.errors import InputError
+from corral.fused.jit import kernel
 
 
 class VectorEnvs(SingleAgentEnvs):
@@ -51,31 +52,50 @@ class VectorEnvs(SingleAgentEnvs):
     def _step(self, actions: ndarray) -> tuple[Step, dict[int, bool | None]]:
         observations, rewards, terminated, truncated, info = self._env.step(actions)
         valid, self._running = self._running, self._all_valid
-        rewards = np.array(rewards, np.float64) if valid is self._all_valid else np.where(valid, rewards, 0.0)
-        terminated = np.logical_and(terminated, valid)
-        ended = np.logical_and(truncated, valid) | terminated
+        rewards, terminated = np.array(rewards, np.float64), np.array(terminated, bool)
+        ended = np.array(truncated, bool)
+        if not rewards.shape == terminated.shape == ended.shape == valid.shape:
+            rewards, terminated, ended = map(self._one_for_each_env, (rewards, terminated, ended))
+        has_ending = _settle(rewards, terminated, ended, valid)
         self.observations = next_observations = self.observation_codec.flatten_batch(observations)
-        self.masks = next_masks = self._read_masks(observations, info)
-
-        for key in info.keys() & SUCCESS_KEYS:
-            self.succeeded |= _successes(info[key]) & valid & ~ended
+        if info or self.mask_source:
+            self.masks = self._read_masks(observations, info)
+            for key in SUCCESS_KEYS:
+                if key in info:
+                    self.succeeded |= _successes(info[key]) & valid & ~ended
+        next_masks = self.masks
+        step = Step(rewards, terminated, ended, next_observations, next_masks, valid, [])
+        if not has_ending:
+            return step, {}
         finished = ended.nonzero()[0].tolist()
-        successes = {index: _success(info.get("final_info", info), index) for index in finished}
-        if finished and self._mode is AutoresetMode.NEXT_STEP:
+        successes: dict[int, bool | None] = dict.fromkeys(finished)
+        if info:
+            successes = {index: _success(info.get("final_info", info), index) for index in finished}
+        if self._mode is AutoresetMode.NEXT_STEP:
             self._running = ~ended
-            self.masks = self.masks | ended[:, None]  # Any action will do, and a final state may allow none.
-        elif finished and self._mode is AutoresetMode.SAME_STEP:
-            next_observations, next_masks = self.observations.copy(), self.masks.copy()
+            if self.mask_source:  # Any action will do, and a final state may allow none.
+                self.masks = self.masks | ended[:, None]
+        elif self._mode is AutoresetMode.SAME_STEP:
+            self.observations, self.masks = next_observations.copy(), next_masks.copy()
             for index in finished:
                 next_observations[index] = self.observation_codec.flatten(info["final_obs"][index])
                 next_masks[index] = self._final_mask(info, index)
-        elif finished:
+        else:
             observations, info = self._env.reset(options={"reset_mask": ended.copy()})
             restarted = ended[:, None]
             fresh = self.observation_codec.flatten_batch(observations)
             self.observations = np.where(restarted, fresh, self.observations)
             self.masks = np.where(restarted, self._read_masks(observations, info), self.masks)
-        return Step(rewards, terminated, ended, next_observations, next_masks, valid, []), successes
+        return step, successes
+
+    def _one_for_each_env(self, values: ndarray) -> ndarray:
+        """One value may stand for all, as in `truncated = False`."""
+        if values.shape not in ((), (1,), (self.count,)):
+            raise InputError(
+                f"The vector env's rewards, terminated and truncated must have the shape [{self.count}], "
+                f"not {list(values.shape)}."
+            )
+        return np.full(self.count, values)
 
     def _final_mask(self, info: Mapping[str, Any], index: int) -> ndarray | bool:
         """After a same-step reset, a mask method can no longer be asked about the final state."""
@@ -107,6 +127,18 @@ class VectorEnvs(SingleAgentEnvs):
             given = np.asarray(info.get(f"_{MASK_KEY}", self._all_valid))
             masks[given] = self._choices.flatten_masks(np.asarray(info[MASK_KEY])[given])
         return masks
+
+
+@kernel
+def _settle(rewards: ndarray, terminated: ndarray, ended: ndarray, valid: ndarray) -> bool:
+    """Blank the rows that are not `valid`, and add `terminated` to `ended`. True if an episode has ended."""
+    has_ending = False
+    for env in range(len(valid)):
+        if not valid[env]:
+            rewards[env], terminated[env], ended[env] = 0.0, False, False
+        ended[env] |= terminated[env]
+        has_ending |= ended[env]
+    return has_ending
 
 
 def _success(info: Mapping[str, Any], index: int) -> bool | None:

@@ -28,7 +28,7 @@ class DiscreteActions:
         self.width = len(self.sizes)
         self.outputs = sum(self.sizes)
         self.starts = starts.ravel().astype(np.int64)
-        self._is_shifted = bool(self.starts.any())
+        self._is_plain = isinstance(space, spaces.Discrete) and not space.start
         self._first_options = np.cumsum((0, *self.sizes[:-1]))
 
     def noise(self, rng: np.random.Generator, rows: int) -> ndarray:
@@ -47,9 +47,9 @@ class DiscreteActions:
         return self.best(draws * masks if masks.size else draws)
 
     def to_env(self, rows: ndarray) -> ndarray:
-        choices = rows.astype(np.int64)
-        if self._is_shifted:
-            choices += self.starts
+        if self._is_plain:
+            return rows.astype(self.space.dtype).ravel()
+        choices = rows.astype(np.int64) + self.starts
         return choices.astype(self.space.dtype, copy=False).reshape(-1, *self.shape)
 
     def split(self, actions: ndarray) -> list[Any]:
@@ -60,7 +60,12 @@ class DiscreteActions:
 
     def flatten_mask(self, mask: Any) -> ndarray:
         """One mask, flat or with an array for each choice, as [outputs]."""
-        flat = np.concatenate(list(map(np.ravel, mask))) if isinstance(mask, tuple | list) else np.ravel(mask)
+        if type(mask) is ndarray:
+            flat = mask.ravel()
+        elif isinstance(mask, tuple | list):
+            flat = np.concatenate(list(map(np.ravel, mask)))
+        else:
+            flat = np.ravel(mask)
         if flat.size != self.outputs:
             raise InputError(
                 f"An action mask for {self.space} needs {self.outputs} entries, one for each option of each "
@@ -77,12 +82,13 @@ class DiscreteActions:
         return np.stack([self.flatten_mask(mask) for mask in masks])
 
     def has_legal_action(self, masks: ndarray) -> ndarray:
-        return np.all(np.logical_or.reduceat(masks, self._first_options, axis=1), axis=1)
+        by_choice = np.logical_or.reduceat(masks, self._first_options, axis=1)
+        return by_choice[:, 0] if self.width == 1 else by_choice.all(axis=1)
 
 
 def _as_flags(mask: ndarray) -> ndarray:
     flags = mask.astype(bool)
-    if (flags != mask).any():
+    if mask.dtype != bool and np.count_nonzero(flags != mask):
         raise InputError(f"An action mask holds 1 for legal and 0 for illegal, not {mask[flags != mask][0]}.")
     return flags
 
@@ -121,7 +127,7 @@ class BoxActions:
 
     def split(self, actions: ndarray) -> list[Any]:
         """A batch as single actions, which are arrays even when the Box has no dimensions."""
-        return [actions[index, ...] for index in range(len(actions))]
+        return list(actions) if self.shape else [actions[index, ...] for index in range(len(actions))]
 
 
 ActionCodec = DiscreteActions | BoxActions

@@ -1,6 +1,7 @@
 """Running statistics that keep observations and rewards near unit scale."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,14 @@ _RECENT_STEPS = 2048
 _STALLING_RATIO = 50
 
 
+@cache
+def _kernels() -> Any:
+    """Imported late, since a saved policy must load and act without Numba."""
+    from corral.control.spaces import kernels
+
+    return kernels
+
+
 class Moments:
     """The exact mean and variance of all rows seen, merged a batch at a time (Chan et al. 1979).
 
@@ -32,11 +41,18 @@ class Moments:
         self.mean: Any = np.zeros(shape)
         self.variance: Any = np.ones(shape)
 
-    def update(self, rows: ndarray | Tensor) -> None:
-        if len(rows) and isinstance(rows, Tensor):
-            self._add(len(rows), *torch.var_mean(rows.double(), 0, correction=0)[::-1])
-        elif len(rows) and isinstance(rows, ndarray):
-            self._add(len(rows), rows.mean(axis=0, dtype=np.float64), rows.var(axis=0, dtype=np.float64))
+    def update(self, rows: ndarray | Tensor, valid: ndarray | Tensor | None = None) -> None:
+        """Take in every row, or those that `valid` marks. It may have several axes, as in [time, envs]."""
+        if isinstance(rows, Tensor):
+            rows = rows if valid is None else rows[valid]
+            if len(rows):
+                self._add(len(rows), *torch.var_mean(rows.double(), 0, correction=0)[::-1])
+            return
+        flags = np.ones(len(rows), bool) if valid is None else on_host(valid).ravel()
+        mean, variance = np.zeros(self.mean.shape), np.zeros(self.mean.shape)
+        rows = np.ascontiguousarray(rows).reshape(len(flags), mean.size)
+        if count := _kernels().find_moments(rows, flags, mean.ravel(), variance.ravel()):
+            self._add(count, mean[()], variance[()])  # As scalars, if they have no axis: those add faster.
 
     def merge(self, other: "Moments") -> None:
         if other.count:
@@ -44,6 +60,9 @@ class Moments:
 
     def _add(self, count: int, mean: Any, variance: Any) -> None:
         self.count += count
+        if self.count == count:
+            self.mean, self.variance = mean, variance
+            return
         self.mean, self.variance = like(mean, self.mean), like(mean, self.variance)
         share, shift = count / self.count, mean - self.mean
         self.variance = (1 - share) * self.variance + share * variance + share * (1 - share) * shift**2
@@ -79,6 +98,14 @@ class ObservationNormalizer(Moments):
         self._follow(observations)
         return np.minimum(np.maximum((observations - self.shift) * self.scale, -CLIP), CLIP)
 
+    def of_rollout(self, observations: ndarray) -> ndarray:
+        """The same as a call, through a kernel."""
+        self._follow(observations)
+        rows = observations.reshape(-1, len(self.shift))
+        results = np.empty(rows.shape, np.float32)
+        _kernels().normalize(rows, self.shift, self.scale, CLIP, results)
+        return results.reshape(observations.shape)
+
     def in_place(self, numbers: Tensor) -> Tensor:
         self._follow(numbers)
         return numbers.sub_(self.shift).mul_(self.scale).clamp_(-float(CLIP), float(CLIP))
@@ -105,7 +132,8 @@ class ObservationNormalizer(Moments):
         is_constant = self.variance == 0
         for span in [*self._categories, *(image.span for image in self._images)]:
             is_constant[span] = False
-        variance = xp.where(is_constant, (self.mean**2).clip(min=1), variance)
+        if xp.count_nonzero(is_constant):
+            variance = xp.where(is_constant, (self.mean**2).clip(min=1), variance)
         self.shift = xp.asarray(self.mean, dtype=xp.float32)
         self.scale = xp.asarray(1 / xp.sqrt(variance), dtype=xp.float32)
 
@@ -122,21 +150,28 @@ class RewardScaler(Moments):
         self.latest = Moments(())
         self._recent = Moments(())
         self.start_episodes()
+        _kernels().load()
 
     def start_episodes(self) -> None:
         self._sums: Any = 0.0
 
     def update_and_scale(self, rewards: Array, ended: Array, valid: Array) -> Array:
         """Each argument is [time, envs]. What they add to the statistics is kept as `latest`."""
-        xp = namespace(rewards)
-        sums, decays = xp.empty_like(rewards), self._gamma * xp.asarray(~ended, dtype=rewards.dtype)
+        self.latest = Moments(())
+        self.latest.update(self._discounted_sums(rewards, ended), valid)
+        self.merge(self.latest)
+        return rewards / namespace(rewards).sqrt(self.variance + self.mean**2 + _EPSILON**2)
+
+    def _discounted_sums(self, rewards: Array, ended: Array) -> Array:
+        if isinstance(rewards, ndarray):
+            sums, self._sums = np.empty(rewards.shape), np.full(rewards.shape[1], self._sums)
+            _kernels().discounted_sums(rewards, ended, float(self._gamma), self._sums, sums)
+            return sums
+        sums, decays = torch.empty_like(rewards), self._gamma * (~ended).to(rewards.dtype)
         for t in range(len(rewards)):
             sums[t] = self._sums + rewards[t]
             self._sums = sums[t] * decays[t]
-        self.latest = Moments(())
-        self.latest.update(sums[valid])
-        self.merge(self.latest)
-        return rewards / xp.sqrt(self.variance + self.mean**2 + _EPSILON**2)
+        return sums
 
     def _add(self, count: int, mean: Any, variance: Any) -> None:
         """One huge reward stays in the scale for good, and leaves all later ones too small to learn from."""

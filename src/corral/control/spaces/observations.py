@@ -1,7 +1,7 @@
 """From an env's observations to the rows that are stored, and that a network reads."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -10,6 +10,18 @@ from numpy import ndarray
 from corral.control.spaces.images import Image, as_image, channels_last
 from corral.control.spaces.storage import space_to_state
 from corral.core.errors import InputError
+
+_INTEGERS = (int, np.integer)
+
+
+class _Slot(NamedTuple):
+    """Where a row holds one Box, MultiBinary or Discrete."""
+
+    path: tuple[Any, ...]
+    span: slice
+    shape: tuple[int, ...] | None
+    """None for a Discrete."""
+    first_option: int
 
 
 class ObservationCodec:
@@ -31,13 +43,20 @@ class ObservationCodec:
         parts = [(path, part, as_image(part)) for path, part in leaves(space)]
         self.leaves = sorted(parts, key=lambda leaf: bool(leaf[2] and leaf[2].brightest))
         start = 0
-        for _, part, image in self.leaves:
+        slots = []
+        for path, part, image in self.leaves:
+            span = slice(start, start + spaces.flatdim(part))
+            if isinstance(part, spaces.Discrete):
+                slots.append(_Slot(path, span, None, int(part.start)))
+            elif isinstance(part, spaces.Box | spaces.MultiBinary) and not image:
+                slots.append(_Slot(path, span, part.shape, 0))
             self.images += [image._replace(start=start)] if image else []
             if not isinstance(part, spaces.Box):
-                self.categories.append(slice(start, start + spaces.flatdim(part)))
-            start += spaces.flatdim(part)
+                self.categories.append(span)
+            start = span.stop
             self.float_count = self.float_count if image and image.brightest else start
         self.has_pixels = self.float_count < self.size
+        self._slots = slots if len(slots) == len(self.leaves) else None
         is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
         self._vector_shape = space.shape if is_vector else None
 
@@ -53,6 +72,11 @@ class ObservationCodec:
     def flatten(self, observation: Any) -> ndarray:
         """One observation as a row."""
         return self.flatten_batch(_as_batch(self.space, observation))[0]
+
+    def flatten_into(self, row: ndarray, observation: Any) -> None:
+        """As `row[:] = flatten(observation)`, and several times faster for the usual parts and types."""
+        if not (self._slots and _fill(row, self._slots, observation)):
+            row[:] = self.flatten(observation)
 
     def flatten_batch(self, batch: Any) -> ndarray:
         """Observations laid out as a vector env gives them, as a row each."""
@@ -94,6 +118,25 @@ def leaf_of(observations: Any, path: tuple[Any, ...]) -> Any:
     for key in path:
         observations = observations[key]
     return observations
+
+
+def _fill(row: ndarray, slots: Sequence[_Slot], observation: Any) -> bool:
+    """False if a part is not exactly as its space says. It then needs converting, or an error."""
+    for path, span, shape, first_option in slots:
+        value = leaf_of(observation, path)
+        if shape is None:
+            if not isinstance(value, _INTEGERS):
+                return False
+            entry = span.start + int(value) - first_option
+            if not span.start <= entry < span.stop:
+                return False
+            row[span] = 0
+            row[entry] = 1
+        elif type(value) is ndarray and value.shape == shape and value.dtype.kind in "fiub":
+            row[span] = value.ravel()
+        else:
+            return False
+    return True
 
 
 def _flatten_image(space: Space, image: Image, batch: Any) -> ndarray:

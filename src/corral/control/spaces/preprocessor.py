@@ -28,6 +28,12 @@ class Preprocessor:
         """Rows with pixels stay bytes, and `to_tensor` normalises them as they are used."""
         return self.normalizer(rows) if self.normalizer and not self.codec.has_pixels else rows
 
+    def normalize_rollout(self, rows: Array) -> Array:
+        """The same as `normalize`, and faster for many rows. It needs Numba, so it is only for training."""
+        if self.normalizer and not self.codec.has_pixels and isinstance(rows, ndarray):
+            return self.normalizer.of_rollout(rows)
+        return self.normalize(rows)
+
     def to_tensor(self, rows: ndarray | Tensor) -> Tensor:
         """A network's inputs, from the rows that `normalize` gave."""
         numbers = torch.as_tensor(rows, device=self.device())
@@ -43,7 +49,7 @@ class Preprocessor:
             for frames in torch.as_tensor(rows[valid]).split(_FRAMES_AT_ONCE):
                 moments.update(like(rows, unpack_pixels(frames, self.codec)))
         elif self.normalizer:
-            moments.update(rows[valid])
+            moments.update(rows, valid)
         return moments
 
     def update(self, rows: ndarray, masks: ndarray, valid: ndarray) -> None:
