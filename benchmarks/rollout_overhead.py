@@ -1,12 +1,14 @@
-"""The share of the bare envs' speed that PPO's rollouts keep, with its defaults. Run it on an idle machine.
+"""The share of the bare envs' speed that PPO's rollouts keep, with its defaults.
 
 The bare envs replay the actions of the rollout before them, so both step through like states.
+Times are CPU time, and each figure is a median over the repeats.
 """
 
 import argparse
 import time
 from collections.abc import Callable
 from functools import partial
+from operator import truediv
 from statistics import median
 from typing import Any
 
@@ -14,6 +16,10 @@ import gymnasium
 from numpy import ndarray
 
 import corral
+from corral.control.config.base import EnvConfig
+from corral.control.envs.make import make_local_envs
+
+UNCOMPILED = {"compiled": False} if "compiled" in EnvConfig.model_fields else {}
 
 
 def step_batch(envs: gymnasium.vector.VectorEnv, actions: list[ndarray]) -> None:
@@ -41,23 +47,45 @@ def bare_envs(env_id: str, count: int) -> Callable[[list[ndarray]], None]:
     return partial(step_each, envs)
 
 
+def step_ours(envs: Any, rows: ndarray) -> None:
+    """The envs' side of a rollout: decoding actions, stepping, checks and the count of episodes."""
+    envs.fill(envs.new_trace(len(rows)), rows.__getitem__)
+
+
+def act(actor: Any, rollout: Any, noise: ndarray) -> None:
+    """The policy's side of a rollout."""
+    masks, state = rollout.masks[0], rollout.recurrent_states[0]
+    for observations in rollout.observations:
+        actor.sample_raw(observations, masks, noise, state)
+
+
+def timed(function: Callable[..., Any], *arguments: Any) -> float:
+    started = time.process_time()
+    function(*arguments)
+    return time.process_time() - started
+
+
 def measure(env_id: str, repeats: int) -> None:
-    config = corral.PPOConfig(env=env_id)
+    config = corral.PPOConfig(env={"id": env_id, **UNCOMPILED})
     ppo: Any = config.build()
-    step_bare = bare_envs(env_id, config.env.num_envs)
-    ours, bare = [], []
+    count, codec = config.env.num_envs, ppo.envs.action_codec
+    step_bare, envs = bare_envs(env_id, count), make_local_envs(config.env, count, seed=0)
+    noise = codec.noise(ppo.rng, count)
+    bare, whole, envs_side, policy_side = [], [], [], []
     for _ in range(repeats):
-        started = time.perf_counter()
         with ppo.learner.training(config.minibatch_size):
+            started = time.process_time()
             rollout = ppo.collector.collect()
-        ours.append(time.perf_counter() - started)
-        actions = [ppo.envs.action_codec.to_env(rows) for rows in rollout.actions]
-        started = time.perf_counter()
-        step_bare(actions)
-        bare.append(time.perf_counter() - started)
+            whole.append(time.process_time() - started)
+            bare.append(timed(step_bare, [codec.to_env(rows) for rows in rollout.actions]))
+            envs_side.append(timed(step_ours, envs, rollout.actions))
+            policy_side.append(timed(act, ppo.learner.actor, rollout, noise))
+    envs.close()
     ppo.close()
-    steps, share = rollout.rewards.size, median(b / o for b, o in zip(bare, ours, strict=True))
-    print(f"| {env_id} | {steps / median(bare):,.0f} | {steps / median(ours):,.0f} | {share:.0%} |")
+    speeds = [f"{rollout.rewards.size / median(seconds):,.0f}" for seconds in (bare, whole)]
+    shares = [f"{median(map(truediv, bare, seconds)):.0%}" for seconds in (whole, envs_side)]
+    policy_cost = f"{1e6 * median(policy_side) / config.rollout_steps:.1f}"
+    print("|", " | ".join([env_id, *speeds, *shares, policy_cost]), "|")
 
 
 def main() -> None:
@@ -66,7 +94,8 @@ def main() -> None:
     parser.add_argument("--envs", nargs="+", default=envs)
     parser.add_argument("--repeats", type=int, default=15)
     options = parser.parse_args()
-    print("| Env | Bare, steps/s | Rollout, steps/s | Share |\n|---|---|---|---|")
+    print("| Env | Bare, steps/s | Rollout, steps/s | Share | Share without the policy | Policy, us a call |")
+    print("|---|---|---|---|---|---|")
     for env_id in options.envs:
         measure(env_id, options.repeats)
 

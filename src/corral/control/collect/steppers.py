@@ -9,7 +9,7 @@ from torch import Tensor
 
 from corral.control.batches import Rollout
 from corral.control.envs.base import Episode
-from corral.control.envs.single import SingleAgentEnvs
+from corral.control.envs.single import SingleAgentEnvs, Trace
 from corral.control.envs.tensors import TensorEnvs
 from corral.control.policies.actor_critic import ActorCriticPolicy
 from corral.control.spaces.actions import checked_actions
@@ -27,6 +27,17 @@ class RolloutStatistics(NamedTuple):
     observations: Moments
 
 
+class Acted(NamedTuple):
+    """The policy's side of a trace. Each array is [time, envs, ...]."""
+
+    states: np.ndarray
+    actions: np.ndarray
+    log_probs: np.ndarray
+    values: np.ndarray
+    next_states: np.ndarray
+    """The recurrent state after the step, before an ending clears it."""
+
+
 class Stepper:
     def __init__(self, envs: SingleAgentEnvs, policy: ActorCriticPolicy, rng: np.random.Generator) -> None:
         self._envs, self._policy, self._rng = envs, policy, rng
@@ -38,32 +49,44 @@ class Stepper:
 
     def roll_out(self, actor: Any, steps: int) -> tuple[Rollout, RolloutStatistics]:
         """`actor` is the policy, or a kernel with the same `sample_raw` and `values`."""
-        envs, codec, normalize = self._envs, self._envs.action_codec, self._policy.preprocessor.normalize
-        is_recurrent = self._policy.is_recurrent
-        rows, episodes, truncations = [], [], []
-        for t, noise in enumerate(self._noises(steps)):
-            raw, masks, state = envs.observations, envs.masks, self._state
-            actions, log_probs, values, self._state = actor.sample_raw(raw, masks, noise, state)
-            step = envs.step(codec.to_env(actions))
-            outcome = step.rewards, step.terminated, step.ended, step.valid
-            rows.append((raw, masks, state, actions, log_probs, values, *outcome))
-            episodes += step.episodes
-            for episode in step.episodes:
-                if not step.terminated[env := episode.env]:
-                    truncations.append((t, env, step.next_observations[env], self._state[env].copy()))
-            if is_recurrent:
-                self._state[[episode.env for episode in step.episodes]] = 0
-                self._state[~step.valid] = 0
-
-        rollout: Rollout = Rollout._make([*map(np.array, zip(*rows, strict=True)), None])
-        if not rollout.valid.any():  # One step, in which every env only reset.
+        envs, normalize = self._envs, self._policy.preprocessor.normalize
+        trace = envs.new_trace(steps)
+        episodes, acted = self._act_and_fill(actor, trace)
+        if not trace.valid.any():  # One step, in which every env only reset.
             return self.roll_out(actor, steps)
-        last_values = actor.values(normalize(envs.observations), self._state)
-        next_values = np.concatenate([rollout.values[1:], last_values[None]])
-        if truncations:  # A time limit is no ending: the value of the final state still counts.
-            times, indices, finals, final_states = map(np.array, zip(*truncations, strict=True))
-            next_values[times, indices] = actor.values(normalize(finals), final_states)
+        last_values = actor.values(normalize(trace.observations[-1]), self._state)
+        next_values = np.concatenate([acted.values[1:], last_values[None]])
+        truncated = (trace.ended & ~trace.terminated).nonzero()
+        if len(truncated[0]):  # A time limit is no ending: the value of the final state still counts.
+            finals = normalize(trace.final_observations[truncated])
+            next_values[truncated] = actor.values(finals, acted.next_states[truncated])
+        choices = acted.states, acted.actions, acted.log_probs, acted.values
+        outcomes = trace.rewards, trace.terminated, trace.ended, trace.valid
+        rollout: Rollout = Rollout(trace.observations[:-1], trace.masks, *choices, *outcomes, None)
         return _finished(rollout, next_values, episodes, self._policy)
+
+    def _act_and_fill(self, actor: Any, trace: Trace) -> tuple[list[Episode], Acted]:
+        noises, is_recurrent = self._noises(len(trace.rewards)), self._policy.is_recurrent
+        rows = []
+
+        def act(t: int) -> np.ndarray:
+            if is_recurrent and t:
+                self._forget(trace, t - 1)
+            state = self._state
+            actions, log_probs, values, self._state = actor.sample_raw(
+                trace.observations[t], trace.masks[t], next(noises), state
+            )
+            rows.append((state, actions, log_probs, values, self._state))
+            return actions
+
+        episodes = self._envs.fill_stepwise(trace, act) if is_recurrent else self._envs.fill(trace, act)
+        self._forget(trace, -1)
+        return episodes, Acted._make(map(np.array, zip(*rows, strict=True)))
+
+    def _forget(self, trace: Trace, t: int) -> None:
+        """Clear the recurrent state of each env whose step `t` ended an episode, or only reset."""
+        self._state = self._state.copy()
+        self._state[trace.ended[t] | ~trace.valid[t]] = 0
 
     def _noises(self, steps: int) -> Iterator[np.ndarray]:
         """Each step's. Drawing for many steps at once is quicker, and gives the same numbers."""

@@ -1,7 +1,7 @@
 """Plain Gymnasium envs, stepped one after another."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -9,8 +9,16 @@ from numpy import ndarray
 
 from corral.control.envs.base import Step
 from corral.control.envs.conventions import MASK_KEY, MASK_METHOD, STACK_ATTRIBUTE, success_in
-from corral.control.envs.single import SingleAgentEnvs
+from corral.control.envs.single import Act, SingleAgentEnvs, Trace
 from corral.core.errors import InputError
+
+
+class _Ending(NamedTuple):
+    env: int
+    terminated: bool
+    observation: ndarray
+    mask: ndarray
+    success: bool | None
 
 
 class SerialEnvs(SingleAgentEnvs):
@@ -19,9 +27,8 @@ class SerialEnvs(SingleAgentEnvs):
     def __init__(self, envs: Sequence[gymnasium.Env], obey_masks: bool) -> None:
         super().__init__(len(envs), envs[0].observation_space, envs[0].action_space, obey_masks)
         self._envs = envs
-        space = self.observation_codec.space
-        is_vector = isinstance(space, gymnasium.spaces.Box) and len(space.shape) == 1
-        self._vector_shape = space.shape if is_vector else None
+        self._valid: ndarray = self._all_valid
+        self._vector_shape = (self.observation_codec.size,) if self.observation_codec.is_vector else None
         if envs[0].has_wrapper_attr(STACK_ATTRIBUTE):
             self.frame_stack = envs[0].get_wrapper_attr(STACK_ATTRIBUTE)
 
@@ -56,8 +63,30 @@ class SerialEnvs(SingleAgentEnvs):
         self.observations = rows = self.observations.copy()
         if self.mask_source:
             self.masks = self.masks.copy()
-        finals, successes = {}, {}
-        split = self.action_codec.split(actions)
+        endings = self._step_each(actions, rewards)
+        next_rows, next_masks = (rows.copy(), self.masks.copy()) if endings else (rows, self.masks)
+        successes = {}
+        for ending in endings:
+            terminated[ending.env], ended[ending.env] = ending.terminated, True
+            next_rows[ending.env], next_masks[ending.env] = ending.observation, ending.mask
+            successes[ending.env] = ending.success
+        return Step(rewards, terminated, ended, next_rows, next_masks, self._valid, []), successes
+
+    def _can_fill_unchecked(self) -> bool:
+        return True
+
+    def _fill_unchecked(self, trace: Trace, act: Act) -> None:
+        to_env = self.action_codec.to_env
+        self.observations = self.observations.copy()  # The latest `Step` may hold them.
+        for t, rewards in enumerate(trace.rewards):
+            for ending in self._step_each(to_env(act(t)), rewards):
+                trace.terminated[t, ending.env], trace.ended[t, ending.env] = ending.terminated, True
+                trace.final_observations[t, ending.env] = ending.observation
+            trace.observations[t + 1], trace.valid[t] = self.observations, self._valid
+
+    def _step_each(self, actions: ndarray, rewards: ndarray) -> list[_Ending]:
+        """Overwrite `rewards`, the observations and the masks. An env whose episode ends is reset."""
+        rows, split, endings = self.observations, self.action_codec.split(actions), []
         plain_shape = None if self.mask_source else self._vector_shape
         for index, env in self._stepped.items():
             result = env.step(split[index])
@@ -80,14 +109,10 @@ class SerialEnvs(SingleAgentEnvs):
             else:
                 self._observe(index, observation, info)
             if terminal or truncated:
-                terminated[index], ended[index] = bool(terminal), True
-                finals[index] = rows[index].copy(), self.masks[index].copy()
-                successes[index] = success
+                final = rows[index].copy(), self.masks[index].copy()
+                endings.append(_Ending(index, bool(terminal), *final, success))
                 self._observe(index, *env.reset())
-        next_rows, next_masks = (rows.copy(), self.masks.copy()) if finals else (rows, self.masks)
-        for index, final in finals.items():
-            next_rows[index], next_masks[index] = final
-        return Step(rewards, terminated, ended, next_rows, next_masks, self._valid, []), successes
+        return endings
 
     def _observe(self, index: int, observation: Any, info: Mapping[str, Any]) -> None:
         if type(observation) is ndarray and observation.shape == self._vector_shape:

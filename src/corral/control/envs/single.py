@@ -2,8 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -17,6 +17,25 @@ from corral.control.spaces.observations import ObservationCodec
 from corral.core.errors import CorralError, InputError
 from corral.core.log import log, warn_once
 from corral.fused.jit import kernel
+
+ONE_FOR_EACH_ENV = "A vector env must give one observation and one reward for each of its envs."
+
+Act = Callable[[int], ndarray]
+"""From the number of a step in a trace, to a row of floats for each env's action."""
+
+
+class Trace(NamedTuple):
+    """Successive steps of all the envs, as contiguous arrays of [time, envs, ...]. See `Step`."""
+
+    observations: ndarray
+    """What to act on at each step, and after the last."""
+    masks: ndarray
+    rewards: ndarray
+    terminated: ndarray
+    ended: ndarray
+    valid: ndarray
+    final_observations: ndarray
+    """What the action led to where an episode `ended`, and otherwise 0."""
 
 
 class _CompiledBoxActions(BoxActions):
@@ -74,9 +93,7 @@ class SingleAgentEnvs(LocalEnvs):
         if self.observation_codec.has_pixels:
             following, current = map(self.observation_codec.floats, (following, current))
         if not _add_if_finite(step.rewards, step.valid, following, current, self.returns, self.lengths):
-            check_finite(step.rewards, "reward", self.lengths)
-            check_finite(following, "observation", self.lengths)
-            check_finite(current, "observation", self.lengths)
+            self._raise_not_finite(step.rewards, following, current)
         if self.mask_source:
             self._check_masks()
         for env, success in successes.items():
@@ -85,6 +102,49 @@ class SingleAgentEnvs(LocalEnvs):
             if success and self.bootstraps_on_success:
                 step.terminated[env] = False
         return step
+
+    def new_trace(self, steps: int) -> Trace:
+        """A blank trace, to be filled once."""
+        first = self.observations
+        return Trace(
+            observations=np.zeros((steps + 1, *first.shape), first.dtype),
+            masks=np.zeros((steps, *self.masks.shape), bool),
+            rewards=np.zeros((steps, self.count)),
+            terminated=np.zeros((steps, self.count), bool),
+            ended=np.zeros((steps, self.count), bool),
+            valid=np.zeros((steps, self.count), bool),
+            final_observations=np.zeros((steps, *first.shape), first.dtype),
+        )
+
+    def fill(self, trace: Trace, act: Act) -> list[Episode]:
+        """Take the steps of a blank trace, and return the episodes that ended, perhaps without their success.
+
+        `act(t)` may read only the observations and masks of step `t`: all else may be settled at the end.
+        """
+        needs_each_step = self.mask_source or self.bootstraps_on_success or self.observation_codec.has_pixels
+        if needs_each_step or not self._can_fill_unchecked():
+            return self.fill_stepwise(trace, act)
+        trace.observations[0] = self.observations
+        try:
+            self._fill_unchecked(trace, act)
+        except Exception:
+            self._episodes_of(trace)  # A NaN from an env may since have broken the policy, or the env itself.
+            raise
+        return self._episodes_of(trace)
+
+    def fill_stepwise(self, trace: Trace, act: Act) -> list[Episode]:
+        """As `fill`, but `act(t)` may also read all of the steps before `t`."""
+        episodes = []
+        for t in range(len(trace.rewards)):
+            trace.observations[t], trace.masks[t] = self.observations, self.masks
+            step = self.step(self.action_codec.to_env(act(t)))
+            trace.rewards[t], trace.valid[t] = step.rewards, step.valid
+            trace.terminated[t], trace.ended[t] = step.terminated, step.ended
+            for episode in step.episodes:
+                trace.final_observations[t, episode.env] = step.next_observations[episode.env]
+            episodes += step.episodes
+        trace.observations[-1] = self.observations
+        return episodes
 
     def prepare_to_evaluate(self) -> None:
         self.bootstraps_on_success = False  # Recorded logs must show an ending as one.
@@ -120,6 +180,29 @@ class SingleAgentEnvs(LocalEnvs):
     @abstractmethod
     def _step(self, actions: ndarray) -> tuple[Step, dict[int, bool | None]]:
         """The step without its episodes, and for each env whose episode ended, whether it succeeded."""
+
+    def _can_fill_unchecked(self) -> bool:
+        return False
+
+    def _fill_unchecked(self, trace: Trace, act: Act) -> None:
+        """Fill all but the first observations, for envs without masks. Count no returns or lengths."""
+        raise NotImplementedError
+
+    def _episodes_of(self, trace: Trace) -> list[Episode]:
+        """Check a trace, and add it to the returns and lengths."""
+        indices = trace.ended.nonzero()[1]
+        returns, lengths = np.zeros(len(indices)), np.zeros(len(indices), np.int64)
+        steps = trace.rewards, trace.valid, trace.ended, trace.final_observations, trace.observations
+        t = _add_while_finite(*steps, self.returns, self.lengths, returns, lengths)
+        if t < len(trace.rewards):
+            self._raise_not_finite(trace.rewards[t], trace.final_observations[t], trace.observations[t + 1])
+        episodes = zip(indices.tolist(), returns.tolist(), lengths.tolist(), strict=True)
+        return [Episode(env, reward, length, None) for env, reward, length in episodes]
+
+    def _raise_not_finite(self, rewards: ndarray, following: ndarray, current: ndarray) -> None:
+        check_finite(rewards, "reward", self.lengths)
+        check_finite(following, "observation", self.lengths)
+        check_finite(current, "observation", self.lengths)
 
     @property
     def _choices(self) -> DiscreteActions:
@@ -159,7 +242,7 @@ def _add_if_finite(
 ) -> bool:
     """Add a step to each env's return and length, unless a reward or an observation is not finite."""
     if not len(rewards) == len(valid) == len(following) == len(current) == len(returns):
-        raise ValueError("A vector env must give one observation and one reward for each of its envs.")
+        raise ValueError(ONE_FOR_EACH_ENV)
     is_finite = True
     for env in range(len(returns)):
         is_finite &= math.isfinite(rewards[env])
@@ -170,3 +253,28 @@ def _add_if_finite(
             returns[env] += rewards[env]
             lengths[env] += valid[env]
     return is_finite
+
+
+@kernel
+def _add_while_finite(
+    rewards: ndarray,
+    valid: ndarray,
+    ended: ndarray,
+    finals: ndarray,
+    observations: ndarray,
+    returns: ndarray,
+    lengths: ndarray,
+    episode_returns: ndarray,
+    episode_lengths: ndarray,
+) -> int:
+    """Add a trace's steps in turn, and list the episodes that end. Returns how many steps were finite."""
+    episode = 0
+    for t in range(len(rewards)):
+        if not _add_if_finite(rewards[t], valid[t], finals[t], observations[t + 1], returns, lengths):
+            return t
+        for env in range(len(returns)):
+            if ended[t, env]:
+                episode_returns[episode], episode_lengths[episode] = returns[env], lengths[env]
+                returns[env], lengths[env] = 0.0, 0
+                episode += 1
+    return len(rewards)

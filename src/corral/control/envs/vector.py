@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from corral.control.envs.base import Step
 from corral.control.envs.conventions import MASK_KEY, MASK_METHOD, STACK_ATTRIBUTE, SUCCESS_KEYS, is_success
-from corral.control.envs.single import SingleAgentEnvs
+from corral.control.envs.single import ONE_FOR_EACH_ENV, Act, SingleAgentEnvs, Trace
 from corral.core.errors import InputError
 from corral.fused.jit import kernel
 
@@ -88,6 +88,35 @@ class VectorEnvs(SingleAgentEnvs):
             self.masks = np.where(restarted, self._read_masks(observations, info), self.masks)
         return step, successes
 
+    def _can_fill_unchecked(self) -> bool:
+        return self._mode is AutoresetMode.NEXT_STEP and type(self)._step is VectorEnvs._step
+
+    def _fill_unchecked(self, trace: Trace, act: Act) -> None:
+        step, to_env, shape = self._env.step, self.action_codec.to_env, self.observations.shape
+        is_vector = self.observation_codec.is_vector
+        taken = 0
+        try:
+            for t in range(len(trace.rewards)):
+                rows, rewards, terminated, truncated, info = step(to_env(act(t)))
+                if not (is_vector and type(rows) is ndarray and rows.shape == shape):
+                    rows = self.observation_codec.flatten_batch(rows)
+                    if len(rows) != self.count:
+                        raise ValueError(ONE_FOR_EACH_ENV)
+                trace.observations[t + 1] = rows
+                try:
+                    trace.rewards[t], trace.terminated[t], trace.ended[t] = rewards, terminated, truncated
+                except ValueError:
+                    for values in rewards, terminated, truncated:
+                        self._one_for_each_env(np.asarray(values))
+                    raise
+                if info:
+                    self._refuse_stray_mask(info)
+                taken += 1
+        finally:  # After an error, the steps before it still count.
+            self.observations, self._running = trace.observations[taken].copy(), self._running.copy()
+            _settle_steps(trace.rewards[:taken], trace.terminated, trace.ended, trace.valid, self._running)
+        trace.final_observations[trace.ended] = trace.observations[1:][trace.ended]
+
     def _one_for_each_env(self, values: ndarray) -> ndarray:
         """One value may stand for all, as in `truncated = False`."""
         if values.shape not in ((), (1,), (self.count,)):
@@ -139,6 +168,17 @@ def _settle(rewards: ndarray, terminated: ndarray, ended: ndarray, valid: ndarra
         ended[env] |= terminated[env]
         has_ending |= ended[env]
     return has_ending
+
+
+@kernel
+def _settle_steps(
+    rewards: ndarray, terminated: ndarray, ended: ndarray, valid: ndarray, running: ndarray
+) -> None:
+    """As `_settle`, for [time, envs]. It fills `valid`: the step after an ending only resets."""
+    for t in range(len(rewards)):
+        _settle(rewards[t], terminated[t], ended[t], running)
+        for env in range(len(running)):
+            valid[t, env], running[env] = running[env], not ended[t, env]
 
 
 def _success(info: Mapping[str, Any], index: int) -> bool | None:

@@ -83,7 +83,7 @@ class DiscreteActions:
 
     def has_legal_action(self, masks: ndarray) -> ndarray:
         by_choice = np.logical_or.reduceat(masks, self._first_options, axis=1)
-        return by_choice[:, 0] if self.width == 1 else by_choice.all(axis=1)
+        return by_choice[:, 0] if self.width == 1 else np.all(by_choice, axis=1)
 
 
 def _as_flags(mask: ndarray) -> ndarray:

@@ -57,8 +57,8 @@ class ObservationCodec:
             self.float_count = self.float_count if image and image.brightest else start
         self.has_pixels = self.float_count < self.size
         self._slots = slots if len(slots) == len(self.leaves) else None
-        is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
-        self._vector_shape = space.shape if is_vector else None
+        self.is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
+        self._vector_shape = space.shape if self.is_vector else None
 
     def zeros(self, count: int) -> ndarray:
         if self.has_pixels:
