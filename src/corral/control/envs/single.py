@@ -1,8 +1,9 @@
 """The bookkeeping that envs of one agent share: returns, masks, and checks on what they give."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -10,10 +11,46 @@ from numpy import ndarray
 
 from corral.control.envs.base import AgentSpec, Episode, LocalEnvs, Step
 from corral.control.envs.conventions import MASK_KEY, STRAY_MASK, check_finite
-from corral.control.spaces.actions import DiscreteActions, action_codec
+from corral.control.spaces import kernels
+from corral.control.spaces.actions import BoxActions, DiscreteActions, action_codec
 from corral.control.spaces.observations import ObservationCodec
 from corral.core.errors import CorralError, InputError
 from corral.core.log import log, warn_once
+from corral.fused.jit import kernel
+
+ONE_FOR_EACH_ENV = "A vector env must give one observation and one reward for each of its envs."
+
+Act = Callable[[int], ndarray]
+"""From the number of a step in a trace, to a row of floats for each env's action."""
+
+
+class Trace(NamedTuple):
+    """Successive steps of all the envs, as contiguous arrays of [time, envs, ...]. See `Step`."""
+
+    observations: ndarray
+    """What to act on at each step, and after the last."""
+    masks: ndarray
+    rewards: ndarray
+    terminated: ndarray
+    ended: ndarray
+    valid: ndarray
+    final_observations: ndarray
+    """What the action led to where an episode `ended`, and otherwise 0."""
+
+
+class _CompiledBoxActions(BoxActions):
+    """Gives the same actions through a kernel. A saved policy has the plain codec, which needs no Numba."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__(space)
+        self._ranges = np.array([self.center, self.scale, self.low, self.high])
+
+    def to_env(self, rows: ndarray) -> ndarray:
+        if rows.dtype != np.float32 or rows.shape[1:] != (self.width,):
+            return super().to_env(rows)
+        actions = np.empty(rows.shape, np.float32)
+        kernels.scale_and_clip(rows, self._ranges, actions)
+        return actions if len(self.shape) == 1 else actions.reshape(-1, *self.shape)
 
 
 class SingleAgentEnvs(LocalEnvs):
@@ -30,6 +67,8 @@ class SingleAgentEnvs(LocalEnvs):
         self.is_open = True
         self.observation_codec = ObservationCodec(observation_space)
         self.action_codec = action_codec(action_space)
+        if isinstance(action_space, spaces.Box) and action_space.dtype == np.float32:
+            self.action_codec = _CompiledBoxActions(action_space)
         self.observations = self.observation_codec.zeros(count)
         self.masks = np.ones((count, 0), bool)
         """[count, outputs], or [count, 0] for an env without masks."""
@@ -50,12 +89,13 @@ class SingleAgentEnvs(LocalEnvs):
 
     def step(self, actions: ndarray) -> Step:
         step, successes = self._step(actions.copy())  # The env may edit its action, or keep it.
-        check_finite(step.rewards, "reward", self.lengths)
-        if step.next_observations is not self.observations:
-            check_finite(self.observation_codec.floats(step.next_observations), "observation", self.lengths)
-        self._check_next_inputs()
-        self.returns += step.rewards
-        self.lengths += step.valid
+        following, current = step.next_observations, self.observations
+        if self.observation_codec.has_pixels:
+            following, current = map(self.observation_codec.floats, (following, current))
+        if not _add_if_finite(step.rewards, step.valid, following, current, self.returns, self.lengths):
+            self._raise_not_finite(step.rewards, following, current)
+        if self.mask_source:
+            self._check_masks()
         for env, success in successes.items():
             step.episodes.append(self.episode_so_far(env, success))
             self.returns[env], self.lengths[env], self.succeeded[env] = 0, 0, False
@@ -63,12 +103,55 @@ class SingleAgentEnvs(LocalEnvs):
                 step.terminated[env] = False
         return step
 
+    def new_trace(self, steps: int) -> Trace:
+        """A blank trace, to be filled once."""
+        first = self.observations
+        return Trace(
+            observations=np.zeros((steps + 1, *first.shape), first.dtype),
+            masks=np.zeros((steps, *self.masks.shape), bool),
+            rewards=np.zeros((steps, self.count)),
+            terminated=np.zeros((steps, self.count), bool),
+            ended=np.zeros((steps, self.count), bool),
+            valid=np.zeros((steps, self.count), bool),
+            final_observations=np.zeros((steps, *first.shape), first.dtype),
+        )
+
+    def fill(self, trace: Trace, act: Act) -> list[Episode]:
+        """Take the steps of a blank trace, and return the episodes that ended, perhaps without their success.
+
+        `act(t)` may read only the observations and masks of step `t`: all else may be settled at the end.
+        """
+        needs_each_step = self.mask_source or self.bootstraps_on_success or self.observation_codec.has_pixels
+        if needs_each_step or not self._can_fill_unchecked():
+            return self.fill_stepwise(trace, act)
+        trace.observations[0] = self.observations
+        try:
+            self._fill_unchecked(trace, act)
+        except Exception:
+            self._episodes_of(trace)  # A NaN from an env may since have broken the policy, or the env itself.
+            raise
+        return self._episodes_of(trace)
+
+    def fill_stepwise(self, trace: Trace, act: Act) -> list[Episode]:
+        """As `fill`, but `act(t)` may also read all of the steps before `t`."""
+        episodes = []
+        for t in range(len(trace.rewards)):
+            trace.observations[t], trace.masks[t] = self.observations, self.masks
+            step = self.step(self.action_codec.to_env(act(t)))
+            trace.rewards[t], trace.valid[t] = step.rewards, step.valid
+            trace.terminated[t], trace.ended[t] = step.terminated, step.ended
+            for episode in step.episodes:
+                trace.final_observations[t, episode.env] = step.next_observations[episode.env]
+            episodes += step.episodes
+        trace.observations[-1] = self.observations
+        return episodes
+
     def prepare_to_evaluate(self) -> None:
         self.bootstraps_on_success = False  # Recorded logs must show an ending as one.
 
     def episode_so_far(self, env: int, success: bool | None) -> Episode:
         ever = bool(success or self.succeeded[env])
-        return Episode(env, float(self.returns[env]), int(self.lengths[env]), success, success_once=ever)
+        return Episode(env, self.returns.item(env), self.lengths.item(env), success, success_once=ever)
 
     def describe(self, asked_for: int) -> None:
         if self.count != asked_for:
@@ -98,6 +181,29 @@ class SingleAgentEnvs(LocalEnvs):
     def _step(self, actions: ndarray) -> tuple[Step, dict[int, bool | None]]:
         """The step without its episodes, and for each env whose episode ended, whether it succeeded."""
 
+    def _can_fill_unchecked(self) -> bool:
+        return False
+
+    def _fill_unchecked(self, trace: Trace, act: Act) -> None:
+        """Fill all but the first observations, for envs without masks. Count no returns or lengths."""
+        raise NotImplementedError
+
+    def _episodes_of(self, trace: Trace) -> list[Episode]:
+        """Check a trace, and add it to the returns and lengths."""
+        indices = trace.ended.nonzero()[1]
+        returns, lengths = np.zeros(len(indices)), np.zeros(len(indices), np.int64)
+        steps = trace.rewards, trace.valid, trace.ended, trace.final_observations, trace.observations
+        t = _add_while_finite(*steps, self.returns, self.lengths, returns, lengths)
+        if t < len(trace.rewards):
+            self._raise_not_finite(trace.rewards[t], trace.final_observations[t], trace.observations[t + 1])
+        episodes = zip(indices.tolist(), returns.tolist(), lengths.tolist(), strict=True)
+        return [Episode(env, reward, length, None) for env, reward, length in episodes]
+
+    def _raise_not_finite(self, rewards: ndarray, following: ndarray, current: ndarray) -> None:
+        check_finite(rewards, "reward", self.lengths)
+        check_finite(following, "observation", self.lengths)
+        check_finite(current, "observation", self.lengths)
+
     @property
     def _choices(self) -> DiscreteActions:
         assert isinstance(self.action_codec, DiscreteActions)
@@ -118,8 +224,57 @@ class SingleAgentEnvs(LocalEnvs):
 
     def _check_next_inputs(self) -> None:
         check_finite(self.observation_codec.floats(self.observations), "observation", self.lengths)
-        if self.mask_source and not (legal := self._choices.has_legal_action(self.masks)).all():
+        if self.mask_source:
+            self._check_masks()
+
+    def _check_masks(self) -> None:
+        legal = self._choices.has_legal_action(self.masks)
+        if np.count_nonzero(legal) < len(legal):
             raise CorralError(
                 f"Env {legal.argmin()} allows no action: its action mask is missing or all zero, "
                 "though its episode has not ended."
             )
+
+
+@kernel
+def _add_if_finite(
+    rewards: ndarray, valid: ndarray, following: ndarray, current: ndarray, returns: ndarray, lengths: ndarray
+) -> bool:
+    """Add a step to each env's return and length, unless a reward or an observation is not finite."""
+    if not len(rewards) == len(valid) == len(following) == len(current) == len(returns):
+        raise ValueError(ONE_FOR_EACH_ENV)
+    is_finite = True
+    for env in range(len(returns)):
+        is_finite &= math.isfinite(rewards[env])
+        for entry in range(current.shape[1]):
+            is_finite &= math.isfinite(following[env, entry]) & math.isfinite(current[env, entry])
+    if is_finite:
+        for env in range(len(returns)):
+            returns[env] += rewards[env]
+            lengths[env] += valid[env]
+    return is_finite
+
+
+@kernel
+def _add_while_finite(
+    rewards: ndarray,
+    valid: ndarray,
+    ended: ndarray,
+    finals: ndarray,
+    observations: ndarray,
+    returns: ndarray,
+    lengths: ndarray,
+    episode_returns: ndarray,
+    episode_lengths: ndarray,
+) -> int:
+    """Add a trace's steps in turn, and list the episodes that end. Returns how many steps were finite."""
+    episode = 0
+    for t in range(len(rewards)):
+        if not _add_if_finite(rewards[t], valid[t], finals[t], observations[t + 1], returns, lengths):
+            return t
+        for env in range(len(returns)):
+            if ended[t, env]:
+                episode_returns[episode], episode_lengths[episode] = returns[env], lengths[env]
+                returns[env], lengths[env] = 0.0, 0
+                episode += 1
+    return len(rewards)
