@@ -16,10 +16,7 @@ import gymnasium
 from numpy import ndarray
 
 import corral
-from corral.control.config.base import EnvConfig
 from corral.control.envs.make import make_local_envs
-
-UNCOMPILED = {"compiled": False} if "compiled" in EnvConfig.model_fields else {}
 
 
 def step_batch(envs: gymnasium.vector.VectorEnv, actions: list[ndarray]) -> None:
@@ -66,7 +63,7 @@ def timed(function: Callable[..., Any], *arguments: Any) -> float:
 
 
 def measure(env_id: str, repeats: int) -> None:
-    config = corral.PPOConfig(env={"id": env_id, **UNCOMPILED})
+    config = corral.PPOConfig(env={"id": env_id, "compiled": False})
     ppo: Any = config.build()
     count, codec = config.env.num_envs, ppo.envs.action_codec
     step_bare, envs = bare_envs(env_id, count), make_local_envs(config.env, count, seed=0)

@@ -254,7 +254,7 @@ def test_editing_a_callee_in_another_file_recompiles_its_caller(tmp_path):
         done = subprocess.run(
             command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(tmp_path)}
         )
-        return done.stdout.strip(), "Compiling the fused engine" in done.stderr
+        return done.stdout.strip(), "Compiling. This" in done.stderr
 
     Path(package, "fused/callee.py").write_text(header + "@kernel\ndef g(): return 1\n")
     assert [call(), call()] == [("1", True), ("1", False)]

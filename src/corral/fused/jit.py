@@ -74,7 +74,7 @@ class _CompileNotice(event.Listener):  # type: ignore[misc]
     def on_start(self, compilation: Any) -> None:
         if not self.shown and compilation.data["dispatcher"] in self.kernels:
             self.shown = True
-            log.info("Compiling the fused engine. This happens once; later runs load it from the cache.")
+            log.info("Compiling. This happens once for new code; later runs load it from the cache.")
 
     def on_end(self, compilation: Any) -> None:
         pass

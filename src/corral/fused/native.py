@@ -39,12 +39,11 @@ def exported(library: str | None, name: str, result: Any, *arguments: Any) -> Ca
     return c_function(name, address, result, *arguments)
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: type = np.float32) -> ndarray:
+def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> ndarray:
     """On cache lines of its own, so that no vector straddles two, and no other thread's writes evict it."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + 2 * _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
-    return memory[start : start + size].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _CACHE_LINE)
 
 
 def _address_compiled(typing: Any, array: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy import ndarray
 
 from corral.control.batches import Rollout
-from corral.control.collect.steppers import RolloutStatistics, Stepper, _finished
+from corral.control.collect.steppers import RolloutStatistics, Stepper, finish_rollout
 from corral.control.envs.compiled.batch import CompiledEnvs
 from corral.control.learn.actor_critic import ActorCriticKernel
 from corral.control.spaces.actions import checked_actions
@@ -119,7 +119,7 @@ class CompiledStepper(Stepper):
         acted = rows.observations, rows.masks, states, rows.actions, rows.log_probs, rows.values
         rollout: Rollout = Rollout._make([*map(by_step, (*acted, *record[:3], valid)), None])
         episodes = envs.episodes(ends % envs.count, record.outcomes[ends])
-        return _finished(rollout, by_step(next_values), episodes, self._policy)
+        return finish_rollout(rollout, by_step(next_values), episodes, self._policy)
 
 
 @task

@@ -63,7 +63,7 @@ class Stepper:
         choices = acted.states, acted.actions, acted.log_probs, acted.values
         outcomes = trace.rewards, trace.terminated, trace.ended, trace.valid
         rollout: Rollout = Rollout(trace.observations[:-1], trace.masks, *choices, *outcomes, None)
-        return _finished(rollout, next_values, episodes, self._policy)
+        return finish_rollout(rollout, next_values, episodes, self._policy)
 
     def _act_and_fill(self, actor: Any, trace: Trace) -> tuple[list[Episode], Acted]:
         noises, is_recurrent = self._noises(len(trace.rewards)), self._policy.is_recurrent
@@ -97,7 +97,7 @@ class Stepper:
             yield from codec.noise(self._rng, rows).reshape(-1, count, codec.outputs)
 
 
-def _finished(
+def finish_rollout(
     rollout: Rollout, next_values: Any, episodes: list[Episode], policy: ActorCriticPolicy
 ) -> tuple[Rollout, RolloutStatistics]:
     """`rollout` still holds the envs' raw observations, and no `next_values`."""
@@ -146,7 +146,7 @@ class TensorStepper:
             next_values[t] = finals.where(rollout.ended[t], next_values[t])
         envs.check()
         self._check(rollout, torch.cat([rollout.observations, envs.rows[None]]))
-        return _finished(rollout, next_values, self._episodes(rollout), self._policy)
+        return finish_rollout(rollout, next_values, self._episodes(rollout), self._policy)
 
     def _episodes(self, rollout: Rollout[Tensor]) -> list[Episode]:
         totals = torch.stack([rollout.rewards, rollout.valid.double()], 2)

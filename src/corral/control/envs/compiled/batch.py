@@ -27,6 +27,7 @@ from corral.core.errors import CorralError, InputError
 from corral.core.log import log, warn_once
 from corral.core.protocols import State
 from corral.fused.envs import ENDED, REWARD, TERMINATED, EnvTable
+from corral.fused.native import aligned_zeros
 
 STATE_KEY = "compiled_envs"
 
@@ -56,17 +57,17 @@ class CompiledEnvs(SingleAgentEnvs):
 
         count, codec, size = self.count, self.action_codec, self.observation_codec.size
         options = codec.outputs if self.mask_source else 0
-        self._rows = rows = _aligned((count,), stepping.row_dtype(first, options))
+        self._rows = rows = aligned_zeros((count,), stepping.row_dtype(first, options))
         self.returns, self.lengths, self.succeeded = rows["return"], rows["length"], rows["succeeded"]
-        self._observations = _aligned((count, size), np.float32)
-        self._masks = _aligned((count, options), bool)
+        self._observations = aligned_zeros((count, size), np.float32)
+        self._masks = aligned_zeros((count, options), bool)
         arrays = {
-            "actions": _aligned((count, codec.width), np.float32),
+            "actions": aligned_zeros((count, codec.width), np.float32),
             "observations": self._observations,
             "masks": self._masks,
-            "outcomes": _aligned((count, stepping.OUTCOME_COLUMNS), np.float64),
-            "next_observations": _aligned((count, size), np.float32),
-            "next_masks": _aligned((count, options), bool),
+            "outcomes": aligned_zeros((count, stepping.OUTCOME_COLUMNS), np.float64),
+            "next_observations": aligned_zeros((count, size), np.float32),
+            "next_masks": aligned_zeros((count, options), bool),
         }
 
         arguments = rows, self._settings, self._scaling(), np.array(codec.sizes, np.int64), *arrays.values()
@@ -260,10 +261,3 @@ def _check_same(env: CompiledEnv, name: str, compiled: Any, expected: Any) -> No
             "Compiled integers overflow at 64 bits, and an integer to a negative power is 0. "
             "Use floats there, or set env.compiled=false to run it as Python."
         )
-
-
-def _aligned(shape: tuple[int, ...], dtype: Any) -> ndarray:
-    """Zeros that start at a cache line."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + stepping.CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % stepping.CACHE_LINE)
