@@ -1,7 +1,7 @@
 """The share of the bare envs' speed that PPO's rollouts keep, with its defaults.
 
 The bare envs replay the actions of the rollout before them, so both step through like states.
-Times are CPU time, and each figure is a median over the repeats.
+Each figure is a median over the repeats.
 """
 
 import argparse
@@ -49,17 +49,10 @@ def step_ours(envs: Any, rows: ndarray) -> None:
     envs.fill(envs.new_trace(len(rows)), rows.__getitem__)
 
 
-def act(actor: Any, rollout: Any, noise: ndarray) -> None:
-    """The policy's side of a rollout."""
-    masks, state = rollout.masks[0], rollout.recurrent_states[0]
-    for observations in rollout.observations:
-        actor.sample_raw(observations, masks, noise, state)
-
-
 def timed(function: Callable[..., Any], *arguments: Any) -> float:
-    started = time.process_time()
+    started = time.perf_counter()
     function(*arguments)
-    return time.process_time() - started
+    return time.perf_counter() - started
 
 
 def measure(env_id: str, repeats: int) -> None:
@@ -67,22 +60,19 @@ def measure(env_id: str, repeats: int) -> None:
     ppo: Any = config.build()
     count, codec = config.env.num_envs, ppo.envs.action_codec
     step_bare, envs = bare_envs(env_id, count), make_local_envs(config.env, count, seed=0)
-    noise = codec.noise(ppo.rng, count)
-    bare, whole, envs_side, policy_side = [], [], [], []
+    bare, whole, envs_side = [], [], []
     for _ in range(repeats):
         with ppo.learner.training(config.minibatch_size):
-            started = time.process_time()
+            started = time.perf_counter()
             rollout = ppo.collector.collect()
-            whole.append(time.process_time() - started)
+            whole.append(time.perf_counter() - started)
             bare.append(timed(step_bare, [codec.to_env(rows) for rows in rollout.actions]))
             envs_side.append(timed(step_ours, envs, rollout.actions))
-            policy_side.append(timed(act, ppo.learner.actor, rollout, noise))
     envs.close()
     ppo.close()
     speeds = [f"{rollout.rewards.size / median(seconds):,.0f}" for seconds in (bare, whole)]
     shares = [f"{median(map(truediv, bare, seconds)):.0%}" for seconds in (whole, envs_side)]
-    policy_cost = f"{1e6 * median(policy_side) / config.rollout_steps:.1f}"
-    print("|", " | ".join([env_id, *speeds, *shares, policy_cost]), "|")
+    print("|", " | ".join([env_id, *speeds, *shares]), "|")
 
 
 def main() -> None:
@@ -91,8 +81,8 @@ def main() -> None:
     parser.add_argument("--envs", nargs="+", default=envs)
     parser.add_argument("--repeats", type=int, default=15)
     options = parser.parse_args()
-    print("| Env | Bare, steps/s | Rollout, steps/s | Share | Share without the policy | Policy, us a call |")
-    print("|---|---|---|---|---|---|")
+    print("| Env | Bare, steps/s | Rollout, steps/s | Share | Share without the policy |")
+    print("|---|---|---|---|---|")
     for env_id in options.envs:
         measure(env_id, options.repeats)
 

@@ -10,7 +10,7 @@ from helpers import python, small, small_replay, weights
 
 import corral
 from corral.control.collect.compiled_rollouts import CompiledStepper
-from corral.control.collect.steppers import Stepper
+from corral.control.collect.fused_rollouts import FusedStepper
 
 
 class Lanes(corral.CompiledEnv):
@@ -37,10 +37,11 @@ class Lanes(corral.CompiledEnv):
 
 SHORT = {"kwargs": {"max_episode_steps": 13}, "num_envs": 3}
 FALLING = {"start": 3e-3, "end": 1e-4, "steps": 500}
-WIDE = {"model": {"hidden": [64, 64]}, "minibatch_size": 128}  # Enough for two shards.
+WIDE = {"model": {"hidden": [64, 64]}, "minibatch_size": 128}  # Enough for two threads.
 PRIORITIES = {"prioritized": True, "beta": {"start": 0.2, "end": 1, "steps": 300}, "size": 90, "n_step": 3}
 CASES = {
     "ppo": lambda: small(env={"id": "CartPole-v1", "num_envs": 19}, rollout_steps=70, lr=FALLING, **WIDE),
+    "ppo_shards": lambda: CASES["ppo"]().replace(minibatch_size=700),
     "ppo_limits": lambda: small(env={"id": "Pendulum-v1", **SHORT}, minibatch_size=7),
     "ppo_kl_stop": lambda: small(env={"id": Lanes, "num_envs": 5}, target_kl=1e-4, epochs=8, lr=3e-3),
     "ppo_blas": lambda: small(
@@ -88,7 +89,7 @@ def test_compiled_loops_are_the_python_loops(case, monkeypatch):
     plain.learner.compiled = None
     if stepper := getattr(plain.collector, "_stepper", None):
         assert isinstance(stepper, CompiledStepper)
-        stepper.roll_out = Stepper.roll_out.__get__(stepper)
+        stepper._play = FusedStepper._play.__get__(stepper)
     assert_same_training(compiled, plain)
 
     def refuse(*_):
@@ -105,7 +106,8 @@ def test_the_number_of_threads_changes_nothing(case):
 
 
 def test_some_cases_share_a_gradient_among_threads():
-    assert [CASES[case]().build().learner.kernel.shard_count for case in ("ppo", "sac")] == [2, 2]
+    kernels = [CASES[case]().build().learner.kernel for case in ("ppo", "ppo_shards", "sac", "dqn_bursts")]
+    assert [(kernel.shard_count, kernel.width) for kernel in kernels] == [(1, 2), (2, 4), (1, 2), (2, 2)]
 
 
 @pytest.mark.parametrize("case", [*CASES, "lstm"])

@@ -81,20 +81,23 @@ def test_gradients_agree_far_from_the_policy_that_acted(env, option):
     torch.testing.assert_close(optimizer_of(algorithm).gradients, reference, rtol=1e-4, atol=tolerance)
 
 
-def test_the_kernel_acts_as_the_policy_on_observations_far_outside_the_normalisers_range():
-    ppo = small(env="Pendulum-v1").build()
-    ppo.step(), ppo.step()
-    rng = np.random.default_rng(0)
-    raw = (rng.standard_normal((40, 3)) * np.logspace(-1, 4, 40)[:, None]).astype(np.float32)
-    assert 0 < (np.abs(ppo.policy.normalizer(raw)) == 10).mean() < 1
-    inputs = raw, np.ones((40, 0), bool), ppo.policy.actions.noise(rng, 40), ppo.policy.initial_state(40)
-    expected = ppo.policy.sample(ppo.policy.normalizer(raw), *inputs[1:])
-    for got, wanted in zip(ppo.learner.kernel.sample_raw(*inputs), expected, strict=True):
-        np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-5)
+@pytest.mark.parametrize("is_compiled", [True, False])
+def test_the_kernel_acts_as_the_policy_on_observations_far_outside_the_normalisers_range(is_compiled):
+    env = {"id": "Pendulum-v1", "kwargs": {"max_episode_steps": 7}, "compiled": is_compiled}
+    ppo, rollouts = small(env=env).build(), []
+    ppo.policy.normalizer.update(np.random.default_rng(0).normal(0, 0.07, (999, 3)).astype(np.float32))
+    stepper, draws = ppo.collector._stepper, ppo.rng.bit_generator.state
+    for actor in ppo.policy, ppo.learner.kernel:
+        ppo.rng.bit_generator.state = draws
+        stepper.reset(0)
+        rollouts.append(stepper.roll_out(actor, 20)[0])
+    assert 0 < (np.abs(rollouts[0].observations) == 10).mean() < 1 and rollouts[0].ended.any()
+    for got, wanted in zip(*rollouts, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-3, atol=1e-3)
     ppo.policy.network.actor.layers[-1].bias.data[0] = float("nan")
     for actor in ppo.policy, ppo.learner.kernel:
         with pytest.raises(corral.CorralError, match="network produced NaN"):
-            actor.sample_raw(*inputs)
+            stepper.roll_out(actor, 1)
 
 
 def both_passes(network, inputs, upstream):

@@ -1,4 +1,4 @@
-"""Acting with an actor and a critic, and passing a loss's gradient back through both."""
+"""Acting with an actor, valuing with a critic, and taking rows of a batch through either."""
 
 import math
 from typing import NamedTuple
@@ -14,52 +14,52 @@ from corral.fused.tasks import run, task
 NOT_FINITE = -2
 """What acting gives if the network's output is not finite."""
 
+ROWS_AT_ONCE = 1024
+"""Between two chances to see a Ctrl-C."""
 
-class Network(NamedTuple):
-    actor: Pass
-    critic: Pass
+
+class Actor(NamedTuple):
+    network: Pass
     head: Head
 
 
 class Acting(NamedTuple):
-    """A row for each observation. The last three are written."""
+    """A row for each observation. The last two are written."""
 
     observations: ndarray
     masks: ndarray
     noise: ndarray
     actions: ndarray
     log_probs: ndarray
-    values: ndarray
 
 
 @task
-def act(start: int, count: int, network: Network, scaling: Scaling, rows: Acting) -> int:
+def act(start: int, count: int, actor: Actor, scaling: Scaling, rows: Acting) -> int:
     """Sample an action for each of `count` rows."""
-    actor, critic, head = network
-    lanes, status = actor.inputs.shape[1], 0
+    network, head = actor
+    lanes, status = network.inputs.shape[1], 0
     distributions.refresh(head)
     for first in range(start, start + count, lanes):
         used = min(lanes, start + count - first)
-        mlp.put_scaled(actor.inputs, rows.observations, first, used, scaling)
-        _both_forward(network, used)
+        mlp.put_scaled(network.inputs, rows.observations, first, used, scaling)
+        run(network.forward, used)
         for lane in range(used):
             row = first + lane
             distributions.normalize(head, lane, rows.masks[row])
             distributions.sample(head, lane, rows.noise[row], rows.actions[row])
             rows.log_probs[row] = distributions.log_prob(head, lane, rows.actions[row])
-            rows.values[row] = critic.outputs[0, lane]
             if not math.isfinite(rows.log_probs[row]):
                 status = NOT_FINITE
     return status
 
 
 @task
-def evaluate(_: int, critic: Pass, observations: ndarray, values: ndarray) -> int:
-    """Write the value of each normalised observation."""
-    lanes = critic.inputs.shape[1]
-    for first in range(0, len(values), lanes):
-        used = min(lanes, len(values) - first)
-        mlp.put(critic.inputs, observations, first, used)
+def evaluate(stretch: int, critic: Pass, scaling: Scaling, observations: ndarray, values: ndarray) -> int:
+    """Write the values of one stretch of `ROWS_AT_ONCE` observations."""
+    lanes, end = critic.inputs.shape[1], min((stretch + 1) * ROWS_AT_ONCE, len(values))
+    for first in range(stretch * ROWS_AT_ONCE, end, lanes):
+        used = min(lanes, end - first)
+        mlp.put_scaled(critic.inputs, observations, first, used, scaling)
         run(critic.forward, used)
         for lane in range(used):
             values[first + lane] = critic.outputs[0, lane]
@@ -67,22 +67,18 @@ def evaluate(_: int, critic: Pass, observations: ndarray, values: ndarray) -> in
 
 
 @subkernel
-def forward(network: Network, observations: ndarray, masks: ndarray, rows: ndarray) -> None:
+def forward(network: Pass, observations: ndarray, rows: ndarray) -> None:
     """Over those `rows` of a batch."""
     for lane in range(len(rows)):
         for feature in range(observations.shape[1]):
-            network.actor.inputs[feature, lane] = observations[rows[lane], feature]
-    _both_forward(network, len(rows))
-    distributions.refresh(network.head)
-    for lane in range(len(rows)):
-        distributions.normalize(network.head, lane, masks[rows[lane]])
+            network.inputs[feature, lane] = observations[rows[lane], feature]
+    run(network.forward, len(rows))
 
 
 @subkernel
-def _both_forward(network: Network, rows: int) -> None:
-    """From the actor's inputs."""
-    for feature in range(len(network.actor.inputs)):
-        for lane in range(rows):
-            network.critic.inputs[feature, lane] = network.actor.inputs[feature, lane]
-    run(network.actor.forward, rows)
-    run(network.critic.forward, rows)
+def distribute(actor: Actor, observations: ndarray, masks: ndarray, rows: ndarray) -> None:
+    """Leave the distribution over the actions of each of those `rows` in the actor's head."""
+    forward(actor.network, observations, rows)
+    distributions.refresh(actor.head)
+    for lane in range(len(rows)):
+        distributions.normalize(actor.head, lane, masks[rows[lane]])

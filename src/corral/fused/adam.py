@@ -8,28 +8,49 @@ from numpy import float32, ndarray
 from corral.fused.tasks import task
 
 BETA1, BETA2 = 0.9, 0.999
-# An optimiser's numbers: its steps so far, its settings, and the latest gradient's norm before clipping.
-COUNT, LR, EPSILON, MAX_NORM, NORM = range(5)
+# An optimiser's numbers: its steps so far, its settings, the latest gradient's norm before clipping, and what
+# `plan` makes of those.
+COUNT, LR, EPSILON, MAX_NORM, NORM, _SHRINK, _SIZE, _FLOOR = range(8)
+NUMBERS = 8
 
 # The moments of a dead ReLU unit decay to denormal numbers, on which a CPU is a hundred times slower.
 _NEGLIGIBLE = float32(1e-30)
 
 
 @task
-def clipped_step(_: int, state: ndarray, numbers: ndarray) -> int:
-    """Step, if the norm is finite. The rows of `state` are the parameters, gradients and two moments."""
-    parameters, gradients, means, squares = state[0], state[1], state[2], state[3]
+def measure(_: int, gradients: ndarray, square: ndarray) -> int:
+    """Write the square of the norm of a piece of the gradient."""
     total = float32(0)
     for i in range(len(gradients)):
         total += gradients[i] * gradients[i]
+    square[0] = total
+    return 0
+
+
+@task
+def plan(_: int, squares: ndarray, numbers: ndarray) -> int:
+    """Count a step and work out its size, if the norm is finite. `squares` has a row for each piece."""
+    total = 0.0
+    for piece in range(len(squares)):
+        total += squares[piece, 0]
     numbers[NORM] = norm = math.sqrt(total)
-    if not math.isfinite(norm):
+    if math.isfinite(norm):
+        numbers[COUNT] += 1
+        correction = math.sqrt(1 - BETA2 ** numbers[COUNT])
+        numbers[_SHRINK] = min(numbers[MAX_NORM] / (norm + 1e-6), 1.0)
+        numbers[_SIZE] = numbers[LR] * correction / (1 - BETA1 ** numbers[COUNT])
+        numbers[_FLOOR] = numbers[EPSILON] * correction
+    return 0
+
+
+@task
+def step(
+    _: int, parameters: ndarray, gradients: ndarray, means: ndarray, squares: ndarray, numbers: ndarray
+) -> int:
+    """Step a piece of the parameters as planned."""
+    if not math.isfinite(numbers[NORM]):
         return 0
-    numbers[COUNT] += 1
-    shrink = float32(min(numbers[MAX_NORM] / (norm + 1e-6), 1.0))
-    correction = math.sqrt(1 - BETA2 ** numbers[COUNT])
-    size = float32(numbers[LR] * correction / (1 - BETA1 ** numbers[COUNT]))
-    floor = float32(numbers[EPSILON] * correction)
+    shrink, size, floor = float32(numbers[_SHRINK]), float32(numbers[_SIZE]), float32(numbers[_FLOOR])
     for i in range(len(parameters)):
         gradient = gradients[i] * shrink
         mean = float32(BETA1) * means[i] + float32(1 - BETA1) * gradient

@@ -30,7 +30,8 @@ _RESULT, _CLOCK = 8, 9
 
 _MOST_THREADS = 1024
 _SLICE_NANOSECONDS = 50_000_000  # Python sees a Ctrl-C only between two calls.
-_IDLE_LOOKS = 3_000  # A few milliseconds: long enough for the Python between two jobs.
+_SPINS = 10_000  # Between two offers of the core to other threads, each of which takes a microsecond.
+_IDLE_LOOKS = 800  # A few milliseconds: long enough for the Python between two jobs.
 _MONOTONIC = time.CLOCK_MONOTONIC
 
 _give_way = exported(None, "sched_yield", ctypes.c_int)
@@ -105,8 +106,11 @@ def _together(number: int, tasks: ndarray, board: ndarray) -> int:
     board[_UNFINISHED] = len(tasks)
     atomic_store(_at(board, _UNCLAIMED), len(tasks))
     _work(board)
+    spins = 0
     while atomic_load(_at(board, _UNFINISHED)):
-        _give_way()
+        spins += 1
+        if spins % _SPINS == 0:
+            _give_way()
     return board[_STATUS]
 
 
@@ -114,7 +118,9 @@ def _together(number: int, tasks: ndarray, board: ndarray) -> int:
 def _help(board: ndarray, idle_looks: int) -> None:
     looks = 0
     while looks < idle_looks:
-        _work(board)
+        for _ in range(_SPINS):
+            if atomic_load(_at(board, _UNCLAIMED)) > 0:
+                _work(board)
         _give_way()
         looks = 0 if atomic_load(_at(board, _IS_BUSY)) else looks + 1
 

@@ -54,7 +54,9 @@ class DQNKernel(ReplayKernel[_Passes]):
     def settings(self) -> tuple[bool, bool]:
         return self._dueling, self.algorithm.config.double
 
-    def chunk_task(self, passes: _Passes, chunk: Chunk, batch: Transitions[ndarray], errors: ndarray) -> Task:
+    def chunk_task(
+        self, term: int, passes: _Passes, chunk: Chunk, batch: Transitions[ndarray], errors: ndarray
+    ) -> Task:
         return _gradient.bind(passes, chunk, batch, errors, *self.settings())
 
     def _act_task(self, observations: ndarray, scaling: Scaling, masks: ndarray, actions: ndarray) -> Task:

@@ -70,11 +70,11 @@ class SACKernel(ReplayKernel[_Passes]):
         noises = np.zeros((2, len(errors), self._width), np.float32)
         return in_order(self._draw_task(noises), super().gradient_task((batch, *noises), errors))
 
-    def chunk_task(self, passes: _Passes, chunk: Chunk, batch: Any, errors: ndarray) -> Task:
+    def chunk_task(self, term: int, passes: _Passes, chunk: Chunk, batch: Any, errors: ndarray) -> Task:
         transitions, next_noise, noise = batch
-        critics = _critics_gradient.bind(passes, chunk, transitions, next_noise, errors)
-        actor = _actor_gradient.bind(passes, chunk, transitions.observations, noise, *self.settings())
-        return in_order(critics, actor)
+        if self.terms[term].network == "critics":
+            return _critics_gradient.bind(passes, chunk, transitions, next_noise, errors)
+        return _actor_gradient.bind(passes, chunk, transitions.observations, noise, *self.settings())
 
     def _draw_task(self, noise: ndarray) -> Task:
         return _draw.bind(draws.source_of(self.algorithm.rng), noise.reshape(-1))

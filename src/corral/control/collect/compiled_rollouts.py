@@ -1,31 +1,31 @@
 """A whole rollout in one call, for compiled envs and the fused engine.
 
 The envs are cut into blocks, each of which acts and steps on a thread. The noise is drawn beforehand and each
-env has a generator of its own, so the rollout is that of `Stepper`, for any number of threads.
+env has a generator of its own, so the rollout is that of `FusedStepper`, for any number of threads.
 """
 
 import math
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
-from corral.control.batches import Rollout
-from corral.control.collect.steppers import RolloutStatistics, Stepper, finish_rollout
+from corral.control.collect.fused_rollouts import FusedStepper, Room
+from corral.control.envs.base import Episode
 from corral.control.envs.compiled.batch import CompiledEnvs
+from corral.control.envs.single import Trace
 from corral.control.learn.actor_critic import ActorCriticKernel
 from corral.control.spaces.actions import checked_actions
-from corral.fused.actor_critic import NOT_FINITE, Acting
+from corral.fused.actor_critic import NOT_FINITE, ROWS_AT_ONCE, Acting
 from corral.fused.envs import ENDED, FAILED, REWARD, TERMINATED, EnvTable
 from corral.fused.mlp import copy_row
 from corral.fused.native import aligned_zeros
 from corral.fused.tasks import Task, run, task
 
-_ROWS_AT_ONCE = 1024  # Between two chances to see a Ctrl-C.
-
 
 class _Record(NamedTuple):
-    """As in `Acting`, row `t * envs + env` is that env's step `t`."""
+    """As in `Room`, row `t * envs + env` is that env's step `t`."""
 
     rewards: ndarray
     terminated: ndarray
@@ -42,38 +42,8 @@ class _Block(NamedTuple):
     act: Task
 
 
-class _Loop:
-    """The memory of a rollout of that many steps, and the tasks that fill it."""
-
-    def __init__(self, envs: EnvTable, kernel: ActorCriticKernel, steps: int) -> None:
-        count, size = len(envs.actions), steps * len(envs.actions)
-        self.kernel, self.steps = kernel, steps
-        self.rows = kernel.new_rows(size, envs.masks.shape[1])
-        self.record = _Record(
-            rewards=aligned_zeros((size,), np.float64),
-            terminated=aligned_zeros((size,), bool),
-            ended=aligned_zeros((size,), bool),
-            outcomes=aligned_zeros((size, envs.outcomes.shape[1]), np.float64),
-            finals=aligned_zeros(self.rows.observations.shape),
-        )
-        at_once = math.ceil(_ROWS_AT_ONCE / count)
-        # BLAS may round a row differently in a smaller block.
-        spans = kernel.threads.spans(count) if kernel.is_tiled else [range(count)]
-        blocks = [
-            _Block(span.start, span.stop, at_once, kernel.act_task(self.rows, len(span))) for span in spans
-        ]
-        tasks = [_roll_out.bind(block, envs, self.rows, self.record) for block in blocks]
-        self._job, self._width = kernel.threads.together(tasks), len(tasks)
-        self._stretches = range(math.ceil(steps / at_once))
-
-    def run(self) -> int:
-        self.kernel.follow_normalizer()
-        return self.kernel.threads.repeat(self._job, self._stretches, self._width)
-
-
-class CompiledStepper(Stepper):
+class CompiledStepper(FusedStepper):
     _envs: CompiledEnvs
-    _loop: _Loop | None = None
 
     @property
     def memory(self) -> ndarray:
@@ -84,42 +54,38 @@ class CompiledStepper(Stepper):
     def memory(self, state: ndarray) -> None:
         self._state = state.copy()
 
-    def prepare(self, actor: Any, steps: int) -> None:
-        """Compile now, so that it is not counted as training time."""
-        is_ready = self._loop and (self._loop.kernel, self._loop.steps) == (actor, steps)
-        if not is_ready:
-            self._loop = (
-                _Loop(self._envs.table, actor, steps) if isinstance(actor, ActorCriticKernel) else None
-            )
+    def _new_room(self, kernel: ActorCriticKernel, steps: int) -> Room:
+        room, envs = super()._new_room(kernel, steps), self._envs.table
+        size = len(room.rows.actions)
+        self._record = _Record(
+            rewards=aligned_zeros((size,), np.float64),
+            terminated=aligned_zeros((size,), bool),
+            ended=aligned_zeros((size,), bool),
+            outcomes=aligned_zeros((size, envs.outcomes.shape[1]), np.float64),
+            finals=aligned_zeros((size, envs.observations.shape[1])),
+        )
+        at_once = math.ceil(ROWS_AT_ONCE / self._envs.count)
+        tasks = []
+        for span in kernel.spans(self._envs.count):
+            block = _Block(span.start, span.stop, at_once, kernel.act_task(room.rows, len(span)))
+            tasks.append(_roll_out.bind(block, envs, room.rows, self._record))
+        stretches = range(math.ceil(steps / at_once))
+        self._run = partial(kernel.threads.repeat, kernel.threads.together(tasks), stretches, len(tasks))
+        return room
 
-    def roll_out(self, actor: Any, steps: int) -> tuple[Rollout, RolloutStatistics]:
-        self.prepare(actor, steps)
-        if not self._loop:
-            return super().roll_out(actor, steps)
-        envs, rows, record = self._envs, self._loop.rows, self._loop.record
-        rows.noise[:] = envs.action_codec.noise(self._rng, len(rows.noise))
-        status = self._loop.run()
+    def _play(self, room: Room) -> tuple[Trace, list[Episode]]:
+        envs, rows, record = self._envs, room.rows, self._record
+        status = self._run()
         if status == NOT_FINITE:
             checked_actions(np.array(math.nan))
         if status:
             envs.raise_failure()
-
-        # A time limit is no ending: the value of the final state still counts.
+        rows.observations[-envs.count :] = envs.table.observations
+        outcomes = record.rewards, record.terminated, record.ended, np.ones_like(record.ended)
+        copies = (self._by_step(column).copy() for column in (rows.observations, rows.masks, *outcomes))
+        trace = Trace._make([*copies, self._by_step(record.finals)])
         ends = record.ended.nonzero()[0]
-        truncations = ends[~record.terminated[ends]]
-        finals = np.concatenate([envs.table.observations, record.finals[truncations]])
-        final_values = actor.values(self._policy.preprocessor.normalize(finals), self._state)
-        next_values = np.concatenate([rows.values[envs.count :], final_values[: envs.count]])
-        next_values[truncations] = final_values[envs.count :]
-
-        def by_step(column: ndarray) -> ndarray:
-            return column.reshape(steps, envs.count, *column.shape[1:]).copy()
-
-        states, valid = np.zeros((len(next_values), 0), np.float32), np.ones(len(next_values), bool)
-        acted = rows.observations, rows.masks, states, rows.actions, rows.log_probs, rows.values
-        rollout: Rollout = Rollout._make([*map(by_step, (*acted, *record[:3], valid)), None])
-        episodes = envs.episodes(ends % envs.count, record.outcomes[ends])
-        return finish_rollout(rollout, by_step(next_values), episodes, self._policy)
+        return trace, envs.episodes(ends % envs.count, record.outcomes[ends])
 
 
 @task

@@ -7,6 +7,7 @@ import numpy as np
 from corral.control.batches import Rollout
 from corral.control.collect.compiled_rollouts import CompiledStepper
 from corral.control.collect.episodes import EpisodeStatistics
+from corral.control.collect.fused_rollouts import FusedStepper
 from corral.control.collect.replicas import Snapshot, start_replicas
 from corral.control.collect.steppers import RolloutStatistics, Stepper, TensorStepper
 from corral.control.envs.base import Envs
@@ -43,9 +44,9 @@ class RolloutCollector(AlgorithmPart):
         parts = envs, self._policy, self._algorithm.rng
         if self._policy.takes_tensors:
             return TensorStepper(*parts)
-        if self.config.workers.count or not isinstance(envs, CompiledEnvs):
+        if self.config.workers.count:
             return Stepper(*parts)
-        stepper = CompiledStepper(*parts)
+        stepper = CompiledStepper(*parts) if isinstance(envs, CompiledEnvs) else FusedStepper(*parts)
         stepper.prepare(self._learner.actor, self.config.rollout_steps)
         return stepper
 

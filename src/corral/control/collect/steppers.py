@@ -48,7 +48,7 @@ class Stepper:
         self._state = self._policy.initial_state(self._envs.count)
 
     def roll_out(self, actor: Any, steps: int) -> tuple[Rollout, RolloutStatistics]:
-        """`actor` is the policy, or a kernel with the same `sample_raw` and `values`."""
+        """`actor` is the policy, or anything with the same `sample_raw` and `values`."""
         envs, normalize = self._envs, self._policy.preprocessor.normalize
         trace = envs.new_trace(steps)
         episodes, acted = self._act_and_fill(actor, trace)

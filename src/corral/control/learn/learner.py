@@ -104,7 +104,7 @@ class Learner(AlgorithmPart):
         self.kernel = kernel(algorithm, self) if kernel and not reason else None
         self.compiled: CompiledUpdates | None = None
         if isinstance(self.kernel, ShardedKernel):
-            stepped = list(self.optimizers.values()), [self._copies[name] for name in targets]
+            stepped = self.optimizers, {name: self._copies[name] for name in targets}
             self.compiled = CompiledUpdates(algorithm, self.kernel, self.log, *stepped, target_every)
 
     @property

@@ -2,8 +2,8 @@
 
 import copy
 import math
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,9 +13,18 @@ from corral.core.errors import InputError
 from corral.core.protocols import State
 from corral.fused import adam
 from corral.fused.adam import BETA1, BETA2, COUNT, EPSILON, LR, MAX_NORM, NORM
-from corral.fused.tasks import Task
+from corral.fused.native import aligned_zeros
+from corral.fused.tasks import Task, in_order
 
 _FLOATS_PER_CACHE_LINE = 16
+
+
+class Piece(NamedTuple):
+    """A stretch of an optimiser's vectors, which a thread can measure and step by itself."""
+
+    span: slice
+    measure: Task
+    step: Task
 
 
 class FlatAdam:
@@ -28,7 +37,7 @@ class FlatAdam:
         self, module: nn.Module, epsilon: float, max_norm: float | None, is_fused: bool = False
     ) -> None:
         """`is_fused` allows a kernel for the step, if the module is on the CPU."""
-        self.numbers = np.zeros(NORM + 1)
+        self.numbers = aligned_zeros((adam.NUMBERS,), np.float64)
         """Its count of steps and its settings, where compiled code finds them."""
         self.numbers[[EPSILON, MAX_NORM]] = epsilon, math.inf if max_norm is None else max_norm
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
@@ -45,7 +54,19 @@ class FlatAdam:
         self.clear_gradients()
         self.is_fused = is_fused and self.state.is_cpu
         if self.is_fused:
-            self.step_task = adam.clipped_step.bind(self.state.numpy(), self.numbers)
+            self.cut_at()
+
+    def cut_at(self, *offsets: int) -> None:
+        """Make the tasks of a step: measure each of the `pieces`, `plan`, and then step each."""
+        spans = [slice(*ends) for ends in pairwise([0, *offsets, len(self.parameters)])]
+        squares, self.pieces = aligned_zeros((len(spans), _FLOATS_PER_CACHE_LINE)), []
+        for span, square in zip(spans, squares, strict=True):
+            measure = adam.measure.bind(self.gradients.numpy()[span], square)
+            step = adam.step.bind(*self.state.numpy()[:, span], self.numbers)
+            self.pieces.append(Piece(span, measure, step))
+        self.plan = adam.plan.bind(squares, self.numbers)
+        _, measures, steps = zip(*self.pieces, strict=True)
+        self._step_task = in_order(*measures, self.plan, *steps)
 
     @property
     def count(self) -> int:
@@ -87,7 +108,7 @@ class FlatAdam:
 
     def _fused_step(self, lr: float) -> float:
         self.numbers[LR] = lr
-        self.step_task()
+        self._step_task()
         return float(self.numbers[NORM])
 
     def _torch_step(self, lr: float) -> float:
@@ -130,7 +151,6 @@ class TargetNetwork:
         else:
             self.parameters.lerp_(self._optimizer.parameters, tau)
 
-    def move_task(self, tau: float) -> Task:
-        return adam.blend.bind(
-            self.parameters.numpy(), 1.0 - tau, self._optimizer.parameters.numpy(), float(tau)
-        )
+    def move_task(self, tau: float, span: slice = slice(None)) -> Task:
+        target, source = self.parameters.numpy()[span], self._optimizer.parameters.numpy()[span]
+        return adam.blend.bind(target, 1.0 - tau, source, float(tau))

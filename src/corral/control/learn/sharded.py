@@ -1,12 +1,14 @@
-"""Kernels whose whole gradient is a task, worked out in shards that threads can share.
+"""Kernels whose whole gradient is a task, worked out in parts that threads can share.
 
-A minibatch is cut into shards by its size alone, and their gradients are added in order. So the result is the
-same for any number of threads.
+A loss is cut into terms, each of which trains parameters of its own: an actor's and a critic's, say. A thread
+that keeps to one term keeps its weights in its own cache. A large minibatch is also cut into shards, by its
+size alone, and their gradients are added in order. So the result is the same for any number of threads.
 """
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from numpy import ndarray
 
 from corral.control.batches import Minibatch, Transitions
 from corral.control.learn.engine import Gradient, operation_table
+from corral.control.learn.optimizer import Piece
 from corral.control.networks.mlp import MLP
 from corral.control.spaces.normalizers import CLIP
 from corral.functional.arrays import on_host
@@ -26,10 +29,18 @@ from corral.fused.tasks import Task, in_order, run, task
 from corral.fused.threads import Threads
 
 # Each shard costs a pass over the parameters, and another core has to fetch them.
-_LEAST_HALF_ROWS, _LEAST_SHARD_ROWS, _LEAST_SHARD_WORK, _MOST_SHARDS = 32, 256, 250_000, 16
+_LEAST_HALF_ROWS, _LEAST_SHARD_ROWS, _MOST_SHARDS = 32, 256, 16
+_LEAST_WORK = 250_000  # Rows times weights, for a thread.
 
 Passes = TypeVar("Passes")
-"""What an algorithm's kernel needs for the rows of one shard: a named tuple of passes."""
+"""What an algorithm's kernel needs for one term of one shard: a named tuple of passes."""
+
+
+class Term(NamedTuple):
+    """What a term of the loss trains."""
+
+    network: str
+    piece: Piece
 
 
 class Shard:
@@ -50,6 +61,16 @@ class Shard:
         return mlp.target_pass(self._learner.flat(name, network), self.lanes)
 
 
+class _Part(NamedTuple, Generic[Passes]):
+    """The work on one term of one shard."""
+
+    term: int
+    shard: int
+    passes: Passes
+    chunk: Chunk
+    clear: Task
+
+
 class ShardedKernel(ABC, Generic[Passes]):
     metric_names: ClassVar[tuple[str, ...]]
 
@@ -61,24 +82,18 @@ class ShardedKernel(ABC, Generic[Passes]):
         self._tables = [operation_table(part) for part in modules if isinstance(part, MLP)]
         self.is_tiled = all(map(mlp.is_tiled, self._tables))
         weights = sum(len(optimizer.parameters) for optimizer in learner.optimizers.values())
-        self.shard_count = _shard_count(rows, weights)
-        lanes = self._lanes_for(math.ceil(rows / self.shard_count))
+        self.terms = [Term(name, piece) for name, own in learner.optimizers.items() for piece in own.pieces]
+        self.shard_count = _shard_count(rows, weights, len(self.terms))
+        self.width = self.shard_count * len(self.terms) if rows * weights >= 2 * _LEAST_WORK else 1
+        """The most threads that an update can use."""
+        lanes = self.lanes_for(math.ceil(rows / self.shard_count))
         self._shards = [Shard(learner, index == 0, lanes) for index in range(self.shard_count)]
-        self._passes = [self.passes(shard) for shard in self._shards]
-        self.shard_metrics = aligned_zeros((self.shard_count, 16), np.float64)
-        """Of the latest gradient. A row for each shard, which add up to `metric_names`."""
-        self._chunks = [
-            Chunk(aligned_zeros((1,), np.int64), aligned_zeros((1,), np.float64), row)
-            for row in self.shard_metrics
-        ]
-        self._clearings, sums = [], []
-        for shard in self._shards:
-            self._clearings.append(
-                in_order(*(adam.blend.bind(g, 0.0, g, 0.0) for g in shard.gradients.values()))
-            )
-            for total, part in zip(self._shards[0].gradients.values(), shard.gradients.values(), strict=True):
-                sums += [] if part is total else [adam.blend.bind(total, 1.0, part, 1.0)]
-        self._sums = sums
+        self.task_metrics = aligned_zeros((len(self.terms) * self.shard_count, 16), np.float64)
+        """Of the latest gradient. A row for each term of each shard, which add up to `metric_names`."""
+        self._parts: list[_Part[Passes]] = []
+        self._totals: list[Task] = []
+        for term in range(len(self.terms)):
+            self._add_parts(term)
         width = learner.policy.preprocessor.codec.size
         limit = CLIP if learner.policy.normalizer else np.float32(math.inf)
         self.scaling = Scaling(np.zeros(width, np.float32), np.ones(width, np.float32), limit)
@@ -93,33 +108,49 @@ class ShardedKernel(ABC, Generic[Passes]):
         """The values, as they are now, that the loss depends on."""
 
     @abstractmethod
-    def chunk_task(self, passes: Passes, chunk: Chunk, batch: Any, errors: ndarray) -> Task:
-        """Adds a chunk's part of the gradient and the metrics. Its number is the count of the chunk's rows.
+    def chunk_task(self, term: int, passes: Passes, chunk: Chunk, batch: Any, errors: ndarray) -> Task:
+        """Adds a chunk's part of the gradient and the metrics of one of the `terms`.
 
-        For transitions it also writes each one's error.
+        Its number is the count of the chunk's rows. For transitions, one term also writes each one's error.
         """
 
+    def _add_parts(self, term: int) -> None:
+        name, piece = self.terms[term]
+        total, *others = gradients = [shard.gradients[name][piece.span] for shard in self._shards]
+        for index, (shard, own) in enumerate(zip(self._shards, gradients, strict=True)):
+            metrics = self.task_metrics[len(self._parts)]
+            chunk = Chunk(aligned_zeros((1,), np.int64), aligned_zeros((1,), np.float64), metrics)
+            clear = adam.blend.bind(own, 0.0, own, 0.0)
+            self._parts.append(_Part(term, index, self.passes(shard), chunk, clear))
+        sums = (adam.blend.bind(total, 1.0, other, 1.0) for other in others)
+        self._totals.append(in_order(*sums, piece.measure))
+
     def gradient_task(self, batch: Any, errors: ndarray) -> Task:
-        """Leaves the gradient in the parameters. Its number is how many of the batch's rows count."""
-        shards = []
-        for index, (passes, chunk) in enumerate(zip(self._passes, self._chunks, strict=True)):
-            tasks = self._clearings[index], self.chunk_task(passes, chunk, batch, errors)
-            shards.append(_shard_gradient.bind(index, self.shard_count, self._shards[0].lanes, chunk, *tasks))
-        return in_order(self.threads.together(shards), *self._sums)
+        """Leaves the gradient in the parameters, measured. Its number is how many of the rows count."""
+        tasks, lanes = [], self._shards[0].lanes
+        for term, shard, passes, chunk, clear in self._parts:
+            add = self.chunk_task(term, passes, chunk, batch, errors)
+            tasks.append(_shard_gradient.bind(shard, self.shard_count, lanes, chunk, clear, add))
+        if self.shard_count == 1:  # No term has to wait for another thread.
+            return self.side_by_side(list(map(in_order, tasks, self._totals)))
+        return in_order(self.side_by_side(tasks), self.side_by_side(self._totals))
+
+    def side_by_side(self, tasks: Sequence[Task]) -> Task:
+        return self.threads.together(tasks) if self.width > 1 else in_order(*tasks)
 
     def gradient(self, batch: Minibatch | Transitions) -> Gradient:
         rows = len(batch.rows if isinstance(batch, Minibatch) else batch.weights)
         errors = np.zeros(rows, np.float32)
-        self.threads.repeat(self.gradient_task(batch, errors), range(rows, rows + 1), self.shard_count)
-        metrics = dict(zip(self.metric_names, self.shard_metrics.sum(0).tolist(), strict=False))
+        self.threads.repeat(self.gradient_task(batch, errors), range(rows, rows + 1), self.width)
+        metrics = dict(zip(self.metric_names, self.task_metrics.sum(0).tolist(), strict=False))
         return Gradient(metrics, None if isinstance(batch, Minibatch) else errors)
 
-    def _lanes_for(self, rows: int) -> int:
+    def lanes_for(self, rows: int) -> int:
         return max(mlp.lanes_for(rows, table) for table in self._tables)
 
     def acting_shard(self, rows: int) -> Shard:
         """For passes that act on that many rows. With tiles, a row's result is the same in any lane."""
-        return Shard(self._learner, True, tiles.VECTOR if self.is_tiled else self._lanes_for(rows))
+        return Shard(self._learner, True, tiles.VECTOR if self.is_tiled else self.lanes_for(rows))
 
     def follow_normalizer(self) -> None:
         normalizer = self._learner.policy.normalizer
@@ -146,14 +177,12 @@ class ReplayKernel(ShardedKernel[Passes]):
         """Writes the envs' actions, as the algorithm explores after its warm-up. `epsilon` is one number."""
 
 
-def _shard_count(rows: int, weights: int) -> int:
+def _shard_count(rows: int, weights: int, terms: int) -> int:
     count = 1
     while count < _MOST_SHARDS:
         each = rows // (2 * count)
-        if (
-            each < (_LEAST_SHARD_ROWS if count > 1 else _LEAST_HALF_ROWS)
-            or each * weights < _LEAST_SHARD_WORK
-        ):
+        least_rows = _LEAST_SHARD_ROWS if count * terms > 1 else _LEAST_HALF_ROWS
+        if each < least_rows or each * weights < _LEAST_WORK:
             break
         count *= 2
     return count

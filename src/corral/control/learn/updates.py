@@ -4,7 +4,7 @@ They do what `Learner.fit` and `Learner.fit_replay` do in Python, in the same or
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ _GRADIENTS, _STEPS, _NORMS, _UPDATES = range(4)
 
 
 class _Tally(NamedTuple):
-    shard_metrics: ndarray
+    task_metrics: ndarray
     latest: ndarray
     sums: ndarray
     counts: ndarray
@@ -44,8 +44,9 @@ class _Stages(NamedTuple):
     draw: Task
     """Gives the size of the minibatch."""
     gradient: Task
+    plan: Task
     step: Task
-    move_targets: Task
+    """Its number is 1 if the targets move too."""
     finish: Task
 
 
@@ -55,8 +56,8 @@ class CompiledUpdates:
         algorithm: Any,
         kernel: ShardedKernel[Any],
         log: UpdateLog,
-        optimizers: Sequence[FlatAdam],
-        targets: Sequence[TargetNetwork],
+        optimizers: Mapping[str, FlatAdam],
+        targets: Mapping[str, TargetNetwork],
         target_every: int,
     ) -> None:
         self._algorithm, self.kernel, self._log = algorithm, kernel, log
@@ -64,10 +65,10 @@ class CompiledUpdates:
         self.settings = np.zeros(3)
         """The `LR` and the `BETA` of the next update, and the `EPSILON` of a step beside it."""
         width = len(kernel.metric_names)
-        self._tally = _Tally(kernel.shard_metrics, np.zeros(width), np.zeros(width), np.zeros(4))
+        self._tally = _Tally(kernel.task_metrics, np.zeros(width), np.zeros(width), np.zeros(4))
         squares = np.zeros(1)
-        steps = [_step.bind(own.step_task, own.numbers, self.settings, squares) for own in optimizers]
-        self._step, self._squares = in_order(*steps), squares
+        plans = [_plan.bind(own.plan, own.numbers, self.settings, squares) for own in optimizers.values()]
+        self._plan, self._squares = in_order(*plans), squares
         self._replay_task: tuple[tuple[Any, ...], Task] | None = None
         # So that compiling is not counted as training time.
         nothing, no_rows = in_order(), np.zeros(0, np.int64)
@@ -108,7 +109,7 @@ class CompiledUpdates:
         tally.sums[:] = 0
         tally.counts[:] = 0, 0, 0, self._algorithm.updates
         try:
-            return self.kernel.threads.repeat(job, range(count), max(width, self.kernel.shard_count))
+            return self.kernel.threads.repeat(job, range(count), max(width, self.kernel.width))
         finally:
             gradients, steps, norms, _ = tally.counts.tolist()
             sums, latest = (dict(zip(names, row.tolist(), strict=True)) for row in (tally.sums, tally.latest))
@@ -117,8 +118,12 @@ class CompiledUpdates:
     def _update(self, draw: Task, gradient: Task, finish: Task, target_kl: float | None) -> Task:
         names = self.kernel.metric_names
         kl = (0, math.inf) if target_kl is None else (names.index("kl"), float(target_kl))
-        moves = in_order(*(target.move_task(self._algorithm.config.tau) for target in self._targets))
-        stages = _Stages(draw, gradient, self._step, moves, finish)
+        steps = []
+        for name, piece in self.kernel.terms:
+            target = self._targets.get(name)
+            move = target.move_task(self._algorithm.config.tau, piece.span) if target else in_order()
+            steps.append(_step.bind(piece.step, move))
+        stages = _Stages(draw, gradient, self._plan, self.kernel.side_by_side(steps), finish)
         rules = _Rules(names.index("loss"), *kl, self._target_every)
         return _update.bind(stages, rules, self._tally, self._squares)
 
@@ -129,32 +134,38 @@ def _update(number: int, stages: _Stages, rules: _Rules, tally: _Tally, squares:
     run(stages.gradient, run(stages.draw, number))
     for metric in range(len(latest)):
         latest[metric] = 0
-        for shard in range(len(tally.shard_metrics)):
-            latest[metric] += tally.shard_metrics[shard, metric]
+        for row in range(len(tally.task_metrics)):
+            latest[metric] += tally.task_metrics[row, metric]
         tally.sums[metric] += latest[metric]
     counts[_GRADIENTS] += 1
     if not math.isfinite(latest[rules.loss_column]) or latest[rules.kl_column] > rules.target_kl:
         return STOPPED
 
     squares[0] = 0
-    run(stages.step, 0)
+    run(stages.plan, 0)
     counts[_NORMS] += math.sqrt(squares[0])
     if not math.isfinite(squares[0]):
+        run(stages.step, 0)  # Of any optimiser that has counted the step.
         return STOPPED
     counts[_STEPS] += 1
     counts[_UPDATES] += 1
-    if int(counts[_UPDATES]) % rules.target_every == 0:
-        run(stages.move_targets, 0)
+    run(stages.step, int(int(counts[_UPDATES]) % rules.target_every == 0))
     return run(stages.finish, 0)
 
 
 @task
-def _step(_: int, step: Task, numbers: ndarray, settings: ndarray, squares: ndarray) -> int:
-    """Step one optimiser, and add the square of its gradient's norm."""
+def _plan(_: int, plan: Task, numbers: ndarray, settings: ndarray, squares: ndarray) -> int:
+    """Plan one optimiser's step, and add the square of its gradient's norm."""
     numbers[adam.LR] = settings[LR]
-    run(step, 0)
+    run(plan, 0)
     squares[0] += numbers[adam.NORM] ** 2
     return 0
+
+
+@task
+def _step(moves_target: int, step: Task, move: Task) -> int:
+    run(step, 0)
+    return run(move, 0) if moves_target else 0
 
 
 @task
