@@ -1,6 +1,7 @@
 """The README's picture: PPO's training return against wall-clock time. `make curves`, on an idle machine.
 
-The settings are those of ppo_trial.py, and the clock starts when Python is launched.
+The settings are those of ppo_trial.py, and the clock starts when Python is launched. rejax reports no
+training returns, so after each batch it plays 100 episodes with sampled actions, off the clock.
 """
 
 import argparse
@@ -10,11 +11,18 @@ import subprocess
 import sys
 import time
 
+import compiled_trial
 import ppo_trial
-from stopwatch import Stopwatch
+from stopwatch import Stopwatch, keep_to_cores
 
 ENV, STEPS, SEEDS = "CartPole-v1", 81_920, (0, 1, 2)
-NAMES = {"corral": "Corral", "sbx": "SBX", "sb3": "Stable-Baselines3"}
+NAMES = {
+    "corral-fused": "Corral, compiled env",
+    "corral-python": "Corral, Python env",
+    "rejax": "rejax, compiled env",
+    "sbx": "SBX, Python env",
+    "sb3": "Stable-Baselines3, Python env",
+}
 
 
 class Course(Stopwatch):
@@ -25,9 +33,35 @@ class Course(Stopwatch):
         return steps >= STEPS
 
 
+def run_rejax(seed: int) -> None:
+    keep_to_cores(1)
+    import jax
+    from rejax.evaluate import evaluate
+
+    case = compiled_trial.CASES["ppo-cartpole"]
+    batch_size = case.envs * case.rollout_steps
+    ppo = compiled_trial.rejax_algorithm(case).replace(
+        eval_callback=lambda *_: None, total_timesteps=batch_size, eval_freq=batch_size
+    )
+    train = jax.jit(lambda state: ppo.train(train_state=state)[0])
+    state, marks = ppo.init_state(jax.random.PRNGKey(seed)), []
+    for _ in range(STEPS // batch_size):
+        state = jax.block_until_ready(train(state))
+        marks.append((time.time(), state))
+    play = jax.jit(
+        lambda state: evaluate(ppo.make_act(state), state.rng, ppo.env, ppo.env_params, 100, 500)[1]
+    )
+    for when, state in marks:
+        print(
+            json.dumps({"time": when, "steps": int(state.global_step), "return": float(play(state).mean())})
+        )
+
+
 def trial(library: str, seed: int) -> None:
-    if library == "corral":
-        ppo_trial.run_corral("fused", ENV, seed, Course(0))
+    if library.startswith("corral-"):
+        ppo_trial.run_corral(library.removeprefix("corral-"), ENV, seed, Course(0))
+    elif library == "rejax":
+        run_rejax(seed)
     else:
         ppo_trial.run_peer(library, ENV, seed, 1, Course(0))
 
@@ -49,7 +83,7 @@ def draw(peer_python: str, out: str) -> None:
     groups = {library: Group(name) for library, name in NAMES.items()}
     for seed in SEEDS:
         for library, group in groups.items():
-            rows = follow(sys.executable if library == "corral" else peer_python, library, seed)
+            rows = follow(sys.executable if library.startswith("corral-") else peer_python, library, seed)
             group.runs.append(Columns(rows))
     with matplotlib.rc_context(charts.STYLE | {"svg.fonttype": "path"}):
         figure = Figure((7.5, 3.1), layout="constrained")

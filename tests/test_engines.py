@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import optimizer_of, python, small, small_replay, toy, weights
+from numba.core.codegen import get_host_cpu_features
 from toys import ACTION_SPACES, Contrarian, Gated
 
 import corral
@@ -228,6 +229,22 @@ def test_a_checkpoint_moves_between_engines(engine):
     corral.resume("same", stop={"steps": 160})
     assert corral.resume("switched", stop={"steps": 160}, engine=other).metrics()[-1]["engine"] == other
     torch.testing.assert_close(weights(corral.load_policy("switched")), weights(corral.load_policy("same")))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("+avx2" not in get_host_cpu_features(), reason="for an x86 CPU that has AVX2")
+@pytest.mark.parametrize(("cpu", "tiles"), [("haswell", "True 8"), ("nehalem", "False 8")])
+def test_the_kernels_match_torch_when_compiled_for_an_older_cpu(cpu, tiles, monkeypatch):
+    monkeypatch.setenv("NUMBA_CPU_NAME", cpu)
+    monkeypatch.setenv("NUMBA_CPU_FEATURES", "+avx2,+fma" if cpu == "haswell" else "+sse4.2")
+    code = """
+import test_engines
+from corral.fused.products import tiles
+for seed in range(12):
+    test_engines.test_the_mlps_kernels_match_stock_torch_layers_on_random_shapes(seed)
+print(tiles.IS_SUPPORTED, tiles.VECTOR)
+"""
+    assert python(code, cwd=Path(__file__).parent).strip() == tiles
 
 
 def test_a_second_process_compiles_nothing():

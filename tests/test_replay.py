@@ -95,7 +95,7 @@ def test_each_frame_is_stored_once(env, row_bytes):
 @given(st.integers(1, 3000), st.integers(0, 99))
 def test_the_tree_draws_in_proportion(size, seed):
     rng, tree = np.random.default_rng(seed), SumTree(size)
-    tree.set_all(rng.random(size) * 1e9)
+    tree.set(np.arange(size), rng.random(size) * 1e9)
     tree.set(np.arange(size), 0.0)
     rows = rng.choice(size, min(size, 4), replace=False)
     tree.set(rows, priorities := rng.random(len(rows)) + 0.01)

@@ -14,6 +14,7 @@ MASK_KEY = "action_mask"
 MASK_METHOD = "action_masks"
 STACK_ATTRIBUTE = "stack_size"  # Of Gymnasium's FrameStackObservation.
 SUCCESS_KEYS = ("is_success", "success")
+ONE_FOR_EACH_ENV = "A vector env must give one observation and one reward for each of its envs."
 STRAY_MASK = (
     f"The env gives info['{MASK_KEY}'] from step() but not from reset(). Give it from both, "
     "or set env.action_masks=false."

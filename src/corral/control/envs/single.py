@@ -1,8 +1,8 @@
 """The bookkeeping that envs of one agent share: returns, masks, and checks on what they give."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,17 +11,21 @@ from numpy import ndarray
 
 from corral.control.envs.base import AgentSpec, Episode, LocalEnvs, Step
 from corral.control.envs.conventions import MASK_KEY, STRAY_MASK, check_finite
-from corral.control.spaces import kernels
 from corral.control.spaces.actions import BoxActions, DiscreteActions, action_codec
 from corral.control.spaces.observations import ObservationCodec
 from corral.core.errors import CorralError, InputError
 from corral.core.log import log, warn_once
-from corral.fused.jit import kernel
-
-ONE_FOR_EACH_ENV = "A vector env must give one observation and one reward for each of its envs."
 
 Act = Callable[[int], ndarray]
 """From the number of a step in a trace, to a row of floats for each env's action."""
+
+
+@cache
+def kernels() -> Any:
+    """Imported late, so that a dry run need not wait for Numba."""
+    from corral.control.envs import kernels
+
+    return kernels
 
 
 class Trace(NamedTuple):
@@ -49,7 +53,7 @@ class _CompiledBoxActions(BoxActions):
         if rows.dtype != np.float32 or rows.shape[1:] != (self.width,):
             return super().to_env(rows)
         actions = np.empty(rows.shape, np.float32)
-        kernels.scale_and_clip(rows, self._ranges, actions)
+        kernels().scale_and_clip(rows, self._ranges, actions)
         return actions if len(self.shape) == 1 else actions.reshape(-1, *self.shape)
 
 
@@ -92,7 +96,9 @@ class SingleAgentEnvs(LocalEnvs):
         following, current = step.next_observations, self.observations
         if self.observation_codec.has_pixels:
             following, current = map(self.observation_codec.floats, (following, current))
-        if not _add_if_finite(step.rewards, step.valid, following, current, self.returns, self.lengths):
+        if not kernels().add_if_finite(
+            step.rewards, step.valid, following, current, self.returns, self.lengths
+        ):
             self._raise_not_finite(step.rewards, following, current)
         if self.mask_source:
             self._check_masks()
@@ -193,7 +199,7 @@ class SingleAgentEnvs(LocalEnvs):
         indices = trace.ended.nonzero()[1]
         returns, lengths = np.zeros(len(indices)), np.zeros(len(indices), np.int64)
         steps = trace.rewards, trace.valid, trace.ended, trace.final_observations, trace.observations
-        t = _add_while_finite(*steps, self.returns, self.lengths, returns, lengths)
+        t = kernels().add_while_finite(*steps, self.returns, self.lengths, returns, lengths)
         if t < len(trace.rewards):
             self._raise_not_finite(trace.rewards[t], trace.final_observations[t], trace.observations[t + 1])
         episodes = zip(indices.tolist(), returns.tolist(), lengths.tolist(), strict=True)
@@ -234,47 +240,3 @@ class SingleAgentEnvs(LocalEnvs):
                 f"Env {legal.argmin()} allows no action: its action mask is missing or all zero, "
                 "though its episode has not ended."
             )
-
-
-@kernel
-def _add_if_finite(
-    rewards: ndarray, valid: ndarray, following: ndarray, current: ndarray, returns: ndarray, lengths: ndarray
-) -> bool:
-    """Add a step to each env's return and length, unless a reward or an observation is not finite."""
-    if not len(rewards) == len(valid) == len(following) == len(current) == len(returns):
-        raise ValueError(ONE_FOR_EACH_ENV)
-    is_finite = True
-    for env in range(len(returns)):
-        is_finite &= math.isfinite(rewards[env])
-        for entry in range(current.shape[1]):
-            is_finite &= math.isfinite(following[env, entry]) & math.isfinite(current[env, entry])
-    if is_finite:
-        for env in range(len(returns)):
-            returns[env] += rewards[env]
-            lengths[env] += valid[env]
-    return is_finite
-
-
-@kernel
-def _add_while_finite(
-    rewards: ndarray,
-    valid: ndarray,
-    ended: ndarray,
-    finals: ndarray,
-    observations: ndarray,
-    returns: ndarray,
-    lengths: ndarray,
-    episode_returns: ndarray,
-    episode_lengths: ndarray,
-) -> int:
-    """Add a trace's steps in turn, and list the episodes that end. Returns how many steps were finite."""
-    episode = 0
-    for t in range(len(rewards)):
-        if not _add_if_finite(rewards[t], valid[t], finals[t], observations[t + 1], returns, lengths):
-            return t
-        for env in range(len(returns)):
-            if ended[t, env]:
-                episode_returns[episode], episode_lengths[episode] = returns[env], lengths[env]
-                returns[env], lengths[env] = 0.0, 0
-                episode += 1
-    return len(rewards)

@@ -10,10 +10,16 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from numpy import ndarray
 
 from corral.control.envs.base import Step
-from corral.control.envs.conventions import MASK_KEY, MASK_METHOD, STACK_ATTRIBUTE, SUCCESS_KEYS, is_success
-from corral.control.envs.single import ONE_FOR_EACH_ENV, Act, SingleAgentEnvs, Trace
+from corral.control.envs.conventions import (
+    MASK_KEY,
+    MASK_METHOD,
+    ONE_FOR_EACH_ENV,
+    STACK_ATTRIBUTE,
+    SUCCESS_KEYS,
+    is_success,
+)
+from corral.control.envs.single import Act, SingleAgentEnvs, Trace, kernels
 from corral.core.errors import InputError
-from corral.fused.jit import kernel
 
 
 class VectorEnvs(SingleAgentEnvs):
@@ -56,7 +62,7 @@ class VectorEnvs(SingleAgentEnvs):
         ended = np.array(truncated, bool)
         if not rewards.shape == terminated.shape == ended.shape == valid.shape:
             rewards, terminated, ended = map(self._one_for_each_env, (rewards, terminated, ended))
-        has_ending = _settle(rewards, terminated, ended, valid)
+        has_ending = kernels().settle(rewards, terminated, ended, valid)
         self.observations = next_observations = self.observation_codec.flatten_batch(observations)
         if info or self.mask_source:
             self.masks = self._read_masks(observations, info)
@@ -114,7 +120,9 @@ class VectorEnvs(SingleAgentEnvs):
                 taken += 1
         finally:  # After an error, the steps before it still count.
             self.observations, self._running = trace.observations[taken].copy(), self._running.copy()
-            _settle_steps(trace.rewards[:taken], trace.terminated, trace.ended, trace.valid, self._running)
+            kernels().settle_steps(
+                trace.rewards[:taken], trace.terminated, trace.ended, trace.valid, self._running
+            )
         trace.final_observations[trace.ended] = trace.observations[1:][trace.ended]
 
     def _one_for_each_env(self, values: ndarray) -> ndarray:
@@ -156,29 +164,6 @@ class VectorEnvs(SingleAgentEnvs):
             given = np.asarray(info.get(f"_{MASK_KEY}", self._all_valid))
             masks[given] = self._choices.flatten_masks(np.asarray(info[MASK_KEY])[given])
         return masks
-
-
-@kernel
-def _settle(rewards: ndarray, terminated: ndarray, ended: ndarray, valid: ndarray) -> bool:
-    """Blank the rows that are not `valid`, and add `terminated` to `ended`. True if an episode has ended."""
-    has_ending = False
-    for env in range(len(valid)):
-        if not valid[env]:
-            rewards[env], terminated[env], ended[env] = 0.0, False, False
-        ended[env] |= terminated[env]
-        has_ending |= ended[env]
-    return has_ending
-
-
-@kernel
-def _settle_steps(
-    rewards: ndarray, terminated: ndarray, ended: ndarray, valid: ndarray, running: ndarray
-) -> None:
-    """As `_settle`, for [time, envs]. It fills `valid`: the step after an ending only resets."""
-    for t in range(len(rewards)):
-        _settle(rewards[t], terminated[t], ended[t], running)
-        for env in range(len(running)):
-            valid[t, env], running[env] = running[env], not ended[t, env]
 
 
 def _success(info: Mapping[str, Any], index: int) -> bool | None:

@@ -47,7 +47,7 @@ class Frames:
         observations = np.empty((batch, start + self.depth * (stored.shape[2] - start)), np.uint8)
         observations[:, :start] = stored[-1, :, :start]
         for stack in self._stacks(observations):
-            stop = start + stack[0, :, 0].size
+            stop = start + stack.shape[1] * stack.shape[3]
             for frame in range(self.depth):
                 stack[:, :, frame] = stored[frame, :, start:stop].reshape(stack[:, :, frame].shape)
             start = stop

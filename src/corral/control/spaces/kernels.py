@@ -1,4 +1,4 @@
-"""Loops for the normalisers and the codecs. NumPy is slow on long, narrow arrays and on tiny ones.
+"""Loops for the normalisers. NumPy is slow on long, narrow arrays.
 
 Only training imports this file, so that a saved policy loads and acts without Numba.
 """
@@ -9,12 +9,12 @@ from numpy import ndarray
 from corral.fused.jit import Function, cached, digest_of
 
 
-def _exact_kernel(function: Function) -> Function:
+def exact_kernel(function: Function) -> Function:
     """It rounds as NumPy does. With fast maths, an entry that never varies could get a variance above 0."""
     return cached(function, digest_of(function), fastmath=False)
 
 
-@_exact_kernel
+@exact_kernel
 def find_moments(rows: ndarray, valid: ndarray, mean: ndarray, variance: ndarray) -> int:
     """Fill `mean` and `variance`, which start as zeros, from the `valid` rows. Returns how many those are."""
     count, width = 0, rows.shape[1]
@@ -35,7 +35,7 @@ def find_moments(rows: ndarray, valid: ndarray, mean: ndarray, variance: ndarray
     return count
 
 
-@_exact_kernel
+@exact_kernel
 def normalize(rows: ndarray, shift: ndarray, scale: ndarray, limit: np.float32, results: ndarray) -> None:
     for row in range(len(rows)):
         for entry in range(rows.shape[1]):
@@ -43,23 +43,13 @@ def normalize(rows: ndarray, shift: ndarray, scale: ndarray, limit: np.float32, 
             results[row, entry] = limit if value > limit else -limit if value < -limit else value
 
 
-@_exact_kernel
+@exact_kernel
 def discounted_sums(rewards: ndarray, ended: ndarray, gamma: float, carried: ndarray, sums: ndarray) -> None:
     """Fill `sums` with each episode's discounted rewards so far. `carried` links a rollout to the next."""
     for t in range(len(rewards)):
         for env in range(len(carried)):
             sums[t, env] = carried[env] + rewards[t, env]
             carried[env] = 0.0 if ended[t, env] else sums[t, env] * gamma
-
-
-@_exact_kernel
-def scale_and_clip(rows: ndarray, ranges: ndarray, actions: ndarray) -> None:
-    """As `BoxActions.to_env`. `ranges` has a row for the center, the scale and each bound. NaN stays NaN."""
-    for row in range(len(rows)):
-        for entry in range(rows.shape[1]):
-            center, scale, low, high = ranges[0, entry], ranges[1, entry], ranges[2, entry], ranges[3, entry]
-            value = center + scale * rows[row, entry]
-            actions[row, entry] = high if value > high else low if value < low else value
 
 
 def load() -> None:
