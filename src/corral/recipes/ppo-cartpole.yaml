@@ -4,5 +4,8 @@ env: CartPole-v1
 stop:
   steps: 98_000
 eval:
-  every_steps: 10_000
-lr: {start: 1e-3, end: 0}
+  every_steps: 25_000
+lr: {start: 3e-3, end: 0}
+minibatch_size: 256
+epochs: 5
+entropy_coef: 0.01

@@ -2,8 +2,14 @@
 algorithm: ppo
 env: Pendulum-v1
 stop:
-  steps: 198_656
-lr: {start: 1e-3, end: 0}
-gamma: 0.95
+  steps: 150_000
+eval:
+  every_steps: 50_000
 model:
+  activation: relu
   log_std: 0
+normalize_observations: false
+lr: {start: 2e-3, end: 0}
+gamma: 0.95
+gae_lambda: 0.9
+minibatch_size: 256

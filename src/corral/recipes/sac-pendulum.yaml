@@ -8,6 +8,8 @@ model:
 stop:
   steps: 15_000
 eval:
-  every_steps: 2_500
+  every_steps: 5_000
   episodes: 50  # fewer can miss the starts that a half-trained policy fails from
-lr: 1e-3
+lr: {start: 4e-3, end: 0}
+tau: 0.02
+minibatch_size: 64

@@ -3,7 +3,7 @@ cases:
   - &case
     name: ppo
     recipe: ppo-cartpole
-    overrides: {eval.episodes: 0, stop.steps: 60_000}
+    overrides: {eval.episodes: 0, stop.steps: 400_000}
     seeds: [0, 1, 2, 3]
     episodes: 0
   - <<: *case
@@ -20,11 +20,11 @@ cases:
   - <<: *case
     name: dqn
     recipe: dqn-cartpole
-    overrides: {eval.episodes: 0, stop.steps: 12_000, warmup_steps: 500}
+    overrides: {eval.episodes: 0, stop.steps: 50_000, warmup_steps: 500}
   - <<: *case
     name: sac
     recipe: sac-pendulum
-    overrides: {eval.episodes: 0, stop.steps: 2_000, warmup_steps: 100, report_steps: 100}
+    overrides: {eval.episodes: 0, stop.steps: 10_000, warmup_steps: 100, report_steps: 100}
   - <<: *case
     name: maddpg
     recipe: maddpg-spread

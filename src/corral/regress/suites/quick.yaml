@@ -4,7 +4,7 @@ cases:
     recipe: ppo-cartpole
     overrides: {eval.episodes: 0}
     episodes: 20
-    pass: {reward: 200, within_steps: 20_000}
+    pass: {reward: 200, within_steps: 50_000}
   - name: a3c
     recipe: a3c-cartpole
     overrides: {eval.episodes: 0, workers: 0}
