@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy import float32, ndarray
 
+from corral.fused.native import prefetch_to_write
 from corral.fused.tasks import task
 
 BETA1, BETA2 = 0.9, 0.999
@@ -51,6 +52,7 @@ def step(
     if not math.isfinite(numbers[NORM]):
         return 0
     shrink, size, floor = float32(numbers[_SHRINK]), float32(numbers[_SIZE]), float32(numbers[_FLOOR])
+    prefetch_to_write(parameters)
     for i in range(len(parameters)):
         gradient = gradients[i] * shrink
         mean = float32(BETA1) * means[i] + float32(1 - BETA1) * gradient

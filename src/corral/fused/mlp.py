@@ -12,7 +12,7 @@ from numpy import float32, ndarray
 from corral.fused import layers
 from corral.fused.jit import subkernel
 from corral.fused.layers import LAYER_NORM, LINEAR
-from corral.fused.native import aligned_zeros
+from corral.fused.native import aligned_zeros, prefetch
 from corral.fused.products import blas, tiles
 from corral.fused.tasks import Task, task
 
@@ -167,6 +167,7 @@ def _forward(rows: int, memory: _Memory) -> int:
         inputs, outputs = _inputs_and_outputs(memory.values, operation)
         weight, bias = _weight_and_bias(memory.parameters, operation)
         if operation[KIND] == LINEAR and memory.is_tiled:
+            prefetch(weight)
             tiles.forward(outputs, weight, bias, inputs, lanes)
         elif operation[KIND] == LINEAR:
             blas.forward(outputs, weight, bias, inputs, lanes, memory.blas_room)

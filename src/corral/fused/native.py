@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from llvmlite import binding, ir
 from numba import from_dtype, types
+from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy import ndarray
 
@@ -59,6 +60,29 @@ def _address_interpreted(array: ndarray) -> int:
 
 address_of: Callable[[ndarray], int] = intrinsic(_address_compiled) if IS_COMPILING else _address_interpreted
 """For compiled code."""
+
+
+def _prefetcher(is_for_writing: bool) -> Callable[[ndarray], None]:
+    def prefetch(typing: Any, array: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            own, flag = context.make_array(array)(context, builder, values[0]), ir.IntType(32)
+            start = builder.bitcast(own.data, ir.IntType(8).as_pointer())
+            kind = ir.FunctionType(ir.VoidType(), [start.type, flag, flag, flag])
+            hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+            size = builder.mul(own.nitems, own.itemsize)
+            with cgutils.for_range_slice(builder, _INTEGER(0), size, _INTEGER(_CACHE_LINE)) as (offset, _):
+                builder.call(
+                    hint, [builder.gep(start, [offset]), flag(int(is_for_writing)), flag(3), flag(1)]
+                )
+            return context.get_dummy_value()
+
+        return types.void(array), generate
+
+    return intrinsic(prefetch) if IS_COMPILING else lambda _: None
+
+
+prefetch, prefetch_to_write = _prefetcher(False), _prefetcher(True)
+"""Ask for all of a contiguous array at once. Lines that another core holds come slowly one by one."""
 
 
 # Each of these takes the address of an int64. A thread that sees the result of one also sees all that was

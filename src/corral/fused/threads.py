@@ -30,8 +30,10 @@ _RESULT, _CLOCK = 8, 9
 
 _MOST_THREADS = 1024
 _SLICE_NANOSECONDS = 50_000_000  # Python sees a Ctrl-C only between two calls.
-_SPINS = 10_000  # Between two offers of the core to other threads, each of which takes a microsecond.
-_IDLE_LOOKS = 800  # A few milliseconds: long enough for the Python between two jobs.
+# Between two offers of the core to other threads. A helper that misses its task in one costs far more than
+# the offer does, since the task's weights then have to change cores.
+_SPINS = 200_000
+_IDLE_LOOKS = 50  # A few milliseconds: long enough for the Python between two jobs.
 _MONOTONIC = time.CLOCK_MONOTONIC
 
 _give_way = exported(None, "sched_yield", ctypes.c_int)
@@ -118,9 +120,12 @@ def _together(number: int, tasks: ndarray, board: ndarray) -> int:
 def _help(board: ndarray, idle_looks: int) -> None:
     looks = 0
     while looks < idle_looks:
-        for _ in range(_SPINS):
+        spins = 0
+        while spins < _SPINS:
+            spins += 1
             if atomic_load(_at(board, _UNCLAIMED)) > 0:
                 _work(board)
+                spins = 0
         _give_way()
         looks = 0 if atomic_load(_at(board, _IS_BUSY)) else looks + 1
 
