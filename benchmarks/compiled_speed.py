@@ -12,7 +12,7 @@ def main() -> None:
     parser.add_argument("--peer-python", required=True, help="a Python with benchmarks/peers.txt installed")
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=6, help="timed in each trial, after warm-up")
+    parser.add_argument("--seconds", type=float, default=5, help="timed in each trial, after warm-up")
     options = parser.parse_args()
     unpin_openblas()
     for name in options.cases:

@@ -12,7 +12,7 @@ def main() -> None:
     parser.add_argument("--agilerl-python", required=True, help="one with benchmarks/agilerl.txt")
     parser.add_argument("--cases", nargs="+", default=["dqn", "sac", "maddpg"])
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=6, help="timed in each trial, after warm-up")
+    parser.add_argument("--seconds", type=float, default=5, help="timed in each trial, after warm-up")
     options = parser.parse_args()
     cases = {
         "dqn": ("DQN on CartPole-v1", ["replay_trial.py", "dqn"], ["SB3"]),
