@@ -42,13 +42,11 @@ def main() -> None:
                 "algorithm": f"{Path(__file__).with_name('faulty.py').resolve()}:PPO",
                 "eval.episodes": 0,
                 # Slow settings, so that a short trial lasts long enough to be timed.
-                **{
-                    "env.compiled": False,
-                    "minibatch_size": 64,
-                    "epochs": 10,
-                    "lr.start": 1e-3,
-                    "entropy_coef": 0,
-                },
+                "env.compiled": False,
+                "minibatch_size": 64,
+                "epochs": 10,
+                "lr.start": 1e-3,
+                "entropy_coef": 0,
             },
             "seeds": list(range(first, first + SEEDS_A_ROUND)),
             "episodes": 10,

@@ -20,7 +20,7 @@ from scipy import stats
 
 import corral
 from corral import CorralError, InputError
-from corral.control.config.base import EnvConfig
+from corral.control.config.env import EnvConfig
 from corral.control.envs.compiled.batch import STATE_KEY, CompiledEnvs
 from corral.control.envs.compiled.generator import Generator
 from corral.control.envs.compiled.program import Program
@@ -270,7 +270,7 @@ EDITS = [
 ]
 PRINT_REWARD = """
 import sys, numpy as np
-from corral.control.config.base import EnvConfig
+from corral.control.config.env import EnvConfig
 from corral.control.envs.make import make_local_envs
 sys.stderr = sys.stdout
 envs = make_local_envs(EnvConfig(id="edited.py:make", compiled=True), 1, 0)
@@ -325,7 +325,7 @@ def test_an_edit_is_never_served_stale_and_no_edit_is_not_compiled_again():
 def test_without_the_jit_the_same_steps_run_as_python(env):
     code = """
 import sys
-from corral.control.config.base import EnvConfig
+from corral.control.config.env import EnvConfig
 from corral.control.envs.make import make_local_envs
 table = make_local_envs(EnvConfig(id=sys.argv[1], compiled=True), 2, 0).table
 table.actions[:] = 1

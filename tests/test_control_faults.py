@@ -17,7 +17,7 @@ from imageio_ffmpeg import read_frames
 from toys import Constant, Party
 
 import corral
-from corral.control.config.base import EnvConfig
+from corral.control.config.env import EnvConfig
 from corral.control.envs.make import make_local_envs
 from corral.control.envs.teams.make import make_team_envs
 from corral.control.spaces.normalizers import ObservationNormalizer

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import corral
 from corral import InputError, preflight
-from corral.control.config.base import EnvConfig
+from corral.control.config.env import EnvConfig
 from corral.control.envs.make import make_local_envs
 from corral.control.replay import buffer
 from corral.control.replay.buffer import ReplayBuffer

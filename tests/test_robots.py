@@ -13,9 +13,9 @@ from helpers import CORRAL, small
 from pretend import accelerator
 
 import corral
-from corral.control.config.base import EnvConfig
-from corral.control.envs import maniskill
+from corral.control.config.env import EnvConfig
 from corral.control.envs.make import make_local_envs
+from corral.control.envs.simulators import maniskill
 
 
 @pytest.fixture(scope="module")

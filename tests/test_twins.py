@@ -15,7 +15,7 @@ from stored import FIXTURES
 
 import corral
 from corral import InputError
-from corral.control.config.base import EnvConfig
+from corral.control.config.env import EnvConfig
 from corral.control.envs.compiled.batch import STATE_KEY, CompiledEnvs
 from corral.control.envs.compiled.choice import TWINS, twin_class
 from corral.control.envs.compiled.twins.base import difference

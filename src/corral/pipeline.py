@@ -18,7 +18,7 @@ from corral.core.errors import CorralError, InputError, Interrupted, exits_as_fa
 from corral.core.log import log, rounded, warn_once
 from corral.core.protocols import Metrics, Outcomes, outcomes_of
 from corral.runtime import ranks
-from corral.runtime.monitoring.callbacks import Callback
+from corral.runtime.monitoring.callbacks import Callback, named_callback
 from corral.runtime.monitoring.progress import Progress
 from corral.runtime.monitoring.recorder import Recorder
 from corral.runtime.monitoring.trackers import trackers
@@ -30,6 +30,8 @@ from corral.scoring import training_evaluator
 
 if TYPE_CHECKING:
     from corral.runtime.algorithm import Algorithm
+
+_ON_REQUEST = "a callback's request"
 
 
 def train(config: RunConfig, out: PathLike | None = None, *, callbacks: Sequence[Callback] = ()) -> Run:
@@ -187,7 +189,7 @@ class _Loop:
         if algorithm.steps == before:
             warn_once("step() did not advance self.steps, so stop.steps and evaluations come no nearer.")
         if ranks.on_leader(lambda: self.recorder.on_step(row)):
-            reason: str | None = "a callback's request"
+            reason: str | None = _ON_REQUEST
         else:
             reason = _stop_rule(self.config, algorithm.steps, self.seconds, None)
         return self._conclude(row, reason, is_due=algorithm.steps // every_steps > before // every_steps)
@@ -199,6 +201,8 @@ class _Loop:
             if self.config.eval.episodes and (is_due or reason):
                 with self.algorithm.collecting(), exits_as_failures():
                     score = self._evaluate(row)
+                    if ranks.on_leader(lambda: self.recorder.on_evaluation(row)):
+                        reason = reason or _ON_REQUEST
         except BaseException:
             if ranks.is_leader():
                 self.recorder.record(row, None, is_last=False)
@@ -268,7 +272,7 @@ def _hooks(config: RunConfig, callbacks: Sequence[Callback]) -> list[Callback]:
                 "__main__ guard).",
                 stacklevel=3,
             )
-    return [*callbacks, *trackers(config.log)]
+    return [*callbacks, *map(named_callback, config.log.callbacks), *trackers(config.log)]
 
 
 def _review_changes(folder: RunFolder, config: RunConfig) -> RunConfig:

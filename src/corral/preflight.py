@@ -7,12 +7,15 @@ from corral.core import references, registry
 from corral.core.config import RunConfig, WorkersConfig
 from corral.core.errors import require_extra
 from corral.language.config import LanguageConfig
+from corral.runtime.monitoring.callbacks import named_callback
 from corral.scoring import training_evaluator
 
 
 def check(config: RunConfig) -> None:
     if references.is_code(config.algorithm):
         registry.algorithm_for(config)
+    for call in config.log.callbacks:
+        named_callback(call)
     if isinstance(config, ControlConfig):
         _check_control(config)
     elif isinstance(config, LanguageConfig):
@@ -35,7 +38,11 @@ def _envs_show_all(config: ControlConfig) -> bool:
     # For any other algorithm, only building shows whether the spaces suit it, and its buffer fits.
     if config.algorithm not in ("ppo", "a3c") or config.device not in ("auto", "cpu"):
         return False
-    if config.changed_keys("cuda_graphs", "init_from") or config.eval.logs.path:
+    if (
+        config.changed_keys("cuda_graphs", "init_from")
+        or config.eval.changed_keys("logs", "env")
+        or config.log.info
+    ):
         return False
     if config.model.network or config.model.image_keys_set():
         return False

@@ -49,6 +49,11 @@ def evaluate(
 ) -> Score:
     """Score a run on episodes (100 by default) that played no part in training or in choosing the best."""
     config = RunFolder.open(run).config_for_playing(overrides, trust_code=trust_code)
+    if isinstance(config, ControlConfig):
+        for key in config.eval.env.hidden_keys(config.layered(overrides).get("env", {})):
+            raise InputError(
+                f"env.{key} would change nothing, as eval.env.{key} replaces it. Set that instead."
+            )
     if episodes is None:
         asked = type(config).layered(overrides).get("eval", {})
         episodes = config.eval.episodes if "episodes" in asked else DEFAULT_EPISODES

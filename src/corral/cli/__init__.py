@@ -3,6 +3,7 @@
 import io
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -14,6 +15,7 @@ from corral.core.errors import CorralError, InputError, Interrupted, exits_as_fa
 app = App(
     name="corral",
     help="Train, evaluate, compare and export reinforcement-learning policies.",
+    help_epilogue="With any command, --debug shows the traceback behind an error.",
     default_parameter=Parameter(negative=()),
     result_action="return_value",
     suppress_keyboard_interrupt=False,
@@ -34,12 +36,15 @@ app.command(catalog.config, sort_key=11)
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    words = list(sys.argv[1:] if arguments is None else arguments)
     try:
         with plain_os_errors(), exits_as_failures():
-            app(arguments, exit_on_error=False, print_error=False)
+            app([word for word in words if word != "--debug"], exit_on_error=False, print_error=False)
     except CycloptsError as error:
         return _fail(f"{error}\nSee `corral --help`, or `corral COMMAND --help`.", 2)
     except CorralError as error:
+        if "--debug" in words:
+            traceback.print_exception(error)
         message = "\n".join([str(error), *getattr(error, "__notes__", ())])
         return _fail(message, 2 if isinstance(error, InputError) else 1)
     except MemoryError as error:

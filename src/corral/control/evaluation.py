@@ -15,6 +15,8 @@ from corral.control.envs.serial import SerialEnvs
 from corral.control.export import video
 from corral.control.networks.base import thread_count
 from corral.control.policies.base import ControlPolicy
+from corral.control.spaces.storage import layout
+from corral.core.errors import InputError
 from corral.core.log import log, warn_once
 from corral.core.protocols import Outcomes
 from corral.runtime.hardware import limit_threads
@@ -40,14 +42,32 @@ class EnvEvaluator(AlgorithmPart):
     def __init__(self, algorithm: Any, make: Maker | None = None) -> None:
         super().__init__(algorithm)
         self._make = make or maker_for(self.config)
+        if self.config.eval.env.changed_keys():
+            self._check_spaces()
+
+    def _check_spaces(self) -> None:
+        found = []
+        for config in self.config, self._on_evaluation_env():
+            with closing(self._make(config.env, 1, 0)) as envs:
+                found.append(_spaces(envs.spec))
+        for part in found[0]:
+            trained, judged = (spaces[part] for spaces in found)
+            is_same = (
+                layout(trained) == layout(judged) if part.startswith("observation") else trained == judged
+            )
+            if not is_same:
+                raise InputError(f"eval.env does not fit the policy: its {part} is {judged}, not {trained}.")
+
+    def _on_evaluation_env(self) -> Any:
+        return self.config.model_copy(update={"env": self.config.eval.env.over(self.config.env)})
 
     def evaluate(self, episodes: int, seed: int) -> Outcomes:
-        policy, config = self._algorithm.policy, self.config
+        policy, config = self._algorithm.policy, self._on_evaluation_env()
         with limit_threads(thread_count(config, policy.network, min(episodes, config.eval.num_envs))):
             return self.play(policy, config, episodes, seed)
 
     def record_video(self, path: Path, seed: int) -> None:
-        policy, config = self._algorithm.policy, self.config
+        policy, config = self._algorithm.policy, self._on_evaluation_env()
         with limit_threads(thread_count(config, policy.network, 1)), video.recording(path) as add_frame:
             if video.takes_render_mode(config.env):
                 config = config.replace(env={"kwargs": {"render_mode": "rgb_array"}})
@@ -72,6 +92,7 @@ class EnvEvaluator(AlgorithmPart):
         limit = config.eval.max_episode_steps
         with closing(self._make(config.env, min(episodes, config.eval.num_envs), seed)) as envs:
             envs.prepare_to_evaluate()
+            envs.track(config.log.info)
             # Only each env's first episode counts. Taking the first episodes to end would favour short ones.
             for first in range(0, episodes, envs.count):
                 if first:
@@ -103,6 +124,18 @@ class EnvEvaluator(AlgorithmPart):
         return _outcomes(played, config.eval.metric)
 
 
+def _spaces(spec: Any) -> dict[str, Any]:
+    """What a policy depends on, by name. The list of a team's agents comes first."""
+    agents = dict(zip(spec.agent_names, spec.agents, strict=True)) if spec.agent_names else {"": spec}
+    found: dict[str, Any] = {"list of agents": spec.agent_names}
+    for name, agent in agents.items():
+        owner = name and f" for {name}"
+        found[f"observation space{owner}"] = agent.observation_codec.space
+        found[f"action space{owner}"] = agent.action_codec.space
+        found[f"source of action masks{owner}"] = agent.mask_source
+    return found
+
+
 def _pause(envs: LocalEnvs, indices: Iterable[int]) -> None:
     """Spare the steps that would not count. A vector env can only step all of its envs."""
     if isinstance(envs, SerialEnvs):
@@ -114,9 +147,11 @@ def _outcomes(played: list[Episode], metric: str) -> dict[str, list[float]]:
     outcomes = {"return": [e.reward for e in played], "length": [float(e.length) for e in played]}
     for name in played[0].shares:
         outcomes[f"return_{name}"] = [episode.shares[name] for episode in played]
+    for key in played[0].info:
+        outcomes[key] = [episode.info[key] for episode in played]
     # Many envs mention success only when there was one.
     is_mentioned = any(episode.success is not None or episode.success_once for episode in played)
-    if is_mentioned or metric.startswith("success"):
+    if is_mentioned or metric.startswith("success_"):
         outcomes["success_at_end"] = [float(bool(episode.success)) for episode in played]
         if not played[0].shares:
             outcomes["success_once"] = [float(episode.success_once) for episode in played]

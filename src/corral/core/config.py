@@ -4,15 +4,44 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from corral.core import identity, references, registry, yaml
 from corral.core.errors import InputError
-from corral.core.fields import AbsolutePath, Count, NameOrCode, NonNegative, Positive, at_least, between
+from corral.core.fields import (
+    AbsolutePath,
+    Arguments,
+    Count,
+    NameOrCode,
+    NonNegative,
+    Positive,
+    at_least,
+    between,
+)
 from corral.core.schedule import Schedule, Scheduled
 from corral.core.section import Section
 
 CONFIG_FORMAT = 1
+
+
+class CallConfig(Section):
+    """A class or function to call."""
+
+    name: NameOrCode
+    """Its name, as in file.py:Class."""
+    kwargs: Arguments = Field(default_factory=dict)
+    """Its arguments."""
+
+
+def _calls(value: Any) -> Any:
+    if isinstance(value, Mapping) and any(str(key).isdecimal() for key in value):
+        raise ValueError("must be given as a whole list, such as [First, {name: Second, kwargs: {size: 3}}]")
+    listed = value if isinstance(value, list | tuple) else [value] if value else []
+    return [entry if isinstance(entry, Mapping | CallConfig) else {"name": entry} for entry in listed]
+
+
+Calls = Annotated[tuple[CallConfig, ...], BeforeValidator(_calls)]
+"""Each entry may be a bare name."""
 
 
 class StopConfig(Section):
@@ -51,6 +80,15 @@ class LogConfig(Section):
     """Also send metrics to Weights & Biases."""
     wandb_project: str = "corral"
     """The Weights & Biases project."""
+    callbacks: Calls = ()
+    """Subclasses of corral.Callback, as in [file.py:Class, {name: file.py:Other, kwargs: {size: 3}}]."""
+
+    @field_validator("callbacks")
+    @classmethod
+    def _check_callbacks(cls, callbacks: tuple[CallConfig, ...]) -> tuple[CallConfig, ...]:
+        if not all(references.is_code(callback.name) for callback in callbacks):
+            raise ValueError("must each be file.py:Class, package.module:Class or, from Python, a class")
+        return callbacks
 
 
 class WorkersConfig(Section):

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, PlainValidator
 from corral.core import references
 from corral.core.errors import expanded
 
-_MAX_ARGUMENT_DEPTH = 120
+MAX_ARGUMENT_DEPTH = 120
 
 
 def between(low: float, high: float) -> AfterValidator:
@@ -55,8 +55,8 @@ def _code(value: Any) -> Any:
 
 def _plain_data(value: Any, depth: int = 0) -> Any:
     """A copy that holds only what YAML can store, so that a resumed run gets the same arguments."""
-    if depth > _MAX_ARGUMENT_DEPTH:
-        raise ValueError(f"must nest at most {_MAX_ARGUMENT_DEPTH} levels deep, for its run to be read again")
+    if depth > MAX_ARGUMENT_DEPTH:
+        raise ValueError(f"must nest at most {MAX_ARGUMENT_DEPTH} levels deep, for its run to be read again")
     if isinstance(value, Mapping):
         if all(isinstance(key, str | int | float | None) for key in value):
             return {_plain_data(key): _plain_data(item, depth + 1) for key, item in value.items()}

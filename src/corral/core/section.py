@@ -40,6 +40,8 @@ class Section(BaseModel):
 
     shorthand: ClassVar[str | None] = None
     """The key that a bare value sets, as `env=X` sets `env.id`."""
+    foreign_keys: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """For other libraries' names, hints that each start with a key. The first whose key exists is given."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **settings: Any) -> None:
@@ -104,7 +106,12 @@ class Section(BaseModel):
                 for part in reversed(inner):
                     value = {part: value}
                 section, earlier = cls.subsection(name), merged.get(name)
-                merged[name] = section._overlay(earlier, value) if section else _overlay_dicts(earlier, value)
+                if section and value is None and cls.model_fields[name].default is None:
+                    merged[name] = None  # Not an empty heading, since null is a value of this key.
+                else:
+                    merged[name] = (
+                        section._overlay(earlier, value) if section else _overlay_dicts(earlier, value)
+                    )
         return merged
 
     @classmethod
@@ -150,6 +157,9 @@ class Section(BaseModel):
         leaf_names = {key: key.rpartition(".")[2] for key, _ in cls.dotted_fields()}
         if (lowered := ".".join(path).lower()) in leaf_names:
             return f" Did you mean '{lowered}'?"
+        for hint in cls.foreign_keys.get(path[-1].lower(), ()):
+            if any(f"{key}.".startswith(f"{hint.split()[0].rstrip(',')}.") for key in leaf_names):
+                return f" In Corral that is {hint}."
         if misplaced := [key for key, name in leaf_names.items() if name == path[-1].lower()]:
             return f" Did you mean {' or '.join(map(repr, misplaced))}?"
         if len(path) > 1:

@@ -178,7 +178,28 @@ class LanguageLogConfig(LogConfig):
     """Completions to keep in each metrics row."""
 
 
+_TRL_KEYS = {
+    "beta": ("kl_coef",),
+    "epsilon": ("clip",),
+    "epsilon_high": ("clip_high",),
+    "importance_sampling_level": ("ratio",),
+    "learning_rate": ("lr",),
+    "loss_type": ("variant", "loss_average"),
+    "max_completion_length": ("max_new_tokens",),
+    "max_prompt_length": ("data.max_prompt_tokens",),
+    "max_steps": ("stop.steps, which counts batches",),
+    "num_generations": ("group_size",),
+    "num_iterations": ("epochs",),
+    "peft_config": ("model.lora",),
+    "per_device_train_batch_size": ("prompts_per_step for the batch, and micro_batch_tokens for memory",),
+    "reward_funcs": ("rewards",),
+    "scale_rewards": ("normalize_advantages",),
+    "train_dataset": ("data.path",),
+}
+
+
 class LanguageConfig(RunConfig):
+    foreign_keys: ClassVar[Mapping[str, tuple[str, ...]]] = _TRL_KEYS
     headline: ClassVar[str] = "reward"
     fixed_keys: ClassVar[tuple[str, ...]] = (*RunConfig.fixed_keys, "data.holdout")
 

@@ -18,7 +18,7 @@ Agents = Annotated[bool | tuple[str, ...], BeforeValidator(_agents)]
 
 
 class TeamEvalConfig(ControlEvalConfig):
-    metric: str = "return"  # type: ignore[assignment]
+    metric: str = "return"
     """return (the sum), success_at_end, length, or some agents' or groups' return: return_alice+bob."""
     logs: ClassVar[LogsConfig] = LogsConfig()  # type: ignore[misc]  # No key: logs judge one agent.
 

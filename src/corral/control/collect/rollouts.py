@@ -33,7 +33,7 @@ class RolloutCollector(AlgorithmPart):
         super().__init__(algorithm)
         self._learner, self._policy = learner, algorithm.policy
         self._envs, self._stepper = envs, self._new_stepper(envs)
-        self.episodes = EpisodeStatistics(envs.spec.agent_names)
+        self.episodes = EpisodeStatistics(envs.spec.agent_names, self.config.log.info)
         self.reward_scaler = RewardScaler(self.config.gamma)
         self._last_seen = Moments((envs.observation_codec.size,))
         """Of the observations that the normaliser has yet to take in."""

@@ -125,13 +125,20 @@ class TensorStepper:
     def roll_out(self, actor: Any, steps: int) -> tuple[Rollout, RolloutStatistics]:
         envs, normalize = self._envs, self._policy.preprocessor.normalize
         noises = torch.as_tensor(envs.action_codec.noise(self._rng, steps * envs.count), device=envs.device)
-        rows, final_values = [], {}
+        rows, final_values, successes = [], {}, {}
+        infos: list[dict[str, float]] = []
         for t, noise in enumerate(noises.split(envs.count)):
             raw, masks, state = envs.rows, envs.legal, self._state
             actions, log_probs, values, self._state = actor.sample(normalize(raw), masks, noise, state)
             step = envs.advance(self._to_env(actions))
             outcome = step.rewards, step.terminated, step.ended, step.valid
             rows.append((raw, masks, state, actions, log_probs, values, *outcome))
+            if step.success is not None:
+                successes[t] = step.success
+            if envs.infos:
+                finished = step.ended.nonzero()[:, 0].tolist()
+                infos += map(envs.infos.so_far, finished)
+                envs.infos.clear(finished)
             if step.finals:
                 final_values[t] = actor.values(normalize(step.finals[0]), self._state)
             if self._policy.is_recurrent:  # An env that resets in the next step shows its final state first.
@@ -146,15 +153,24 @@ class TensorStepper:
             next_values[t] = finals.where(rollout.ended[t], next_values[t])
         envs.check()
         self._check(rollout, torch.cat([rollout.observations, envs.rows[None]]))
-        return finish_rollout(rollout, next_values, self._episodes(rollout), self._policy)
+        return finish_rollout(rollout, next_values, self._episodes(rollout, successes, infos), self._policy)
 
-    def _episodes(self, rollout: Rollout[Tensor]) -> list[Episode]:
+    def _episodes(
+        self, rollout: Rollout[Tensor], successes: dict[int, Tensor], infos: list[dict[str, float]]
+    ) -> list[Episode]:
+        """`successes` are by step, and `infos` for each episode in turn, if any are wanted."""
         totals = torch.stack([rollout.rewards, rollout.valid.double()], 2)
         for t, continues in enumerate(~rollout.ended):
             totals[t] += self._totals
             self._totals = totals[t] * continues[:, None]
-        finished = zip(rollout.ended.nonzero()[:, 1].tolist(), totals[rollout.ended].tolist(), strict=True)
-        return [Episode(env, reward, int(length), None) for env, (reward, length) in finished]
+        said = {t: flags.tolist() for t, flags in successes.items()}
+        episodes: list[Episode] = []
+        for (t, env), (reward, length) in zip(
+            rollout.ended.nonzero().tolist(), totals[rollout.ended].tolist(), strict=True
+        ):
+            info = infos[len(episodes)] if infos else {}
+            episodes.append(Episode(env, reward, int(length), said[t][env] if t in said else None, info=info))
+        return episodes
 
     def _check(self, rollout: Rollout[Tensor], raw: Tensor) -> None:
         """Blame whatever went wrong first, since a NaN spreads from the env to the network and back."""

@@ -35,7 +35,7 @@ class TransitionCollector(AlgorithmPart):
         super().__init__(algorithm)
         self._envs, self._replay, self._explore = envs, replay, explore
         self._policy: Any = algorithm.policy
-        self.episodes = EpisodeStatistics(envs.spec.agent_names)
+        self.episodes = EpisodeStatistics(envs.spec.agent_names, self.config.log.info)
         self._owed_updates = 0.0
         self._env_identity = self.config.env.identity()  # Now, since its file may be edited during the run.
         self._starts_at_random = self.config.init_from is None

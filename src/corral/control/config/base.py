@@ -1,53 +1,22 @@
 """The keys that every control algorithm has."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
+from corral.control.config.env import EnvConfig, EnvCount, EvalEnvConfig
+from corral.control.config.foreign import FOREIGN_KEYS
 from corral.control.config.model import ModelConfig
 from corral.core import identity, references
-from corral.core.config import EvalConfig, RunConfig, WorkersConfig
-from corral.core.fields import AbsolutePath, Arguments, Count, Fraction, NameOrCode, between
+from corral.core.config import EvalConfig, LogConfig, RunConfig, WorkersConfig
+from corral.core.errors import suggest
+from corral.core.fields import AbsolutePath, Count, Fraction
 from corral.core.section import Section
 
 MAX_ROLLOUT = 2**24
-
-EnvCount = Annotated[int, between(1, 65_536)]
-
-
-class EnvConfig(Section):
-    shorthand: ClassVar[str] = "id"
-
-    id: NameOrCode
-    """A Gymnasium id, as in env=CartPole-v1, or a factory: package.module:function or file.py:function."""
-    kwargs: Arguments = Field(default_factory=dict)
-    """Arguments for the env or its factory."""
-    num_envs: EnvCount = 8
-    """Copies of the env that step together, in each worker if there are workers."""
-    action_masks: bool = True
-    """Obey the env's action masks, if it gives any."""
-    bootstrap_on_success: bool = False
-    """Count the value of the state in which an episode ended with success, as after a time limit."""
-    partial_resets: bool = True
-    """For ManiSkill: in training, start anew on success or failure. false plays on to the time limit."""
-    compiled: Literal["auto"] | bool = "auto"
-    """Train on compiled code: a CompiledEnv's own, or a Gymnasium env's twin. auto does where it can."""
-
-    @field_validator("compiled", mode="before")
-    @classmethod
-    def _check_compiled(cls, value: Any) -> Any:
-        if value != "auto" and not isinstance(value, bool):
-            raise ValueError("must be auto, true or false")
-        return value
-
-    def identity(self) -> str:
-        """The same for the same env, wherever its file has moved."""
-        return identity.digest([identity.of_code(self.id).digest, self.kwargs])
-
-    def identity_by_name(self) -> str:
-        """What the first checkpoints hold in place of `identity`."""
-        return ascii((references.name_of(self.id), sorted(self.kwargs.items())))
+_EPISODE_METRICS = ("return", "success_once", "success_at_end", "length")
 
 
 class LogsConfig(Section):
@@ -73,15 +42,41 @@ class LogsConfig(Section):
         return self
 
 
+class InfoConfig(Section):
+    key: str
+    """A key of the env's info."""
+    reduce: Literal["sum", "last"] = "sum"
+    """An episode's figure: the sum over its steps, or the last value that it gave."""
+
+
+def _infos(value: Any) -> Any:
+    listed = value if isinstance(value, list | tuple) else [value] if value else []
+    return [entry if isinstance(entry, Mapping | InfoConfig) else {"key": entry} for entry in listed]
+
+
+class ControlLogConfig(LogConfig):
+    info: Annotated[tuple[InfoConfig, ...], BeforeValidator(_infos)] = ()
+    """Keys of info to log for each episode, as in [cost, {key: distance, reduce: last}]."""
+
+    @model_validator(mode="after")
+    def _check_info(self) -> Self:
+        keys = [own.key for own in self.info]
+        for key in keys:
+            if key in _EPISODE_METRICS or keys.count(key) > 1:
+                raise ValueError(f"would have two metrics named '{key}'. Take it out of log.info")
+        return self
+
+
 class ControlEvalConfig(EvalConfig):
-    metric: Literal["return", "success_once", "success_at_end", "length"] = "return"
-    """What decides the best checkpoint and stop.reward: return, success_once, success_at_end or length."""
+    metric: str = "return"
+    """What picks the best checkpoint: return, success_once, success_at_end, length or a key of log.info."""
     deterministic: bool = True
     """Take the most likely action; false samples one."""
     num_envs: EnvCount = 10
     """The most copies of the env that an evaluation makes."""
     max_episode_steps: Count = 30_000
     """Cut an evaluation episode off here, for envs that have no time limit."""
+    env: EvalEnvConfig = Field(default_factory=EvalEnvConfig)
     logs: LogsConfig = Field(default_factory=LogsConfig)
 
     @model_validator(mode="after")
@@ -94,9 +89,12 @@ class ControlEvalConfig(EvalConfig):
 
 
 class ControlConfig(RunConfig):
+    foreign_keys: ClassVar[Mapping[str, tuple[str, ...]]] = FOREIGN_KEYS
+
     env: EnvConfig
     model: ModelConfig = Field(default_factory=ModelConfig)
     eval: ControlEvalConfig = Field(default_factory=ControlEvalConfig)
+    log: ControlLogConfig = Field(default_factory=ControlLogConfig)
     workers: WorkersConfig = Field(default_factory=WorkersConfig)
     engine: Literal["auto", "fused", "torch"] = "auto"
     """fused runs MLPs on a CPU as compiled kernels, torch runs anything, and auto picks."""
@@ -116,6 +114,17 @@ class ControlConfig(RunConfig):
         return self
 
     @model_validator(mode="after")
+    def _check_metric(self) -> Self:
+        known = [*_EPISODE_METRICS, *(own.key for own in self.log.info)]
+        # Other kinds of evaluation have metrics of their own, which only the env can tell.
+        if type(self.eval) is ControlEvalConfig and self.eval.metric not in known:
+            hint = suggest(self.eval.metric, known)
+            raise ValueError(
+                f"Unknown eval.metric '{self.eval.metric}'.{hint} For a key of info, add it to log.info."
+            )
+        return self
+
+    @model_validator(mode="after")
     def _check_rollouts(self) -> Self:
         steps = getattr(self, "rollout_steps", 1) * self.env.num_envs * max(self.workers.count, 1)
         if steps > MAX_ROLLOUT:
@@ -129,10 +138,13 @@ class ControlConfig(RunConfig):
         return config.replace(engine="torch", env={"num_envs": 1, "compiled": False})
 
     def _task_settings(self) -> dict[str, Any]:
-        network, logs = self.model.network, self.eval.logs
+        network, logs, judged = self.model.network, self.eval.logs, self.eval.env.over(self.env)
         return super()._task_settings() | {
             "env.id": identity.of_code(self.env.id),
             "env.kwargs": self.env.kwargs,
+            "env.wrappers": self.env.wrapper_identities(),
+            "eval.env": judged.identity() if self.eval.env.changed_keys() else None,
+            "log.info": [own for own in self.log.info if own.key == self.eval.metric],
             "env.action_masks": self.env.action_masks,
             "model.network": network and identity.of_code(network),
             "eval.deterministic": self.eval.deterministic,

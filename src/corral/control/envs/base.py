@@ -1,12 +1,14 @@
 """What a batch of envs looks like to an algorithm, whatever steps it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
+from corral.control.config.base import InfoConfig
+from corral.control.envs.infos import InfoTotals
 from corral.control.spaces.actions import ActionCodec, checked_actions
 from corral.control.spaces.observations import ObservationCodec
 from corral.core.protocols import Metrics, State
@@ -22,6 +24,8 @@ class Episode(NamedTuple):
     shares: Mapping[str, float] = {}
     """Each agent's part of the reward, if there are several."""
     success_once: bool = False
+    info: Mapping[str, float] = {}
+    """Its figure for each key of `log.info`."""
 
 
 class Step(NamedTuple):
@@ -102,6 +106,12 @@ class Envs(Part, ABC):
 
 class LocalEnvs(Envs):
     """Envs in this process, which can also be evaluated and rendered."""
+
+    infos: InfoTotals | None = None
+
+    def track(self, wanted: Sequence[InfoConfig]) -> None:
+        """Give episodes these numbers from `info`. Call it before the first step."""
+        self.infos = InfoTotals(wanted, self.count) if wanted else None
 
     @abstractmethod
     def episode_so_far(self, env: int, success: bool | None) -> Episode: ...

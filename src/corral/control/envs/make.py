@@ -17,13 +17,15 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
-from corral.control.config.base import ControlConfig, EnvConfig
-from corral.control.envs import atari, maniskill
+from corral.control.config.base import ControlConfig
+from corral.control.config.env import EnvConfig
 from corral.control.envs.base import LocalEnvs
 from corral.control.envs.compiled import choice
 from corral.control.envs.serial import SerialEnvs
+from corral.control.envs.simulators import atari, maniskill
 from corral.control.envs.single import SingleAgentEnvs
 from corral.control.envs.vector import VectorEnvs
+from corral.control.envs.wrappers import made_and_wrapped
 from corral.core import references
 from corral.core.errors import CorralError, InputError, describe, require_extra, suggest
 from corral.core.log import warn_once
@@ -45,6 +47,7 @@ def make_local_envs(config: EnvConfig, count: int, seed: int, device: str = "cpu
     """`count` envs, reset. A factory's vector env may have a size of its own."""
     spec = None if references.is_code(config.id) else _find_spec(str(config.id))
     make = _registered(spec, config, count, device) if spec else _factory(config, count)
+    make = partial(made_and_wrapped, make, config.wrappers)
 
     def build() -> SingleAgentEnvs:
         if spec and spec.id in choice.TWINS and config.compiled and config.partial_resets:
@@ -153,7 +156,7 @@ def _wrap(make: Callable[[], Any], count: int, config: EnvConfig, seed: int) -> 
 def _as_tensors(made: list[Any], is_robot: bool, config: EnvConfig, seed: int) -> SingleAgentEnvs | None:
     if "torch" not in sys.modules:  # Then no env gives tensors, and a dry run need not wait for the import.
         return None
-    from corral.control.envs.robots import Robots
+    from corral.control.envs.simulators.robots import Robots
     from corral.control.envs.tensors import TensorEnvs, device_of
 
     env = Robots(made, config.partial_resets) if is_robot else made[0]
@@ -163,23 +166,29 @@ def _as_tensors(made: list[Any], is_robot: bool, config: EnvConfig, seed: int) -
 def _factory(config: EnvConfig, count: int) -> Callable[[], Any]:
     factory = references.resolve(config.id, "env.id")
     size = {"num_envs": count} if "num_envs" in inspect.signature(factory).parameters else {}
-    return partial(factory, **{**size, **config.kwargs})
+    return partial(factory, **{**size, **config.arguments()})
 
 
 def _registered(spec: EnvSpec, config: EnvConfig, count: int, device: str) -> Callable[[], Any]:
+    arguments = config.arguments()
+    if config.wrappers and (atari.is_game(spec) or maniskill.is_task(spec)):
+        raise InputError(
+            f"{spec.id} runs in a batched simulator, which env.wrappers cannot wrap. "
+            "Set its options in env.kwargs, or give env.id a factory that makes a single env."
+        )
     if atari.is_game(spec):
-        return atari.maker(spec, count, config.kwargs)
+        return atari.maker(spec, count, arguments)
     if maniskill.is_task(spec):
-        return maniskill.maker(spec, count, config.kwargs, device)
+        return maniskill.maker(spec, count, arguments, device)
     if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
         require_extra("mujoco", spec.id)
         _quieten_mujoco()
     # An env's own batched version steps many copies faster, but cannot lift its time limit.
     has_limit = config.kwargs.get("max_episode_steps", 1) not in (None, -1)
-    is_wrapped = spec.additional_wrappers or "disable_env_checker" in config.kwargs
+    is_wrapped = config.wrappers or spec.additional_wrappers or "disable_env_checker" in config.kwargs
     if spec.vector_entry_point and count > 1 and has_limit and not is_wrapped:
-        return partial(gymnasium.make_vec, spec, count, **config.kwargs)
-    return partial(gymnasium.make, spec, **config.kwargs)
+        return partial(gymnasium.make_vec, spec, count, **arguments)
+    return partial(gymnasium.make, spec, **arguments)
 
 
 def _find_spec(env_id: str) -> EnvSpec:

@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from corral.control.envs.base import Step
 from corral.control.envs.conventions import MASK_KEY, MASK_METHOD, STACK_ATTRIBUTE, success_in
-from corral.control.envs.single import Act, SingleAgentEnvs, Trace
+from corral.control.envs.single import Act, SingleAgentEnvs, Successes, Trace
 from corral.core.errors import InputError
 
 
@@ -75,14 +75,16 @@ class SerialEnvs(SingleAgentEnvs):
     def _can_fill_unchecked(self) -> bool:
         return True
 
-    def _fill_unchecked(self, trace: Trace, act: Act) -> None:
-        to_env = self.action_codec.to_env
+    def _fill_unchecked(self, trace: Trace, act: Act) -> Successes:
+        to_env, successes = self.action_codec.to_env, {}
         self.observations = self.observations.copy()  # The latest `Step` may hold them.
         for t, rewards in enumerate(trace.rewards):
             for ending in self._step_each(to_env(act(t)), rewards):
                 trace.terminated[t, ending.env], trace.ended[t, ending.env] = ending.terminated, True
                 trace.final_observations[t, ending.env] = ending.observation
+                successes[t, ending.env] = ending.success
             trace.observations[t + 1], trace.valid[t] = self.observations, self._valid
+        return successes
 
     def _step_each(self, actions: ndarray, rewards: ndarray) -> list[_Ending]:
         """Overwrite `rewards`, the observations and the masks. An env whose episode ends is reset."""
@@ -101,6 +103,8 @@ class SerialEnvs(SingleAgentEnvs):
                 ) from error
             if has_mask:
                 self._refuse_stray_mask(info)
+            if info and self.infos:
+                self.infos.add(index, [info])
             success = success_in(info) if info else None
             if success:
                 self.succeeded[index] = True

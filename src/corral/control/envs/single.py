@@ -18,6 +18,8 @@ from corral.core.log import log, warn_once
 
 Act = Callable[[int], ndarray]
 """From the number of a step in a trace, to a row of floats for each env's action."""
+Successes = dict[tuple[int, int], bool | None]
+"""Of the episodes that ended in a trace, by their step and env."""
 
 
 @cache
@@ -86,6 +88,8 @@ class SingleAgentEnvs(LocalEnvs):
 
     def reset(self, seed: int) -> None:
         self.returns[:], self.lengths[:], self.succeeded[:] = 0, 0, False
+        if self.infos:
+            self.infos.clear(range(self.count))
         self._reset(seed)
         self._check_next_inputs()
         codecs = self.observation_codec, self.action_codec
@@ -107,6 +111,8 @@ class SingleAgentEnvs(LocalEnvs):
             self.returns[env], self.lengths[env], self.succeeded[env] = 0, 0, False
             if success and self.bootstraps_on_success:
                 step.terminated[env] = False
+        if self.infos:
+            self.infos.clear(successes)
         return step
 
     def new_trace(self, steps: int) -> Trace:
@@ -123,20 +129,20 @@ class SingleAgentEnvs(LocalEnvs):
         )
 
     def fill(self, trace: Trace, act: Act) -> list[Episode]:
-        """Take the steps of a blank trace, and return the episodes that ended, perhaps without their success.
+        """Take the steps of a blank trace, and return the episodes that ended, perhaps not `success_once`.
 
         `act(t)` may read only the observations and masks of step `t`: all else may be settled at the end.
         """
         needs_each_step = self.mask_source or self.bootstraps_on_success or self.observation_codec.has_pixels
-        if needs_each_step or not self._can_fill_unchecked():
+        if needs_each_step or self.infos or not self._can_fill_unchecked():
             return self.fill_stepwise(trace, act)
         trace.observations[0] = self.observations
         try:
-            self._fill_unchecked(trace, act)
+            successes = self._fill_unchecked(trace, act)
         except Exception:
-            self._episodes_of(trace)  # A NaN from an env may since have broken the policy, or the env itself.
+            self._episodes_of(trace, {})  # A NaN from an env may since have broken the policy, or the env.
             raise
-        return self._episodes_of(trace)
+        return self._episodes_of(trace, successes)
 
     def fill_stepwise(self, trace: Trace, act: Act) -> list[Episode]:
         """As `fill`, but `act(t)` may also read all of the steps before `t`."""
@@ -157,7 +163,8 @@ class SingleAgentEnvs(LocalEnvs):
 
     def episode_so_far(self, env: int, success: bool | None) -> Episode:
         ever = bool(success or self.succeeded[env])
-        return Episode(env, self.returns.item(env), self.lengths.item(env), success, success_once=ever)
+        info = self.infos.so_far(env) if self.infos else {}
+        return Episode(env, self.returns.item(env), self.lengths.item(env), success, {}, ever, info)
 
     def describe(self, asked_for: int) -> None:
         if self.count != asked_for:
@@ -190,20 +197,20 @@ class SingleAgentEnvs(LocalEnvs):
     def _can_fill_unchecked(self) -> bool:
         return False
 
-    def _fill_unchecked(self, trace: Trace, act: Act) -> None:
+    def _fill_unchecked(self, trace: Trace, act: Act) -> Successes:
         """Fill all but the first observations, for envs without masks. Count no returns or lengths."""
         raise NotImplementedError
 
-    def _episodes_of(self, trace: Trace) -> list[Episode]:
+    def _episodes_of(self, trace: Trace, successes: Successes) -> list[Episode]:
         """Check a trace, and add it to the returns and lengths."""
-        indices = trace.ended.nonzero()[1]
+        times, indices = trace.ended.nonzero()
         returns, lengths = np.zeros(len(indices)), np.zeros(len(indices), np.int64)
         steps = trace.rewards, trace.valid, trace.ended, trace.final_observations, trace.observations
         t = kernels().add_while_finite(*steps, self.returns, self.lengths, returns, lengths)
         if t < len(trace.rewards):
             self._raise_not_finite(trace.rewards[t], trace.final_observations[t], trace.observations[t + 1])
-        episodes = zip(indices.tolist(), returns.tolist(), lengths.tolist(), strict=True)
-        return [Episode(env, reward, length, None) for env, reward, length in episodes]
+        episodes = zip(times.tolist(), indices.tolist(), returns.tolist(), lengths.tolist(), strict=True)
+        return [Episode(env, reward, length, successes.get((t, env))) for t, env, reward, length in episodes]
 
     def _raise_not_finite(self, rewards: ndarray, following: ndarray, current: ndarray) -> None:
         check_finite(rewards, "reward", self.lengths)

@@ -70,6 +70,8 @@ class TensorEnvs(SingleAgentEnvs):
         terminated = self._column(terminated).bool() & valid
         ended = self._column(truncated).bool() & valid | terminated
         self.rows, self.legal = self._read(observations, info)
+        if self.infos:  # This does wait for the device.
+            self.infos.add_batch(info, *_on_host(valid, ended))
         success, finals = self._success(info), None
         key = next((key for key in _FINAL_KEYS if key in info), None)
         if key and (self._mode is AutoresetMode.NEXT_STEP or not isinstance(_first_leaf(info[key]), Tensor)):

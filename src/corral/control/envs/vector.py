@@ -18,7 +18,7 @@ from corral.control.envs.conventions import (
     SUCCESS_KEYS,
     is_success,
 )
-from corral.control.envs.single import Act, SingleAgentEnvs, Trace, kernels
+from corral.control.envs.single import Act, SingleAgentEnvs, Successes, Trace, kernels
 from corral.core.errors import InputError
 
 
@@ -69,6 +69,8 @@ class VectorEnvs(SingleAgentEnvs):
             for key in SUCCESS_KEYS:
                 if key in info:
                     self.succeeded |= _successes(info[key]) & valid & ~ended
+        if self.infos:
+            self.infos.add_batch(info, valid, ended)
         next_masks = self.masks
         step = Step(rewards, terminated, ended, next_observations, next_masks, valid, [])
         if not has_ending:
@@ -97,10 +99,10 @@ class VectorEnvs(SingleAgentEnvs):
     def _can_fill_unchecked(self) -> bool:
         return self._mode is AutoresetMode.NEXT_STEP and type(self)._step is VectorEnvs._step
 
-    def _fill_unchecked(self, trace: Trace, act: Act) -> None:
+    def _fill_unchecked(self, trace: Trace, act: Act) -> Successes:
         step, to_env, shape = self._env.step, self.action_codec.to_env, self.observations.shape
         is_vector = self.observation_codec.is_vector
-        taken = 0
+        taken, successes = 0, {}
         try:
             for t in range(len(trace.rewards)):
                 rows, rewards, terminated, truncated, info = step(to_env(act(t)))
@@ -117,6 +119,8 @@ class VectorEnvs(SingleAgentEnvs):
                     raise
                 if info:
                     self._refuse_stray_mask(info)
+                    for index in (trace.terminated[t] | trace.ended[t]).nonzero()[0].tolist():
+                        successes[t, index] = _success(info, index)
                 taken += 1
         finally:  # After an error, the steps before it still count.
             self.observations, self._running = trace.observations[taken].copy(), self._running.copy()
@@ -124,6 +128,7 @@ class VectorEnvs(SingleAgentEnvs):
                 trace.rewards[:taken], trace.terminated, trace.ended, trace.valid, self._running
             )
         trace.final_observations[trace.ended] = trace.observations[1:][trace.ended]
+        return successes
 
     def _one_for_each_env(self, values: ndarray) -> ndarray:
         """One value may stand for all, as in `truncated = False`."""

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 from numpy import ndarray
 
-from corral.control.config.base import EnvConfig
+from corral.control.config.env import EnvConfig
 from corral.control.envs.base import LocalEnvs
 from corral.control.envs.make import is_pettingzoo_name
 from corral.core import references

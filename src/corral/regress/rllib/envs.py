@@ -8,7 +8,7 @@ from functools import lru_cache
 import gymnasium
 from gymnasium.envs.registration import find_highest_version
 
-from corral.control.config.base import EnvConfig
+from corral.control.config.env import EnvConfig
 from corral.control.envs.make import as_python, make_local_envs
 from corral.core import references
 from corral.core.errors import CorralError, InputError

@@ -53,6 +53,11 @@ class Recorder:
         wants_stop = [callback.on_step(row) for callback in self._callbacks]
         return any(wants_stop)
 
+    def on_evaluation(self, row: Metrics) -> bool:
+        """As `on_step`, once the row holds an evaluation."""
+        wants_stop = [callback.on_evaluation(row) for callback in self._callbacks]
+        return any(wants_stop)
+
     def record(self, row: Metrics, score: float | None, is_last: bool) -> None:
         """Write a row, and a checkpoint if one is due."""
         self._seconds = row["seconds"]

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.utils.seeding import np_random
 from numpy import ndarray
 
+from corral.control.config.base import InfoConfig
 from corral.control.envs.base import Episode, Step
 from corral.control.envs.compiled import stepping
 from corral.control.envs.compiled.env import (
@@ -23,7 +24,7 @@ from corral.control.envs.compiled.stepping import BAD_ACTION, BAD_VALUE, INTACT,
 from corral.control.envs.conventions import MASK_KEY, check_finite
 from corral.control.envs.single import SingleAgentEnvs
 from corral.control.spaces.actions import BoxActions, checked_actions
-from corral.core.errors import CorralError, InputError
+from corral.core.errors import CorralError, InputError, suggest
 from corral.core.log import log, warn_once
 from corral.core.protocols import State
 from corral.fused.envs import ENDED, REWARD, TERMINATED, EnvTable
@@ -31,7 +32,7 @@ from corral.fused.native import aligned_zeros
 
 STATE_KEY = "compiled_envs"
 
-_SAVED_FIELDS = ("state", "counter", "return", "length", "succeeded")
+_SAVED_FIELDS = ("state", "counter", "return", "length", "info_sums", "succeeded")
 _CHECKED_STEPS = 20
 _SUCCESSES = (False, True, None)  # By the column's value, of which UNSAID is the last.
 
@@ -53,6 +54,7 @@ class CompiledEnvs(SingleAgentEnvs):
         self.mask_source = "info" if self._may_mask and has_mask(first) else None
         self.program = Program(envs, bool(self.mask_source))
         self._identity = f"{self.program.digest} {identity}"
+        self._info_columns: dict[str, int] = {}
         self._settings = stepping.settings_for(first, limit)
 
         count, codec, size = self.count, self.action_codec, self.observation_codec.size
@@ -65,7 +67,7 @@ class CompiledEnvs(SingleAgentEnvs):
             "actions": aligned_zeros((count, codec.width), np.float32),
             "observations": self._observations,
             "masks": self._masks,
-            "outcomes": aligned_zeros((count, stepping.OUTCOME_COLUMNS), np.float64),
+            "outcomes": aligned_zeros((count, stepping.outcome_columns(first)), np.float64),
             "next_observations": aligned_zeros((count, size), np.float32),
             "next_masks": aligned_zeros((count, options), bool),
         }
@@ -106,6 +108,15 @@ class CompiledEnvs(SingleAgentEnvs):
     def bootstraps_on_success(self, bootstraps: bool) -> None:
         self._settings["bootstraps_on_success"] = bootstraps
 
+    def track(self, wanted: Sequence[InfoConfig]) -> None:
+        keys = list(self._envs[0].info_keys)
+        for own in wanted:
+            if own.key not in keys:
+                raise InputError(f"log.info: the env's info_keys lack '{own.key}'.{suggest(own.key, keys)}")
+            self._info_columns[own.key] = (
+                stepping.FIRST_INFO + 2 * keys.index(own.key) + (own.reduce == "last")
+            )
+
     def step(self, actions: ndarray) -> Step:
         return self._step(actions)[0]  # The compiled step has done the base's checks and bookkeeping.
 
@@ -115,9 +126,15 @@ class CompiledEnvs(SingleAgentEnvs):
         columns = zip(
             np.asarray(indices).tolist(), outcomes[:, stepping.RETURN].tolist(), *counts, strict=True
         )
-        return [
+        episodes = [
             Episode(env, reward, length, _SUCCESSES[success], success_once=once == 1)
             for env, reward, length, success, once in columns
+        ]
+        if not self._info_columns:
+            return episodes
+        return [
+            episode._replace(info={key: row[column] for key, column in self._info_columns.items()})
+            for episode, row in zip(episodes, outcomes.tolist(), strict=True)
         ]
 
     def raise_failure(self) -> None:

@@ -9,7 +9,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from corral.control.config.base import EnvConfig
+from corral.control.config.env import EnvConfig
 from corral.control.envs.compiled.env import CompiledEnv, Unsuitable, has_mask
 from corral.control.envs.compiled.twins.base import Twin, difference
 from corral.control.envs.conventions import MASK_METHOD
@@ -73,12 +73,14 @@ def twins_of(spec: EnvSpec, config: EnvConfig, count: int) -> "CompiledEnvs":
     """Raises `Unsuitable` unless the twin is known to behave as the env that the config names."""
     if spec.entry_point != f"gymnasium.envs.{TWINS[spec.id].entry_point}" or spec.kwargs:
         raise Unsuitable("it is not registered as Gymnasium registers it")
+    if config.wrappers:
+        raise Unsuitable("it has env.wrappers")
     try:
         twin = twin_class(spec.id)
         for key, value in config.kwargs.items():
             if key not in (*twin.arguments, *_OF_MAKE) and not (key == "render_mode" and value is None):
                 raise Unsuitable(f"its twin does not take env.kwargs.{key}")
-        with closing(gymnasium.make(spec, **config.kwargs)) as made:
+        with closing(gymnasium.make(spec, **config.arguments())) as made:
             real, limit = _unwrapped(made)
             twins = [twin(real) for _ in range(count)]
             if found := difference(twins[0], real, _CHECKED_STATES):

@@ -17,7 +17,8 @@ from corral.fused.tasks import Task, run, task
 
 # The further columns of `EnvTable.outcomes`, which sum up an episode that has ended.
 RETURN, LENGTH, SUCCESS, SUCCESS_ONCE = range(ENDED + 1, ENDED + 5)
-OUTCOME_COLUMNS = 8
+FIRST_INFO = SUCCESS_ONCE + 1
+"""From here on, the sum and the latest value of each number of `info`."""
 UNSAID = -1
 """The success of an env that has no such `info`."""
 
@@ -31,6 +32,11 @@ CACHE_LINE = 64
 _NO_LIMIT = 2**62
 
 
+def outcome_columns(env: CompiledEnv) -> int:
+    per_line = CACHE_LINE // 8
+    return math.ceil((FIRST_INFO + 2 * len(env.info_keys)) / per_line) * per_line
+
+
 def row_dtype(env: CompiledEnv, options: int) -> np.dtype:
     """All that one env keeps between steps, and its scratch space, in whole cache lines."""
     action = np.dtype((action_dtype(env), env.action_space.shape or ()))
@@ -42,6 +48,7 @@ def row_dtype(env: CompiledEnv, options: int) -> np.dtype:
             ("return", np.float64),
             ("length", np.int64),
             ("status", np.int64),
+            ("info_sums", np.float64, (max(len(env.info_keys), 1),)),
             ("succeeded", np.bool_),
             # As they were before the latest call of the env's code, so that Python can repeat a failure.
             ("state_before", np.float64, (state_size,)),
@@ -126,6 +133,9 @@ def step_env(
         outcome[TERMINATED] = bool(terminated) and not (success == 1 and rules["bootstraps_on_success"] == 1)
         outcome[RETURN], outcome[LENGTH] = row["return"] + outcome[REWARD], row["length"] + 1
         outcome[SUCCESS], outcome[SUCCESS_ONCE] = success, success == 1 or row["succeeded"]
+        for key in range(rules["infos"]):
+            outcome[FIRST_INFO + 2 * key] = row["info_sums"][key] + row["info"][key]
+            outcome[FIRST_INFO + 2 * key + 1] = row["info"][key]
 
     is_new = mode == RESET or outcome[ENDED] != 0
     if is_new:
@@ -143,6 +153,8 @@ def step_env(
     row["return"] = 0.0 if is_new else outcome[RETURN]
     row["length"] = 0 if is_new else row["length"] + 1
     row["succeeded"] = not is_new and outcome[SUCCESS_ONCE] != 0
+    for key in range(rules["infos"]):
+        row["info_sums"][key] = 0.0 if is_new else outcome[FIRST_INFO + 2 * key]
     row["status"] = INTACT
     return 0
 

@@ -10,10 +10,11 @@ from typing import Any
 import pettingzoo
 from pettingzoo.utils.conversions import aec_to_parallel
 
-from corral.control.config.base import EnvConfig
+from corral.control.config.env import EnvConfig
 from corral.control.envs.make import is_pettingzoo_name, started
 from corral.control.envs.teams.parallel import TeamEnvs
 from corral.control.envs.teams.two_step import TwoStep
+from corral.control.envs.wrappers import made_and_wrapped
 from corral.core import references
 from corral.core.errors import InputError, suggest
 
@@ -27,8 +28,11 @@ def make_team_envs(config: EnvConfig, count: int, seed: int, *, with_state: bool
     is_factory = references.is_code(config.id) and not is_pettingzoo_name(config.id)
     make = references.resolve(config.id, "env.id") if is_factory else _registered(str(config.id))
 
+    def bare() -> Any:
+        return _parallel(make(**config.arguments()))
+
     def build() -> TeamEnvs:
-        envs = [_parallel(make(**config.kwargs)) for _ in range(count)]
+        envs = [_parallel(made_and_wrapped(bare, config.wrappers)) for _ in range(count)]
         if len({id(env.unwrapped) for env in envs}) < count:
             raise InputError("env.id returned the same env twice. It must build a new one on each call.")
         return TeamEnvs(envs, config.action_masks, with_state)

@@ -35,6 +35,8 @@ class TeamEnvs(LocalEnvs):
             raise InputError("The env's reset() must return (observations, infos), as in PettingZoo.")
         self.spec = self._find_spec(results[0][1])
         self._returns[:], self._lengths[:] = 0, 0
+        if self.infos:
+            self.infos.clear(range(self.count))
         rows = _Rows(self.spec, self.count)
         for index, result in enumerate(results):
             self._observe(rows, index, *result)
@@ -62,6 +64,8 @@ class TeamEnvs(LocalEnvs):
             self._observe(following, index, observations, infos, staying, truncated)
             self._returns[index] += step.rewards[index]
             self._lengths[index] += 1
+            if self.infos:
+                self.infos.add(index, [info for info in infos.values() if isinstance(info, Mapping)])
             if not staying:
                 step.ended[index] = True
                 step.episodes.append(self.episode_so_far(index, _success(infos)))
@@ -69,6 +73,8 @@ class TeamEnvs(LocalEnvs):
         check_finite(step.rewards, "rewards", self._lengths)
         following.check(self._lengths)
         self._returns[step.ended], self._lengths[step.ended] = 0, 0
+        if self.infos:
+            self.infos.clear(starts)
         current = following.without(step.ended) if starts else following
         for index, result in starts.items():
             self._observe(current, index, *result)
@@ -82,7 +88,8 @@ class TeamEnvs(LocalEnvs):
 
     def episode_so_far(self, env: int, success: bool | None) -> Episode:
         shares = dict(zip(map(str, self._index), self._returns[env].tolist(), strict=True))
-        return Episode(env, sum(shares.values()), int(self._lengths[env]), success, shares, bool(success))
+        length, info = int(self._lengths[env]), self.infos.so_far(env) if self.infos else {}
+        return Episode(env, sum(shares.values()), length, success, shares, bool(success), info)
 
     def first_env(self) -> Any:
         return self._envs[0]

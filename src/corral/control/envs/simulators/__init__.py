@@ -1,0 +1,1 @@
+"""Simulators that step a whole batch of envs by themselves: Atari and ManiSkill."""
