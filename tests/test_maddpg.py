@@ -1,4 +1,6 @@
+import gc
 import json
+import sys
 import tracemalloc
 from contextlib import closing
 
@@ -197,7 +199,13 @@ def test_memory_stays_flat_over_10000_episodes():
     while maddpg.collector.episodes.count < 9_000:
         maddpg.step()
     tracemalloc.start()
-    sizes = [(maddpg.step(), tracemalloc.get_traced_memory()[0])[1] for _ in range(2)]
+    sizes = []
+    for _ in range(2):
+        maddpg.step()
+        # Python's cache of attributes keeps a few thousand of the names that Numba looks up at each call.
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
+        gc.collect()
+        sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert (
         maddpg.collector.episodes.count > 10_000 and sizes[1] - sizes[0] < 20_000
