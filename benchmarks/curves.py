@@ -78,19 +78,21 @@ def draw(peer_python: str, out: str) -> None:
     from matplotlib.figure import Figure
 
     from corral.report import charts
-    from corral.report.curves import Columns, Group
 
-    groups = {library: Group(name) for library, name in NAMES.items()}
+    runs: dict[str, list[list[dict]]] = {library: [] for library in NAMES}
     for seed in SEEDS:
-        for library, group in groups.items():
+        for library, own in runs.items():
             rows = follow(sys.executable if library.startswith("corral-") else peer_python, library, seed)
-            group.runs.append(Columns(rows))
+            own.append(rows)
     with matplotlib.rc_context(charts.STYLE | {"svg.fonttype": "path"}):
         figure = Figure((7.5, 3.1), layout="constrained")
         axes = figure.subplots()
-        for index, group in enumerate(groups.values()):
-            charts.draw_band(axes, group.band("seconds", "return"), index, group.label)
-            print(group.label, "seconds", group.finals("seconds"), "return", group.finals("return"))
+        for index, (library, own) in enumerate(runs.items()):
+            for seed, rows in enumerate(own):
+                seconds, returns = ([row[key] for row in rows] for key in ("seconds", "return"))
+                label = None if seed else NAMES[library]
+                axes.plot(seconds, returns, color=charts.COLOURS[index], linewidth=1, label=label)
+                print(f"{NAMES[library]}, seed {seed}: {returns[-1]:.0f} after {seconds[-1]:.1f} s")
         axes.set(xlabel="seconds since Python was launched", ylabel="training return", xlim=0, ylim=0)
         axes.set_title(f"PPO on {ENV}: the same settings, {STEPS:,} steps each", loc="left")
         axes.legend(loc="lower right")
