@@ -37,6 +37,7 @@ EXTRAS = {
     "report": ("jinja2", "matplotlib"),
     "robot": ("mani_skill",),
     "tensorboard": ("tensorboard",),
+    "tune": ("optuna",),
     "video": ("imageio_ffmpeg", "pygame"),
     "wandb": ("wandb",),
 }
