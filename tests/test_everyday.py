@@ -1,13 +1,15 @@
 """Wrappers, another env for evaluation, callbacks in recipes, and the hints for other libraries' keys."""
 
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import needs, small, small_replay, toy
+from helpers import needs, small, small_a3c, small_replay, toy
 
 import corral
+from corral.control.networks.mlp import MLP
 
 HERE = Path(__file__).resolve()
 STACK = {"name": "FrameStackObservation", "kwargs": {"stack_size": 3}}
@@ -212,3 +214,28 @@ def test_every_hint_names_a_key_that_exists():
     with pytest.raises(corral.InputError) as caught:
         corral.load_config("ppo-cartpole", buffer_size=4)
     assert "replay" not in str(caught.value)
+
+
+def widths(module):
+    return {mlp.shape[1:-3] for mlp in module.modules() if isinstance(mlp, MLP)}
+
+
+@pytest.mark.parametrize("name", ["ppo", "a3c", "sac", pytest.param("maddpg", marks=needs("multiagent"))])
+@pytest.mark.parametrize(("actor", "critic"), [((4,), (400, 400)), ((400, 400), ())])
+def test_critics_take_widths_of_their_own_on_the_fused_engine(name, actor, critic, tmp_path):
+    make = {"ppo": small, "a3c": small_a3c}.get(name, partial(small_replay, name))
+    found = {}
+
+    class Look(corral.Callback):
+        def on_start(self, run, algorithm):
+            networks = algorithm.learner.networks
+            found["critic"] = widths(networks.get("critics") or networks["policy"].critic)
+
+    run = corral.train(
+        make(model={"hidden": actor, "critic_hidden": critic}), tmp_path / "a", callbacks=[Look()]
+    )
+    assert found["critic"] == {critic}
+    assert run.metrics()[-1]["engine"] == "fused"  # So its gradient has matched torch's.
+    assert actor in widths(corral.load_policy(run).network)
+    with pytest.raises(corral.InputError, match=r"model\.critic_hidden"):
+        corral.resume(run, model={"critic_hidden": [5]}, stop={"steps": 200})

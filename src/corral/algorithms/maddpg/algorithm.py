@@ -76,7 +76,9 @@ class MADDPG(Algorithm):
         if self._team.state:
             visions.append(Vision(self._team.state, config.model))
         twins = 2 if config.twin_critics else 1
-        self._critics = TeamCritics(visions, self._team.action_widths, roles, config.model, twins)
+        self._critics = TeamCritics(
+            visions, self._team.action_widths, roles, config.model.for_critics(), twins
+        )
         self._actors = nn.ModuleList(network.actor for network in networks)
         self.replay = ReplayBuffer(self.envs, config)
         self.learner = Learner(

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from corral.control.config.base import ControlEvalConfig, LogsConfig
-from corral.control.config.model import ReluModelConfig
+from corral.control.config.model import ModelWithCritics, ReluModelConfig
 from corral.control.config.off_policy import OffPolicyConfig
 from corral.core.fields import Count, Fraction, NameOrCode, NonNegative, Positive, at_least, between
 from corral.core.schedule import Scheduled
@@ -30,17 +30,21 @@ class TeamEvalConfig(ControlEvalConfig):
         return metric
 
 
+class TeamModelConfig(ReluModelConfig, ModelWithCritics):
+    pass
+
+
 class MADDPGConfig(OffPolicyConfig):
     """Multi-Agent Deep Deterministic Policy Gradient."""
 
     fixed_keys: ClassVar[tuple[str, ...]] = (
         *OffPolicyConfig.fixed_keys,
-        *("critic_input", "share_parameters", "local_critics", "twin_critics"),
+        *("critic_input", "share_parameters", "local_critics", "twin_critics", "model.critic_hidden"),
     )
 
     algorithm: NameOrCode = "maddpg"
     """maddpg, or your own subclass of MADDPG as file.py:Class."""
-    model: ReluModelConfig = Field(default_factory=ReluModelConfig)
+    model: TeamModelConfig = Field(default_factory=TeamModelConfig)
     eval: TeamEvalConfig = Field(default_factory=TeamEvalConfig)
     gamma: Fraction = 0.95
     normalize_observations: bool = True

@@ -66,7 +66,7 @@ class SAC(Algorithm):
             raise InputError(
                 f"target_entropy must be below {most:.3g}, that of uniform actions. It is usually negative."
             )
-        self._critics = TwinCritics(network.vision, width, config.model)
+        self._critics = TwinCritics(network.vision, width, config.model.for_critics())
         first = torch.tensor(math.log(config.entropy_coef), device=network.device)
         self.log_entropy_coef = nn.Parameter(first)
         actor = nn.ModuleList([network.actor, nn.ParameterList([self.log_entropy_coef])])

@@ -2,7 +2,7 @@ from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from corral.control.config.model import ReluModelConfig, Widths
+from corral.control.config.model import ModelWithCritics, ReluModelConfig, Widths
 from corral.control.config.off_policy import OffPolicyConfig
 from corral.core.fields import NameOrCode, Positive
 
@@ -11,14 +11,21 @@ class WideModelConfig(ReluModelConfig):
     hidden: Widths = (256, 256)
 
 
+class SACModelConfig(WideModelConfig, ModelWithCritics):
+    pass
+
+
 class SACConfig(OffPolicyConfig):
     """Soft Actor-Critic."""
 
-    fixed_keys: ClassVar[tuple[str, ...]] = (*OffPolicyConfig.fixed_keys, "entropy_coef", "tune_entropy_coef")
+    fixed_keys: ClassVar[tuple[str, ...]] = (
+        *OffPolicyConfig.fixed_keys,
+        *("entropy_coef", "tune_entropy_coef", "model.critic_hidden"),
+    )
 
     algorithm: NameOrCode = "sac"
     """sac, or your own subclass of SAC as file.py:Class."""
-    model: WideModelConfig = Field(default_factory=WideModelConfig)
+    model: SACModelConfig = Field(default_factory=SACModelConfig)
     entropy_coef: Positive = 1.0
     """The weight of entropy beside rewards, at first. The paper calls it the temperature."""
     tune_entropy_coef: bool = True

@@ -34,6 +34,10 @@ def _check_convolution(layer: Any) -> Any:
 Convolution = Annotated[tuple[Any, ...], BeforeValidator(_check_convolution)]
 
 
+def _weights_between(widths: tuple[int, ...]) -> int:
+    return sum(inputs * outputs for inputs, outputs in pairwise(widths))
+
+
 class ModelConfig(Section):
     hidden: Widths = (64, 64)
     """The widths of the MLP's hidden layers."""
@@ -74,7 +78,7 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
-        weights = sum(inputs * outputs for inputs, outputs in pairwise(self.hidden))
+        weights = _weights_between(self.hidden)
         for (inputs, *_), (outputs, kernel, *_) in pairwise(self.convolutions or ()):
             weights += inputs * outputs * (math.prod(kernel) if isinstance(kernel, tuple) else kernel**2)
         if weights > MAX_WEIGHTS:
@@ -88,3 +92,23 @@ class ModelConfig(Section):
 
 class ReluModelConfig(ModelConfig):
     activation: Literal["tanh", "relu", "elu"] = "relu"
+
+
+class ModelWithCritics(ModelConfig):
+    critic_hidden: Widths | None = None
+    """The widths of each critic's hidden layers; null for those of model.hidden."""
+
+    @model_validator(mode="after")
+    def _check_critics(self) -> Self:
+        if self.critic_hidden is None:
+            return self
+        if self.network is not None:
+            raise ValueError("has its own network, which critic_hidden does not shape: leave it at null")
+        if self.layer_norm and min(self.critic_hidden, default=0) < 2:
+            raise ValueError("has layer_norm, which needs layers in critic_hidden that are at least 2 wide")
+        if _weights_between(self.critic_hidden) > MAX_WEIGHTS:
+            raise ValueError(f"has over {MAX_WEIGHTS:,} weights in critic_hidden: shrink its layers")
+        return self
+
+    def for_critics(self) -> Self:
+        return self if self.critic_hidden is None else self.model_copy(update={"hidden": self.critic_hidden})

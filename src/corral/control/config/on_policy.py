@@ -5,12 +5,12 @@ from typing import Annotated, ClassVar, Self
 from pydantic import Field, model_validator
 
 from corral.control.config.base import ControlConfig
-from corral.control.config.model import ModelConfig
+from corral.control.config.model import ModelWithCritics
 from corral.core.fields import Count, Fraction, NonNegative, Positive, between
 from corral.core.schedule import Scheduled
 
 
-class ActorCriticConfig(ModelConfig):
+class ActorCriticConfig(ModelWithCritics):
     lstm: Annotated[int, between(1, 4096)] | None = None
     """The size of an LSTM that gives the policy a memory of its episode; null for none."""
     log_std: Annotated[float, between(-10, 2)] = -0.5

@@ -41,7 +41,7 @@ class ActorCritic(PolicyNetwork):
         self.sizes = actions.sizes
         # A small last layer starts the policy near uniform.
         self.actor = build_network(model, self.memory.outputs, actions.outputs, output_gain=0.01)
-        self.critic = build_network(model, self.memory.outputs, 1, output_gain=1.0)
+        self.critic = build_network(model.for_critics(), self.memory.outputs, 1, output_gain=1.0)
         self.log_std = nn.Parameter(torch.full((0 if self.sizes else actions.outputs,), model.log_std))
 
     def distribution(self, features: Tensor, masks: Tensor) -> Categorical | Gaussian:
