@@ -121,7 +121,7 @@ def test_any_space_trains_loads_and_acts_inside_the_action_space(observations, a
     ("observation_space", "action_space", "message"),
     [
         (spaces.Sequence(spaces.Discrete(2)), spaces.Discrete(2), "no flat form"),
-        (spaces.Discrete(2), spaces.Dict(a=spaces.Discrete(2)), "not supported"),
+        (spaces.Discrete(2), spaces.Dict(a=spaces.Text(2)), "not supported"),
         (spaces.Discrete(2), spaces.Box(0, 5, (2,), np.int64), "not supported"),
     ],
 )

@@ -15,6 +15,7 @@ from corral.control.envs.serial import SerialEnvs
 from corral.control.export import video
 from corral.control.networks.base import thread_count
 from corral.control.policies.base import ControlPolicy
+from corral.control.spaces.observations import paths_of
 from corral.control.spaces.storage import layout
 from corral.core.errors import InputError
 from corral.core.log import log, warn_once
@@ -132,6 +133,7 @@ def _spaces(spec: Any) -> dict[str, Any]:
         owner = name and f" for {name}"
         found[f"observation space{owner}"] = agent.observation_codec.space
         found[f"action space{owner}"] = agent.action_codec.space
+        found[f"order of action parts{owner}"] = paths_of(agent.action_codec.space)
         found[f"source of action masks{owner}"] = agent.mask_source
     return found
 

@@ -116,6 +116,29 @@ class Gaussian:
         return -0.5 * self._z_scores(actions).square() - (self.log_std + HALF_LOG_TAU)
 
 
+class Hybrid:
+    """A Gaussian beside independent choices. It has the first columns of an action, and of the noise."""
+
+    def __init__(self, gaussian: Gaussian, categorical: Categorical) -> None:
+        self.gaussian, self.categorical = gaussian, categorical
+        self.parts = gaussian, categorical
+        self._width = gaussian.mean.shape[-1]
+
+    def sample(self, noise: Tensor) -> Tensor:
+        normal_noise, gumbel_noise = noise.tensor_split([self._width], -1)
+        return torch.cat([self.gaussian.sample(normal_noise), self.categorical.sample(gumbel_noise)], -1)
+
+    def mode(self) -> Tensor:
+        return torch.cat([self.gaussian.mode(), self.categorical.mode()], -1)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        numbers, choices = actions.tensor_split([self._width], -1)
+        return self.gaussian.log_prob(numbers) + self.categorical.log_prob(choices)
+
+    def entropy(self) -> Tensor:
+        return self.gaussian.entropy() + self.categorical.entropy()
+
+
 class SquashedGaussian:
     """tanh of independent normals (Haarnoja et al. 2018, appendix C)."""
 
@@ -146,4 +169,4 @@ class SquashedGaussian:
         return -0.5 * z_scores.square() - HALF_LOG_TAU - self.log_std - log_jacobians
 
 
-Distribution = Categorical | Gaussian | SquashedGaussian
+Distribution = Categorical | Gaussian | Hybrid | SquashedGaussian

@@ -15,13 +15,13 @@ _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
 class Head(NamedTuple):
-    """The end of an actor's pass."""
+    """The end of an actor's pass: the means of a Gaussian, and then logits. Either may be missing."""
 
     outputs: ndarray
     by_outputs: ndarray
     """From `normalize` until `backward`, it holds the probability of each option."""
     sizes: ndarray
-    """The options of each categorical choice. Empty for a Gaussian."""
+    """The options of each categorical choice."""
     log_std: ndarray
     log_std_gradient: ndarray
     std: ndarray
@@ -40,8 +40,8 @@ def normalize(head: Head, lane: int, mask: ndarray) -> None:
     outputs, probabilities = head.outputs, head.by_outputs
     for option in range(len(mask)):
         if not mask[option]:
-            outputs[option, lane] = -np.inf
-    start = 0
+            outputs[len(head.std) + option, lane] = -np.inf
+    start = len(head.std)
     for size in head.sizes:
         largest, total = outputs[start, lane], float32(0)
         for option in range(start + 1, start + size):
@@ -62,13 +62,13 @@ def sample(head: Head, lane: int, noise: ndarray, action: ndarray) -> None:
     outputs = head.outputs
     for column in range(len(head.std)):
         action[column] = outputs[column, lane] + head.std[column] * noise[column]
-    start = 0
+    start = len(head.std)
     for choice in range(len(head.sizes)):
         best = start
         for option in range(start + 1, start + head.sizes[choice]):
             if outputs[option, lane] + noise[option] > outputs[best, lane] + noise[best]:
                 best = option
-        action[choice] = best - start
+        action[len(head.std) + choice] = best - start
         start += head.sizes[choice]
 
 
@@ -78,9 +78,9 @@ def log_prob(head: Head, lane: int, action: ndarray) -> float32:
     for column in range(len(head.std)):
         score = (action[column] - head.outputs[column, lane]) / head.std[column]
         total -= 0.5 * score * score + head.log_std[column] + _HALF_LOG_TAU
-    start = 0
+    start = len(head.std)
     for choice in range(len(head.sizes)):
-        total += head.outputs[start + int(action[choice]), lane]
+        total += head.outputs[start + int(action[len(head.std) + choice]), lane]
         start += head.sizes[choice]
     return float32(total)
 
@@ -94,7 +94,7 @@ def backward(head: Head, lane: int, action: ndarray, by_log_prob: float, by_entr
         by_outputs[column, lane] = by_log_prob * score / head.std[column]
         head.log_std_gradient[column] += by_log_prob * (score * score - 1) + by_entropy
         total_entropy += 0.5 + head.log_std[column] + _HALF_LOG_TAU
-    start = 0
+    start = len(head.std)
     for choice in range(len(head.sizes)):
         end, entropy = start + head.sizes[choice], 0.0
         for option in range(start, end):
@@ -103,7 +103,7 @@ def backward(head: Head, lane: int, action: ndarray, by_log_prob: float, by_entr
         for option in range(start, end):
             if outputs[option, lane] != -np.inf:
                 by_outputs[option, lane] *= -by_log_prob - by_entropy * (outputs[option, lane] + entropy)
-        by_outputs[start + int(action[choice]), lane] += by_log_prob
+        by_outputs[start + int(action[len(head.std) + choice]), lane] += by_log_prob
         total_entropy += entropy
         start = end
     return total_entropy

@@ -16,6 +16,8 @@ from corral.control.envs.make import maker_for
 from corral.control.evaluation import EnvEvaluator, EvaluationStep
 from corral.control.policies.base import ControlPolicy
 from corral.control.spaces import log_values
+from corral.control.spaces.actions import checked_actions
+from corral.control.spaces.observations import leaf_of, paths_of
 from corral.core.errors import InputError, expanded
 from corral.core.log import log
 from corral.data.logs import read_logs
@@ -64,7 +66,7 @@ def record(
         frame = _frame([_columns(policy, turn) for turn in turns])
         logs = read_logs(frame, {})
         probabilities = np.exp(RunTarget(str(run), policy, sampling, logs).log_probs())
-    if policy.actions.sizes and probabilities.min() > 0.999:
+    if not policy.actions.box and probabilities.min() > 0.999:
         log.warning("The policy took only its likeliest actions. To explore, give --mode epsilon:0.1.")
     content = io.BytesIO()  # polars would report a full disk as an error of its own.
     frame.with_columns(action_prob=probabilities).write_parquet(
@@ -89,13 +91,15 @@ class _Explorer:
     ) -> tuple[Any, ndarray]:
         assert rng
         sampling = rng if self._epsilon is None else None
-        actions, state = self._policy.act_flat(observations, masks, state, sampling)
+        codec = self._policy.actions
+        rows, state = self._policy.action_rows(observations, masks, state, sampling)
+        checked_actions(rows)
         if self._epsilon:
-            codec, explores = self._policy.actions, rng.random(len(masks)) < self._epsilon
+            explores = rng.random(len(masks)) < self._epsilon
             legal = masks if masks.shape[1] else np.ones((len(masks), codec.outputs), bool)
-            rows = uniform_over(legal, codec.sizes).sample(torch.from_numpy(codec.noise(rng, len(masks))))
-            actions[explores] = codec.to_env(rows.numpy())[explores]
-        return actions, state
+            uniform = uniform_over(legal, codec.sizes).sample(torch.from_numpy(codec.noise(rng, len(masks))))
+            rows[explores] = uniform.numpy()[explores]
+        return codec.to_env(rows), state
 
 
 def _columns(policy: ControlPolicy[Any], turn: EvaluationStep) -> dict[str, ndarray]:
@@ -104,10 +108,13 @@ def _columns(policy: ControlPolicy[Any], turn: EvaluationStep) -> dict[str, ndar
     def shaped(rows: ndarray, space: spaces.Space) -> ndarray:
         return rows.reshape(len(envs)) if isinstance(space, spaces.Discrete) else rows.reshape(len(envs), -1)
 
+    parts = [
+        leaf_of(turn.actions, path)[envs].reshape(len(envs), -1) for path in paths_of(policy.action_space)
+    ]
     columns = {
         "episode": turn.first_episode + envs,
         "obs": shaped(log_values.from_rows(codec, turn.observations[envs]), codec.space),
-        "action": shaped(turn.actions[envs], policy.action_space),
+        "action": shaped(np.concatenate(parts, axis=1), policy.action_space),
         "reward": step.rewards[envs].astype(np.float64),
         "next_obs": shaped(log_values.from_rows(codec, step.next_observations[envs]), codec.space),
         "terminated": step.terminated[envs],

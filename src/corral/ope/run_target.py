@@ -27,7 +27,8 @@ class RunTarget(Target):
     def __init__(self, name: str, policy: ControlPolicy[Any], mode: Mode, logs: Logs) -> None:
         super().__init__(name, logs, mode)
         self._policy = policy
-        self.sizes, self.has_densities = policy.actions.sizes, not policy.actions.sizes
+        self.has_densities = bool(policy.actions.box)
+        self.sizes = () if self.has_densities else policy.actions.sizes
         refuse_unfit_mode(policy, mode)
         for role, column in (("obs", logs.states), ("action", logs.actions)):
             if column is None:
@@ -39,15 +40,15 @@ class RunTarget(Target):
             logs.refuse(misfit[0], "obs", f"{misfit[1]} So it does not fit the observations of {name}.")
         if misfit := _misfit(policy, logs.actions):
             logs.refuse(misfit[0], "action", f"{misfit[1]} {name} acts in {policy.action_space}.")
-        if (width := logs.masks.shape[1]) not in (0, sum(self.sizes)):
+        if (width := logs.masks.shape[1]) not in (0, sum(policy.actions.sizes)):
             logs.refuse(0, "action_mask", f"its {width} entries do not fit {policy.action_space}.")
         if policy.mask_source not in (None, "observation") and not logs.masks.shape[1]:
             raise InputError(f"{name} obeys action masks. Name their column with --column action_mask=NAME.")
         codec = policy.actions
         self._is_unclipped = False
-        if not isinstance(codec, BoxActions):
-            self.actions = codec.from_env(logs.actions).astype(int)
-        elif count := int(_is_outside(codec, logs.actions).any(1).sum()):
+        if codec.choices and not codec.box:
+            self.actions = codec.choices.from_env(logs.actions).astype(int)
+        elif isinstance(codec, BoxActions) and (count := int(_is_outside(codec, logs.actions).any(1).sum())):
             self.actions, self._is_unclipped = self._clipped(logs.actions), True
             self.note = (
                 f"{count:,} actions lie outside {policy.action_space}. They are taken as samples that were "
@@ -76,6 +77,8 @@ class RunTarget(Target):
         if self._policy.is_recurrent:
             raise Unavailable("a recurrent policy's value depends on its memory, which FQE does not see.")
         codec = self._policy.actions
+        if codec.box and codec.choices:
+            raise Unavailable("FQE takes no action that has both discrete and continuous parts.")
         distribution, legal = self._distribution(states)
         if len(self.sizes) == 1:
             assert isinstance(distribution, Categorical)
@@ -91,9 +94,8 @@ class RunTarget(Target):
         weights = [(epsilon or 1) / SAMPLED_ACTIONS] * len(rows)
         if epsilon is not None:
             rows, weights = [_to_numpy(distribution.mode()), *rows], [1 - epsilon, *weights]
-        actions = [
-            row.astype(np.int32) if self.sizes else codec.to_env(row).reshape(count, -1) for row in rows
-        ]
+        box = codec.box
+        actions = [box.to_env(row).reshape(count, -1) if box else row.astype(np.int32) for row in rows]
         return Choices(np.stack(actions, 1), np.tile(np.array(weights, np.float32), (count, 1)))
 
     def _log_probs(self, rows: slice) -> ndarray:
@@ -102,7 +104,8 @@ class RunTarget(Target):
             return self._unclipped_log_probs(rows, self._logs.actions[rows])
         if (epsilon := self.mode.epsilon) is None:
             observations, settings = self._inputs(rows)
-            return self._policy.log_prob(observations, self._clipped(self._logs.actions[rows]), **settings)
+            taken = log_values.to_batch(self._policy.action_space, self._clipped(self._logs.actions[rows]))
+            return self._policy.log_prob(observations, taken, **settings)
         distribution, legal = self._distribution(rows)
         actions = self.actions[rows]
         is_best = (_to_numpy(distribution.mode()) == actions).all(1)
@@ -123,8 +126,10 @@ class RunTarget(Target):
         return _to_numpy(gaussian.log_prob(samples)) - np.log(codec.scale).sum()
 
     def _clipped(self, actions: ndarray) -> ndarray:
-        codec = self._policy.actions
-        return actions.clip(codec.low, codec.high) if isinstance(codec, BoxActions) else actions
+        if box := self._policy.actions.box:
+            actions, is_box = actions.astype(np.float64), log_values.box_columns(self._policy.action_space)
+            actions[:, is_box] = actions[:, is_box].clip(box.low, box.high)
+        return actions
 
     def _inputs(self, states: slice) -> tuple[Any, dict[str, Any]]:
         masks = self._logs.masks[states]
@@ -185,7 +190,7 @@ def _require_single_agent_class(policy_class: type) -> None:
 
 
 def refuse_unfit_mode(policy: ControlPolicy[Any], mode: Mode) -> None:
-    if mode.name.startswith("epsilon") and not policy.actions.sizes:
+    if mode.name.startswith("epsilon") and policy.actions.box:
         raise InputError(f"{mode.name} needs discrete actions, not {policy.action_space}. Use stochastic.")
 
 
@@ -207,12 +212,14 @@ def _misfit(policy: ControlPolicy[Any], actions: ndarray) -> tuple[int, str] | N
     codec = policy.actions
     if actions.dtype == object or actions.shape[1] != codec.width:
         return 0, f"{actions[0].tolist()} is not {codec.width} {'numbers' if codec.width > 1 else 'number'}."
+    is_box, is_outside = log_values.box_columns(codec.space), np.zeros(len(actions), bool)
     if isinstance(codec, BoxActions):
         # An unclipped sample may stray. A choice that is mostly far outside is in other units.
-        is_outside = _is_outside(codec, actions, margin=codec.scale)
-        is_outside &= is_outside.mean(0) > 0.5
-    else:
-        rows = codec.from_env(actions)
-        is_outside = (rows < 0) | (rows >= codec.sizes) | (rows % 1 != 0)
-    at = int(is_outside.any(1).argmax())
+        is_far = _is_outside(codec, actions, margin=codec.scale)
+        is_outside |= (is_far & (is_far.mean(0) > 0.5)).any(1)
+    elif codec.box:
+        is_outside |= _is_outside(codec.box, actions[:, is_box]).any(1)
+    if codec.choices:
+        is_outside |= ~codec.choices.holds(actions[:, ~is_box])
+    at = int(is_outside.argmax())
     return (at, f"{actions[at].tolist()} is outside the space.") if is_outside.any() else None

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -83,7 +84,7 @@ class SingleAgentEnvs(LocalEnvs):
         self.returns = np.zeros(count)
         self.lengths = np.zeros(count, np.int64)
         self.succeeded = np.zeros(count, bool)
-        self._may_mask = obey_masks and isinstance(self.action_codec, DiscreteActions)
+        self._may_mask = obey_masks and bool(self.action_codec.choices)
         self._all_valid = np.ones(count, bool)
 
     def reset(self, seed: int) -> None:
@@ -95,8 +96,9 @@ class SingleAgentEnvs(LocalEnvs):
         codecs = self.observation_codec, self.action_codec
         self.spec = AgentSpec(*codecs, self.mask_source, self.frame_stack, self.device)
 
-    def step(self, actions: ndarray) -> Step:
-        step, successes = self._step(actions.copy())  # The env may edit its action, or keep it.
+    def step(self, actions: Any) -> Step:
+        # The env may edit its action, or keep it.
+        step, successes = self._step(actions.copy() if type(actions) is ndarray else deepcopy(actions))
         following, current = step.next_observations, self.observations
         if self.observation_codec.has_pixels:
             following, current = map(self.observation_codec.floats, (following, current))
@@ -219,8 +221,8 @@ class SingleAgentEnvs(LocalEnvs):
 
     @property
     def _choices(self) -> DiscreteActions:
-        assert isinstance(self.action_codec, DiscreteActions)
-        return self.action_codec
+        assert self.action_codec.choices
+        return self.action_codec.choices
 
     def _find_mask_source(self, reset_info: Mapping[str, Any], has_method: bool) -> None:
         space = self.observation_codec.space

@@ -11,6 +11,8 @@ from torch import Tensor
 from corral.control.envs.base import Step
 from corral.control.envs.conventions import MASK_KEY, MASK_METHOD, SUCCESS_KEYS
 from corral.control.envs.single import SingleAgentEnvs
+from corral.control.spaces.actions import nested
+from corral.control.spaces.observations import leaf_of, paths_of
 from corral.control.spaces.tensor_codecs import Flattener
 from corral.core.errors import InputError
 from corral.functional.arrays import to_device
@@ -64,14 +66,14 @@ class TensorEnvs(SingleAgentEnvs):
         if hasattr(self._env, "ignore_terminations"):
             self._env.ignore_terminations = True
 
-    def advance(self, actions: Tensor) -> TensorStep:
+    def advance(self, actions: Any) -> TensorStep:
         observations, rewards, terminated, truncated, info = self._env.step(actions)
         valid, rewards = self._running, torch.where(self._running, self._column(rewards), 0.0)
         terminated = self._column(terminated).bool() & valid
         ended = self._column(truncated).bool() & valid | terminated
         self.rows, self.legal = self._read(observations, info)
         if self.infos:  # This does wait for the device.
-            self.infos.add_batch(info, *_on_host(valid, ended))
+            self._add_info(info, *_on_host(valid, ended))
         success, finals = self._success(info), None
         key = next((key for key in _FINAL_KEYS if key in info), None)
         if key and (self._mode is AutoresetMode.NEXT_STEP or not isinstance(_first_leaf(info[key]), Tensor)):
@@ -109,8 +111,10 @@ class TensorEnvs(SingleAgentEnvs):
         self.rows, self.legal = self._read(observations, info)
         self.observations, self.masks = _on_host(self.rows, self.legal)
 
-    def _step(self, actions: ndarray) -> tuple[Step, dict[int, bool | None]]:
-        step = self.advance(to_device(actions, self.device))
+    def _step(self, actions: Any) -> tuple[Step, dict[int, bool | None]]:
+        space = self.action_codec.space
+        parts = (to_device(leaf_of(actions, path), self.device) for path in paths_of(space))
+        step = self.advance(nested(space, parts))
         self.check()
         self.observations, self.masks = _on_host(self.rows, self.legal)
         rewards = step.rewards.cpu().double().numpy()
@@ -125,6 +129,15 @@ class TensorEnvs(SingleAgentEnvs):
 
     def _close(self) -> None:
         self._env.close()
+
+    def _add_info(self, info: Mapping[str, Any], valid: ndarray, ended: ndarray) -> None:
+        assert self.infos
+        if self._mode is AutoresetMode.SAME_STEP and "final_info" not in info and ended.any():
+            raise InputError(
+                "log.info: a tensor env that resets in the step that ends an episode must give that step's "
+                "own info as info['final_info']."
+            )
+        self.infos.add_batch(info, valid, ended)
 
     def _column(self, values: Any) -> Tensor:
         return torch.as_tensor(values, device=self.device).reshape(self.count)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any
 
 import gymnasium
@@ -19,6 +20,7 @@ from corral.control.envs.conventions import (
     is_success,
 )
 from corral.control.envs.single import Act, SingleAgentEnvs, Successes, Trace, kernels
+from corral.control.spaces.actions import unbatched
 from corral.core.errors import InputError
 
 
@@ -167,7 +169,11 @@ class VectorEnvs(SingleAgentEnvs):
         masks = np.zeros((self.count, self._choices.outputs), bool)
         if MASK_KEY in info:
             given = np.asarray(info.get(f"_{MASK_KEY}", self._all_valid))
-            masks[given] = self._choices.flatten_masks(np.asarray(info[MASK_KEY])[given])
+            batch = info[MASK_KEY]
+            if isinstance(batch, Mapping):
+                masks[given] = self._choices.flatten_masks(list(compress(unbatched(batch), given)))
+            else:
+                masks[given] = self._choices.flatten_masks(np.asarray(batch)[given])
         return masks
 
 

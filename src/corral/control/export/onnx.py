@@ -4,6 +4,7 @@ import copy
 import logging
 import warnings
 from collections import defaultdict
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,9 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from corral.control.envs.conventions import MASK_KEY
-from corral.control.spaces.actions import BoxActions
+from corral.control.spaces.log_values import action_values, box_columns
 from corral.control.spaces.normalizers import CLIP
-from corral.control.spaces.observations import leaf_of, leaves
+from corral.control.spaces.observations import leaf_of, leaves, paths_of
 from corral.control.spaces.tensor_codecs import ActionWriter, Flattener
 from corral.core.errors import CorralError, InputError, describe, require_extra
 
@@ -36,6 +37,7 @@ def export(policy: Any, path: Path, merge_lora: bool) -> None:
     whole = _WholePolicy(policy).eval()
     samples = [_sample(policy, seed) for seed in range(2)]
     inputs = whole.inputs(*samples[0], policy.initial_state(_CHECKED))
+    action_names = [".".join(map(str, ("action", *path))) for path in paths_of(policy.action_space)]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         # With gradients on, some CPUs would trace folded convolutions into the file.
@@ -43,7 +45,7 @@ def export(policy: Any, path: Path, merge_lora: bool) -> None:
             program = torch.onnx.export(
                 whole,
                 ([torch.from_numpy(values) for values in inputs.values()],),
-                output_names=["action", "next_memory"] if policy.is_recurrent else ["action"],
+                output_names=[*action_names, "next_memory"] if policy.is_recurrent else action_names,
                 dynamic_shapes=([{0: "batch"}] * len(inputs),),
                 opset_version=OPSET,
                 verbose=False,
@@ -76,7 +78,7 @@ class _WholePolicy(nn.Module):
         self.network = copy.deepcopy(policy.network).to(memory_format=torch.contiguous_format)
         self.flatten, self.to_env = Flattener(codec), ActionWriter(policy.actions)
         self._leaves, self._mask_source = dict(leaves(codec.space)), policy.mask_source
-        self._is_recurrent = policy.is_recurrent
+        self._is_recurrent, self._mask_paths = policy.is_recurrent, _mask_paths(policy)
         statistics = (normalizer.shift, normalizer.scale) if normalizer else ()
         self._shift_and_scale = [torch.as_tensor(values) for values in statistics]
 
@@ -95,13 +97,23 @@ class _WholePolicy(nn.Module):
             rows = ((rows - shift) * scale).clamp(-float(CLIP), float(CLIP))
         masks = rows[:, :0]
         if self._mask_source == "observation":
-            given = [own for path, own in zip(self._leaves, inputs, strict=False) if path[0] == MASK_KEY]
+            given = [leaf_of(observations, path) for path in self._mask_paths]
             masks = torch.cat([own.flatten(1).long() for own in given], 1) != 0
         elif self._mask_source:
             masks = inputs[len(self._leaves)]
         features, memory = self.network.features(rows, inputs[-1])
-        actions = self.to_env(self.network.distribution(features, masks).mode())
-        return (actions, memory) if self._is_recurrent else (actions,)
+        actions = self.to_env.parts(self.network.distribution(features, masks).mode())
+        return (*actions, memory) if self._is_recurrent else tuple(actions)
+
+
+def _mask_paths(policy: Any) -> list[tuple[Any, ...]]:
+    """The leaves of an observation that hold its mask, in the order of the choices."""
+    held = [path for path in paths_of(policy.observation_space) if path[:1] == (MASK_KEY,)]
+    choices = [
+        (MASK_KEY, *path) for path, part in leaves(policy.action_space) if not isinstance(part, spaces.Box)
+    ]
+    by_choice = [[path for path in held if path[: len(choice)] == choice] for choice in choices]
+    return list(chain(*by_choice)) if all(by_choice) else held
 
 
 def _name(path: tuple[Any, ...]) -> str:
@@ -140,7 +152,7 @@ def _sample(policy: Any, seed: int) -> tuple[Any, ndarray | None]:
     masks = np.concatenate([draws >= np.minimum(draws.max(1, keepdims=True), 0.5) for draws in choices], 1)
     if policy.mask_source != "observation":
         return _nested(by_path), masks
-    for path in (path for path in by_path if path[0] == MASK_KEY):
+    for path in _mask_paths(policy):
         own, masks = np.split(masks, [by_path[path][0].size], axis=1)
         by_path[path] = own.reshape(by_path[path].shape).astype(by_path[path].dtype)
     return _nested(by_path), None
@@ -154,20 +166,20 @@ def _check(policy: Any, whole: _WholePolicy, path: Path, samples: list[Any]) -> 
         session = InferenceSession(path, providers=["CPUExecutionProvider"])
     except Exception as error:
         raise CorralError(f"onnxruntime cannot load the export, so nothing was written. {error}") from error
-    memory = policy.initial_state(_CHECKED)
+    memory, space = policy.initial_state(_CHECKED), policy.action_space
+    is_box = box_columns(space)
     policy.reset()
     for observations, masks in samples:
-        expected = policy.act(observations, mask=masks)
-        actions, *later = session.run(None, whole.inputs(observations, masks, memory))
-        memory = later[0] if later else memory
-        errors = np.abs(np.subtract(actions, expected, dtype=np.float64)).reshape(_CHECKED, -1)
-        if isinstance(policy.actions, BoxActions):
-            offsets = np.abs(expected.reshape(_CHECKED, -1) - policy.actions.center)
-            sizes = np.maximum(policy.actions.scale, offsets)
-            wrong, allowed = np.sum(~(errors <= 1e-3 * sizes).all(1)), 0
-        else:
-            wrong, allowed = np.sum(errors.any(1)), 1  # Rounding may tip a tie.
-        if wrong > allowed:
+        expected = action_values(space, policy.act(observations, mask=masks), _CHECKED)
+        parts = session.run(None, whole.inputs(observations, masks, memory))
+        memory = parts.pop() if policy.is_recurrent else memory
+        errors = np.abs(np.concatenate([part.reshape(_CHECKED, -1) for part in parts], axis=1) - expected)
+        has_other_choice, is_off = errors[:, ~is_box].any(1), np.zeros(_CHECKED, bool)
+        if box := policy.actions.box:
+            sizes = np.maximum(box.scale, np.abs(expected[:, is_box] - box.center))
+            is_off = ~(errors[:, is_box] <= 1e-3 * sizes).all(1)
+        if is_off.any() or has_other_choice.sum() > 1:  # Rounding may tip a tie.
+            wrong = np.sum(has_other_choice | is_off)
             raise CorralError(
                 f"The export disagrees with the policy on {wrong} of {_CHECKED} observations, so "
                 "nothing was written. Does model.network do anything at random, or keep a state of its own?"

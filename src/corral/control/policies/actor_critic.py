@@ -15,12 +15,12 @@ from corral.control.networks.graphs import Graphed
 from corral.control.networks.mlp import MLP, build_network
 from corral.control.policies.base import ControlPolicy
 from corral.control.policies.greedy import GreedyPolicy, is_plain
-from corral.control.spaces.actions import ActionCodec, BoxActions, checked_actions
+from corral.control.spaces.actions import ActionCodec, BoxActions, DiscreteActions, checked_actions
 from corral.control.spaces.observations import ObservationCodec
 from corral.core.errors import InputError
 from corral.core.log import warn_once
 from corral.functional.arrays import Array, like
-from corral.functional.distributions import Categorical, Gaussian
+from corral.functional.distributions import Categorical, Gaussian, Hybrid
 
 
 class ActorCriticPrediction(NamedTuple):
@@ -42,13 +42,20 @@ class ActorCritic(PolicyNetwork):
         # A small last layer starts the policy near uniform.
         self.actor = build_network(model, self.memory.outputs, actions.outputs, output_gain=0.01)
         self.critic = build_network(model.for_critics(), self.memory.outputs, 1, output_gain=1.0)
-        self.log_std = nn.Parameter(torch.full((0 if self.sizes else actions.outputs,), model.log_std))
+        self.log_std = nn.Parameter(torch.full((actions.outputs - sum(self.sizes),), model.log_std))
 
-    def distribution(self, features: Tensor, masks: Tensor) -> Categorical | Gaussian:
-        outputs = self.actor(features)
-        if self.sizes:
+    def distribution(self, features: Tensor, masks: Tensor) -> Categorical | Gaussian | Hybrid:
+        return self.distribution_of(self.actor(features), masks)
+
+    def distribution_of(self, outputs: Tensor, masks: Tensor) -> Categorical | Gaussian | Hybrid:
+        """The actor's `outputs` are the means of any Box, and then the logits of any choices."""
+        width = len(self.log_std)
+        if not width:
             return Categorical(outputs, self.sizes, masks_or_none(masks))
-        return Gaussian(outputs, self.log_std)
+        if not self.sizes:
+            return Gaussian(outputs, self.log_std)
+        choices = Categorical(outputs[:, width:], self.sizes, masks_or_none(masks))
+        return Hybrid(Gaussian(outputs[:, :width], self.log_std), choices)
 
     def values(self, features: Tensor) -> Tensor:
         return self.critic(features).squeeze(-1)
@@ -66,7 +73,7 @@ class ActorCriticPolicy(ControlPolicy[ActorCritic]):
     def for_envs(cls, spec: AgentSpec, config: ControlConfig) -> Self:
         assert isinstance(config, OnPolicyConfig)
         policy = super().for_envs(spec, config)
-        if policy.actions.sizes and config.model.changed_keys("log_std"):
+        if not policy.actions.box and config.model.changed_keys("log_std"):
             warn_once("model.log_std has no effect: it is for Box actions, and these are discrete.")
         # Running statistics need float64, which MPS lacks. There, rollouts pass through NumPy.
         if (
@@ -98,9 +105,9 @@ class ActorCriticPolicy(ControlPolicy[ActorCritic]):
         codec = self.actions
         if isinstance(codec, BoxActions):
             return outputs.numpy()
-        if codec.width == 1 and not masks.size:
+        if isinstance(codec, DiscreteActions) and codec.width == 1 and not masks.size:
             return codec.best(outputs.log_softmax(-1).numpy())  # Its rounding decides near ties.
-        return Categorical(outputs, codec.sizes, masks_or_none(torch.from_numpy(masks))).mode().numpy()
+        return self.network.distribution_of(outputs, torch.from_numpy(masks)).mode().numpy()
 
     def predict(self, batch: RolloutBatch[Tensor]) -> ActorCriticPrediction:
         features, _ = self.network.features(batch.observations, batch.recurrent_states, batch.follows)

@@ -15,16 +15,18 @@ from corral.control.envs.base import AgentSpec
 from corral.control.envs.conventions import MASK_KEY
 from corral.control.export import onnx
 from corral.control.networks.base import PolicyNetwork, control_device
-from corral.control.spaces.actions import BoxActions, DiscreteActions, action_codec, checked_actions
+from corral.control.policies.likelihood import env_log_probs
+from corral.control.spaces.actions import action_codec, checked_actions
+from corral.control.spaces.log_values import action_values
 from corral.control.spaces.normalizers import ObservationNormalizer
-from corral.control.spaces.observations import ObservationCodec
+from corral.control.spaces.observations import ObservationCodec, paths_of
 from corral.control.spaces.preprocessor import Preprocessor
 from corral.control.spaces.storage import layout, space_from_state, space_to_state
 from corral.core import references
 from corral.core.errors import InputError
 from corral.core.log import warn_once
 from corral.core.protocols import State
-from corral.functional.distributions import Distribution, Gaussian, SquashedGaussian
+from corral.functional.distributions import Distribution
 
 Network = TypeVar("Network", bound=PolicyNetwork)
 
@@ -106,18 +108,9 @@ class ControlPolicy(Generic[Network]):
         A recurrent policy takes a batch of steps in their order, where `starts` marks each episode's first.
         """
         observations, masks, many = self._flatten(observation, mask)
-        if np.size(action) != len(observations) * self.actions.width:
-            raise InputError(f"Give one action of {self.action_space} for each observation.")
+        values = action_values(self.action_space, action, len(observations))
         distribution = self._distribution_of_steps(observations, masks, starts)
-        codec = self.actions
-        if isinstance(codec, BoxActions):
-            log_probs = _box_log_probs(distribution, codec, action)
-        else:
-            assert not isinstance(distribution, SquashedGaussian)
-            rows = codec.from_env(action)
-            inside = ((rows >= 0) & (rows < codec.sizes) & (rows % 1 == 0)).all(axis=1)
-            known = self._tensor(np.where(inside[:, None], rows, 0).astype(np.float32))
-            log_probs = np.where(inside, distribution.log_prob(known).cpu().numpy(), -np.inf)
+        log_probs = env_log_probs(distribution, self.actions, values)
         return log_probs.astype(np.float64) if many else float(log_probs[0])
 
     @torch.no_grad()
@@ -128,7 +121,7 @@ class ControlPolicy(Generic[Network]):
 
     def act_flat(
         self, observations: ndarray, masks: ndarray, state: ndarray, rng: np.random.Generator | None
-    ) -> tuple[ndarray, ndarray]:
+    ) -> tuple[Any, ndarray]:
         """Actions for flattened observations, sampled if there is an `rng`, and the next recurrent state."""
         rows, next_state = self.action_rows(observations, masks, state, rng)
         return self.actions.to_env(checked_actions(rows)), next_state
@@ -169,12 +162,14 @@ class ControlPolicy(Generic[Network]):
 
     def load_state_dict(self, state: State) -> None:
         observation_space = space_from_state(state["observation_space"])
+        action_space = space_from_state(state["action_space"])
         if layout(observation_space) == layout(self.observation_space):
             observation_space = self.observation_space
         saved_model, own_model = map(self._architecture, (self.model_class(**state["model"]), self._model))
         pairs = {
             "the observation space": (observation_space, self.observation_space),
-            "the action space": (space_from_state(state["action_space"]), self.action_space),
+            "the action space": (action_space, self.action_space),
+            "the order of the action's parts": (paths_of(action_space), paths_of(self.action_space)),
             **{f"model.{key}": (saved_model[key], own_model[key]) for key in own_model},
             "normalize_observations": (state["normalizer"] is not None, self.normalizer is not None),
         }
@@ -243,23 +238,9 @@ class ControlPolicy(Generic[Network]):
             if self.mask_source:
                 warn_once("This policy was trained with action masks. Without mask=, it may act illegally.")
             return observations, np.ones((len(observations), 0), bool), many
-        if not isinstance(self.actions, DiscreteActions):
+        if not (choices := self.actions.choices):
             raise InputError(f"A mask needs discrete actions, not {self.action_space}.")
-        masks = self.actions.flatten_masks(mask if many else [mask])
-        if len(masks) != len(observations) or not self.actions.has_legal_action(masks).all():
+        masks = choices.flatten_masks(mask if many else [mask])
+        if len(masks) != len(observations) or not choices.has_legal_action(masks).all():
             raise InputError("Give one mask for each observation, with at least one legal action in each.")
         return observations, masks, many
-
-
-def _box_log_probs(distribution: Distribution, codec: BoxActions, action: Any) -> ndarray:
-    assert isinstance(distribution, Gaussian | SquashedGaussian)
-    center, scale, low, high = map(torch.from_numpy, (codec.center, codec.scale, codec.low, codec.high))
-    mean, log_std = distribution.mean.cpu(), distribution.log_std.cpu()
-    # Through the space's own type, so that a bound written as a decimal is still on the bound.
-    rows = torch.from_numpy(np.asarray(action, codec.space.dtype).reshape(-1, codec.width).astype(np.float64))
-    if isinstance(distribution, Gaussian):
-        in_env_units = Gaussian(center + scale * mean, log_std + scale.log())
-        return in_env_units.clipped_log_prob(rows, low, high).numpy()
-    terms = SquashedGaussian(mean, log_std).log_densities((rows - center) / scale) - scale.log()
-    is_outside = (rows < low) | (rows > high)
-    return terms.masked_fill(low == high, 0).masked_fill(is_outside, -np.inf).sum(-1).numpy()

@@ -7,8 +7,9 @@ from corral.control.config.model import ModelConfig
 from corral.control.networks.base import LOG_STD_RANGE, PolicyNetwork, masks_or_none
 from corral.control.networks.mlp import build_network
 from corral.control.policies.base import ControlPolicy
-from corral.control.spaces.actions import ActionCodec, BoxActions
+from corral.control.spaces.actions import ActionCodec, BoxActions, CompositeActions
 from corral.control.spaces.observations import ObservationCodec
+from corral.core.errors import InputError
 from corral.functional.distributions import Categorical, Gaussian
 
 
@@ -19,6 +20,8 @@ class DeterministicActor(PolicyNetwork):
 
     def __init__(self, observations: ObservationCodec, actions: ActionCodec, model: ModelConfig) -> None:
         super().__init__(observations, model)
+        if isinstance(actions, CompositeActions):
+            raise InputError(f"This algorithm takes no Dict or Tuple of actions: {actions.space}. Use ppo.")
         if isinstance(actions, BoxActions):
             actions.require_bounds()
         self.sizes = actions.sizes

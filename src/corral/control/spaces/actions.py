@@ -1,12 +1,14 @@
 """Between the rows of floats that a policy samples and the actions that an env takes."""
 
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 from numpy import ndarray
 
+from corral.control.spaces.observations import leaf_of, leaves
 from corral.core.errors import Diverged, InputError
 
 # Envs write "no bound" as infinity or as a huge number. Scaling to either would make exploration absurd.
@@ -16,8 +18,10 @@ _UNBOUNDED = 1e8
 class DiscreteActions:
     """Discrete, MultiDiscrete and MultiBinary alike: a row holds the index taken in each choice."""
 
+    box = None
+
     def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary) -> None:
-        self.space = space
+        self.space: Space = space
         self.shape = space.shape or ()
         if isinstance(space, spaces.MultiBinary):
             sizes, starts = np.full(self.shape, 2), np.zeros(self.shape)
@@ -30,6 +34,10 @@ class DiscreteActions:
         self.starts = starts.ravel().astype(np.int64)
         self._is_plain = isinstance(space, spaces.Discrete) and not space.start
         self._first_options = np.cumsum((0, *self.sizes[:-1]))
+
+    @property
+    def choices(self) -> "DiscreteActions":
+        return self
 
     def noise(self, rng: np.random.Generator, rows: int) -> ndarray:
         return rng.gumbel(size=(rows, self.outputs)).astype(np.float32)
@@ -58,6 +66,11 @@ class DiscreteActions:
     def from_env(self, actions: ndarray) -> ndarray:
         return np.reshape(actions, (-1, self.width)) - self.starts
 
+    def holds(self, actions: ndarray) -> ndarray:
+        """For each of a batch of actions, whether it is in the space."""
+        rows = self.from_env(actions)
+        return ((rows >= 0) & (rows < self.sizes) & (rows % 1 == 0)).all(axis=1)
+
     def flatten_mask(self, mask: Any) -> ndarray:
         """One mask, flat or with an array for each choice, as [outputs]."""
         if type(mask) is ndarray:
@@ -75,15 +88,21 @@ class DiscreteActions:
 
     def flatten_masks(self, masks: Any) -> ndarray:
         """A batch of masks as [batch, outputs]."""
-        if isinstance(masks, tuple):  # A vector env batches each part of a Tuple by itself.
-            masks = zip(*masks, strict=True)
-        elif isinstance(masks, ndarray) and masks.dtype != object and masks.shape[1:] == (self.outputs,):
+        if isinstance(masks, ndarray) and masks.dtype != object and masks.shape[1:] == (self.outputs,):
             return _as_flags(masks)
-        return np.stack([self.flatten_mask(mask) for mask in masks])
+        return np.stack([self.flatten_mask(mask) for mask in unbatched(masks)])
 
     def has_legal_action(self, masks: ndarray) -> ndarray:
         by_choice = np.logical_or.reduceat(masks, self._first_options, axis=1)
         return by_choice[:, 0] if self.width == 1 else np.all(by_choice, axis=1)
+
+
+def unbatched(batch: Any) -> list[Any]:
+    """A vector env batches each part of a dict or tuple by itself. Under `_key` it marks who gave one."""
+    if isinstance(batch, Mapping):
+        keys = [key for key in batch if not (str(key).startswith("_") and key[1:] in batch)]
+        return [dict(zip(keys, row, strict=True)) for row in unbatched(tuple(batch[key] for key in keys))]
+    return list(zip(*map(unbatched, batch), strict=True) if isinstance(batch, tuple) else batch)
 
 
 def _as_flags(mask: ndarray) -> ndarray:
@@ -97,6 +116,7 @@ class BoxActions:
     """A row's -1 to 1 spans each bounded range, so that exploration suits any units. The rest is clipped."""
 
     sizes: tuple[int, ...] = ()
+    choices = None
 
     def __init__(self, space: spaces.Box) -> None:
         self.space = space
@@ -107,6 +127,10 @@ class BoxActions:
         low, high = np.where(spans, self.low, -1), np.where(spans, self.high, 1)
         self.center = np.clip((low + high) / 2, self.low, self.high)
         self.scale = (high - low) / 2
+
+    @property
+    def box(self) -> "BoxActions":
+        return self
 
     def require_bounds(self) -> None:
         if (self.low <= -_UNBOUNDED).any() or (self.high >= _UNBOUNDED).any():
@@ -130,17 +154,107 @@ class BoxActions:
         return list(actions) if self.shape else [actions[index, ...] for index in range(len(actions))]
 
 
-ActionCodec = DiscreteActions | BoxActions
+class CompositeActions:
+    """A Dict or Tuple. Its Boxes act as one `box`, and its other parts as one set of `choices`.
+
+    In a row, as in a network's outputs, the box comes first. Either may be None.
+    """
+
+    def __init__(self, space: spaces.Dict | spaces.Tuple) -> None:
+        self.space = space
+        self.parts = {path: _plain_codec(part) for path, part in leaves(space)}
+        boxes = [codec for codec in self.parts.values() if isinstance(codec, BoxActions)]
+        choices = [codec for codec in self.parts.values() if isinstance(codec, DiscreteActions)]
+        self.box = _joined_box(boxes) if boxes else None
+        self.choices = _JoinedChoices(space, choices) if choices else None
+        self.sizes = self.choices.sizes if self.choices else ()
+        self.width = sum(codec.width for codec in self.parts.values())
+        self.outputs = sum(codec.outputs for codec in self.parts.values())
+        self.spans, start = {}, 0
+        """Where a row holds each part."""
+        for path in sorted(self.parts, key=lambda path: not self.parts[path].box):
+            self.spans[path] = slice(start, start + self.parts[path].width)
+            start += self.parts[path].width
+
+    def noise(self, rng: np.random.Generator, rows: int) -> ndarray:
+        """From one stream of uniform numbers, so that it is the same however many rows are drawn at once."""
+        from scipy.special import ndtri  # Slow to import.
+
+        uniform = rng.random((rows, self.outputs)).clip(np.finfo(float).tiny)
+        width = self.box.width if self.box else 0
+        normal, gumbel = ndtri(uniform[:, :width]), -np.log(-np.log(uniform[:, width:]))
+        return np.concatenate([normal, gumbel], axis=1, dtype=np.float32)
+
+    def uniform(self, rng: np.random.Generator, masks: ndarray) -> ndarray:
+        return np.hstack([codec.uniform(rng, masks) for codec in (self.box, self.choices) if codec])
+
+    def to_env(self, rows: ndarray) -> Any:
+        """As a vector env lays out a batch: a dict or tuple, with an array for each part."""
+        return nested(
+            self.space, (part.to_env(rows[:, self.spans[path]]) for path, part in self.parts.items())
+        )
+
+    def split(self, actions: Any) -> list[Any]:
+        columns = [part.split(leaf_of(actions, path)) for path, part in self.parts.items()]
+        return [nested(self.space, iter(row)) for row in zip(*columns, strict=True)]
+
+
+class _JoinedChoices(DiscreteActions):
+    def __init__(self, space: Space, parts: list[DiscreteActions]) -> None:
+        sizes = [size for part in parts for size in part.sizes]
+        super().__init__(spaces.MultiDiscrete(sizes, start=np.concatenate([part.starts for part in parts])))
+        self.space = space
+
+    def flatten_mask(self, mask: Any) -> ndarray:
+        """Flat, or nested as the space is."""
+        return super().flatten_mask(list(_masks_within(self.space, mask)) or [[]])
+
+
+def _masks_within(space: Space, mask: Any) -> Iterator[Any]:
+    if mask is None or isinstance(space, spaces.Box):
+        return
+    is_nested = isinstance(mask, tuple | list) and not all(map(np.isscalar, mask))
+    if isinstance(mask, Mapping) and isinstance(space, spaces.Dict):
+        for key, part in space.items():
+            yield from _masks_within(part, mask.get(key))
+    elif is_nested and isinstance(space, spaces.Tuple) and len(mask) == len(space):
+        for part, own in zip(space, mask, strict=True):
+            yield from _masks_within(part, own)
+    else:
+        yield from mask if is_nested else [mask]
+
+
+def _joined_box(parts: list[BoxActions]) -> BoxActions:
+    low, high = np.concatenate([[part.low, part.high] for part in parts], axis=1)
+    return BoxActions(spaces.Box(low, high, dtype=np.float64))
+
+
+def nested(space: Space, values: Iterator[Any]) -> Any:
+    """A value for each of `leaves(space)`, in the dicts and tuples of the space."""
+    if isinstance(space, spaces.Dict):
+        return {key: nested(part, values) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(nested(part, values) for part in space)
+    return next(values)
+
+
+ActionCodec = DiscreteActions | BoxActions | CompositeActions
 
 
 def action_codec(space: Space) -> ActionCodec:
+    if isinstance(space, spaces.Dict | spaces.Tuple) and list(leaves(space)):
+        return CompositeActions(space)
+    return _plain_codec(space)
+
+
+def _plain_codec(space: Space) -> DiscreteActions | BoxActions:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         return DiscreteActions(space)
     if isinstance(space, spaces.Box) and np.issubdtype(space.dtype or float, np.floating):
         return BoxActions(space)
     raise InputError(
-        f"The action space {space} is not supported. Use Discrete, MultiDiscrete, MultiBinary or a Box of "
-        "floats; gymnasium.wrappers.TransformAction can convert from one of them."
+        f"The action space {space} is not supported. Use Discrete, MultiDiscrete, MultiBinary, a Box of "
+        "floats, or a Dict or Tuple of them; gymnasium.wrappers.TransformAction can convert from those."
     )
 
 

@@ -1,4 +1,4 @@
-"""Observations as logs hold them: the env's own numbers, flat, one part of the space after another."""
+"""Observations and actions as logs hold them: the env's own numbers, flat, one part after another."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from gymnasium import Space, spaces
 from numpy import ndarray
 
 from corral.control.spaces.images import channels_last
-from corral.control.spaces.observations import ObservationCodec, leaves, options_of
+from corral.control.spaces.observations import ObservationCodec, leaf_of, leaves, options_of
 from corral.core.errors import InputError
 
 _OF_NUMBERS = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
@@ -41,6 +41,25 @@ def to_batch(space: Space, values: ndarray) -> Any:
             inner = inner.setdefault(key, {})
         inner[last] = values[:, span].reshape(len(values), *part.shape or ())
     return batch[None]
+
+
+def action_values(space: Space, actions: Any, count: int) -> ndarray:
+    """`count` actions, or one by itself, as [count, numbers]. It undoes `to_batch`."""
+    columns = []
+    for path, part, span in _spans(space):
+        # Through a Box's own type, so that a bound written as a decimal is still on the bound.
+        dtype = part.dtype if isinstance(part, spaces.Box) else np.float64
+        try:
+            columns.append(np.asarray(leaf_of(actions, path), dtype).reshape(count, span.stop - span.start))
+        except (LookupError, TypeError, ValueError):
+            raise InputError(f"Give one action of {space} for each observation.") from None
+    return np.concatenate(columns, axis=1, dtype=np.float64)
+
+
+def box_columns(space: Space) -> ndarray:
+    """For each number, whether it belongs to a Box."""
+    parts = [np.full(span.stop - span.start, isinstance(part, spaces.Box)) for _, part, span in _spans(space)]
+    return np.concatenate(parts)
 
 
 def in_order(space: Space, values: ndarray, names: Sequence[str]) -> ndarray:

@@ -114,6 +114,10 @@ def options_of(space: spaces.Discrete | spaces.MultiDiscrete) -> tuple[ndarray, 
     return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec), np.ravel(space.start)
 
 
+def paths_of(space: Space) -> list[tuple[Any, ...]]:
+    return [path for path, _ in leaves(space)]
+
+
 def leaf_of(observations: Any, path: tuple[Any, ...]) -> Any:
     for key in path:
         observations = observations[key]

@@ -8,7 +8,7 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from corral.control.spaces.actions import ActionCodec, BoxActions
+from corral.control.spaces.actions import ActionCodec, BoxActions, CompositeActions, DiscreteActions, nested
 from corral.control.spaces.images import height_axis
 from corral.control.spaces.observations import ObservationCodec, leaf_of, options_of
 from corral.core.errors import InputError
@@ -63,9 +63,25 @@ class Flattener(nn.Module):
 class ActionWriter(nn.Module):
     """As an action codec's `to_env`."""
 
+    def __init__(self, codec: ActionCodec) -> None:
+        super().__init__()
+        parts = codec.parts if isinstance(codec, CompositeActions) else {(): codec}
+        spans = codec.spans if isinstance(codec, CompositeActions) else {(): slice(None)}
+        self._space, self._spans = codec.space, [spans[path] for path in parts]
+        self._writers = nn.ModuleList(map(_PartWriter, parts.values()))
+
+    def parts(self, rows: Tensor) -> list[Tensor]:
+        """A batch for each leaf of the space."""
+        return [write(rows[:, span]) for write, span in zip(self._writers, self._spans, strict=True)]
+
+    def forward(self, rows: Tensor) -> Any:
+        return nested(self._space, iter(self.parts(rows)))
+
+
+class _PartWriter(nn.Module):
     constants: Tensor
 
-    def __init__(self, codec: ActionCodec) -> None:
+    def __init__(self, codec: BoxActions | DiscreteActions) -> None:
         super().__init__()
         self._is_box = isinstance(codec, BoxActions)
         self._shape, self._type = codec.shape, torch_type(codec.space)

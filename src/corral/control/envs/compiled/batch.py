@@ -23,7 +23,7 @@ from corral.control.envs.compiled.program import Program
 from corral.control.envs.compiled.stepping import BAD_ACTION, BAD_VALUE, INTACT, STARTING
 from corral.control.envs.conventions import MASK_KEY, check_finite
 from corral.control.envs.single import SingleAgentEnvs
-from corral.control.spaces.actions import BoxActions, checked_actions
+from corral.control.spaces.actions import BoxActions, DiscreteActions, checked_actions
 from corral.core.errors import CorralError, InputError, suggest
 from corral.core.log import log, warn_once
 from corral.core.protocols import State
@@ -255,6 +255,7 @@ class CompiledEnvs(SingleAgentEnvs):
         codec = self.action_codec
         if isinstance(codec, BoxActions):
             return np.array([codec.center, codec.scale, codec.low, codec.high])
+        assert isinstance(codec, DiscreteActions)
         return np.array([codec.starts, np.ones(codec.width), codec.starts, codec.starts + codec.sizes - 1.0])
 
     def _repeat(self, index: int, is_start: bool) -> None:

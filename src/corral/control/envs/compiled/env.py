@@ -99,6 +99,8 @@ def check_declarations(env: CompiledEnv) -> None:
             f"{name}.observation_space must be a Box, not {env.observation_space}. "
             "Observe a category as a 1 among zeros."
         )
+    if isinstance(env.action_space, spaces.Dict | spaces.Tuple):
+        raise InputError(f"{name}.action_space cannot be a Dict or Tuple. Use a Box or a MultiDiscrete.")
     for key in ("state_size",) if env.max_episode_steps is None else ("state_size", "max_episode_steps"):
         value = getattr(env, key)
         if not isinstance(value, Integral) or value < 1:
