@@ -6,7 +6,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import needs, small, small_a3c, small_replay, toy
+from helpers import assert_same_state, needs, small, small_a3c, small_replay, toy
 
 import corral
 from corral.control.networks.mlp import MLP
@@ -239,3 +239,45 @@ def test_critics_take_widths_of_their_own_on_the_fused_engine(name, actor, criti
     assert actor in widths(corral.load_policy(run).network)
     with pytest.raises(corral.InputError, match=r"model\.critic_hidden"):
         corral.resume(run, model={"critic_hidden": [5]}, stop={"steps": 200})
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn", "sac", pytest.param("maddpg", marks=needs("multiagent"))])
+def test_a_saved_policy_loads_and_starts_a_run_that_takes_its_shape(name, tmp_path, capsys):
+    plain = (small if name == "ppo" else partial(small_replay, name))()
+    defaults = corral.load_config(name, env=plain.env)
+    plain = plain.replace(model=defaults.model, normalize_observations=defaults.normalize_observations)
+    shape = {"hidden": (5, 6), "activation": "elu", "layer_norm": True}
+    shape |= {"dueling": not plain.model.dueling} if name == "dqn" else {"critic_hidden": (7,)}
+    first = plain.replace(model=shape, normalize_observations=not plain.normalize_observations)
+    policy = corral.load_policy(corral.train(first))
+    policy.save(tmp_path / "policy")
+    assert_same_state(corral.load_policy(tmp_path / "policy").state_dict(), policy.state_dict())
+    with pytest.raises(corral.InputError, match="already exists"):
+        policy.save(tmp_path / "policy")
+
+    second = plain.replace(init_from=tmp_path / "policy")
+    assert_same_state(second.build().policy.state_dict(), policy.state_dict())
+    assert "Taking from init_from: model.hidden=[5, 6] model.activation=elu" in capsys.readouterr().err
+    run = corral.resume(corral.train(second), stop={"steps": 128})
+    assert (run.config.model, run.config.normalize_observations) == (
+        first.model,
+        first.normalize_observations,
+    )
+    with pytest.raises(corral.InputError, match=r"model\.hidden was \[5, 6\], and here is \[9\]"):
+        second.replace(model={"hidden": [9]}).build()
+
+
+def test_init_from_imports_no_network_that_only_its_run_names():
+    run = corral.train(small(model={"hidden": [64, 64], "network": "torch.nn:Linear"}))
+    with pytest.raises(corral.InputError, match=r"model\.network was"):
+        small(model={"hidden": [64, 64]}, init_from=run.path).build()
+
+
+@pytest.mark.parametrize("name", ["minigrid", "lunarlander", "minatar"])
+def test_recipes_with_wrappers_train(name):
+    pytest.importorskip({"lunarlander": "Box2D"}.get(name, name))
+    sizes = {"env.num_envs": 2, "rollout_steps": 8, "stop.steps": 16, "eval.episodes": 1}
+    policy = corral.load_policy(corral.train(corral.load_config(f"ppo-{name}", **sizes)))
+    assert (
+        policy.observation_space.shape == {"minigrid": (147,), "lunarlander": (4, 8), "minatar": (400,)}[name]
+    )

@@ -40,17 +40,23 @@ def walks(num_envs, mode, toll=1.0):
     return SyncVectorEnv([lambda: Walk(toll)] * num_envs, autoreset_mode=AutoresetMode[mode])
 
 
-def tensor_walks(num_envs, toll=1.0):
+def tensor_walks(num_envs, toll=1.0, mode="NEXT_STEP", tells_final_info=True):
+    def tensors(info):
+        return {key: torch.as_tensor(info[key]) for key in info if "name" not in key and "final" not in key}
+
     class Tensors(gym.vector.VectorWrapper):
         def reset(self, **arguments):
             return torch.as_tensor(self.env.reset(**arguments)[0]), {}
 
         def step(self, actions):
             *results, info = self.env.step(actions.numpy())
-            kept = {key: torch.as_tensor(info[key]) for key in info if "name" not in key}
+            kept = tensors(info)
+            if "final_obs" in info:
+                kept["final_obs"] = torch.as_tensor(np.stack(info["final_obs"]))
+                kept |= {"final_info": tensors(info["final_info"])} if tells_final_info else {}
             return *map(torch.as_tensor, results), kept
 
-    return Tensors(walks(num_envs, "NEXT_STEP", toll))
+    return Tensors(walks(num_envs, mode, toll))
 
 
 class CompiledWalk(corral.CompiledEnv):
@@ -75,6 +81,7 @@ ENVS = {
     "serial": {"id": f"{HERE}:Walk"},
     **{mode.name: {"id": f"{HERE}:walks", "kwargs": {"mode": mode.name}} for mode in AutoresetMode},
     "tensors": {"id": f"{HERE}:tensor_walks"},
+    "same-step tensors": {"id": f"{HERE}:tensor_walks", "kwargs": {"mode": "SAME_STEP"}},
     "compiled": {"id": f"{HERE}:CompiledWalk"},
 }
 MAKERS = {"ppo": small, "a3c": small_a3c, "dqn": lambda **changes: small_replay("dqn", **changes)}
@@ -99,6 +106,12 @@ def test_training_rows_show_the_share_of_successes(env):
     each = row["episodes"] // 2
     assert each >= 10 and row["episode_success"] == len(range(1, each, 4)) / each
     assert "episode_success" not in small().build().step()
+
+
+def test_a_resets_info_is_not_taken_for_the_last_steps():
+    env = {"id": f"{HERE}:tensor_walks", "kwargs": {"mode": "SAME_STEP", "tells_final_info": False}}
+    with pytest.raises(corral.InputError, match="final_info"):
+        small(env=env, log={"info": INFO}).build().step()
 
 
 def test_a_resumed_compiled_env_goes_on_with_its_sums():
@@ -129,7 +142,9 @@ def paid(env):
 @needs("multiagent")
 def test_a_teams_agents_are_added_up():
     env = {"id": "two_step", "wrappers": [paid]}
-    row = small_replay("maddpg", env=env, log={"info": "pay"}).build().step()
+    config = small_replay("maddpg", env=env, log={"info": "pay"}, eval={"metric": "pay", "episodes": 2})
+    row = corral.train(config).metrics()[-1]
+    assert row["eval_pay"] == row["eval_return"]
     assert row["info_pay"] == pytest.approx(row["episode_return"]) and row["episode_return"] > 0
 
 

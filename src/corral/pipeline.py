@@ -47,6 +47,7 @@ def train(config: RunConfig, out: PathLike | None = None, *, callbacks: Sequence
     tasks = ranks.on_leader(lambda: Tasks.at_start(config))
     # Building comes first, so that bad input leaves no folder behind.
     with StopSignals() as signals, closing(_build(config)) as algorithm, ExitStack() as lock:
+        config = config.replace(**algorithm.inherited_keys)
         evaluate = training_evaluator(config, algorithm)
         folder = RunFolder(ranks.on_leader(lambda: unused_path(config.label())) if out is None else out)
 

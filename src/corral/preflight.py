@@ -42,6 +42,7 @@ def _envs_show_all(config: ControlConfig) -> bool:
         config.changed_keys("cuda_graphs", "init_from")
         or config.eval.changed_keys("logs", "env")
         or config.log.info
+        or config.env.schedule
     ):
         return False
     if config.model.network or config.model.image_keys_set():

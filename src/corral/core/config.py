@@ -18,8 +18,9 @@ from corral.core.fields import (
     at_least,
     between,
 )
+from corral.core.protocols import State
 from corral.core.schedule import Schedule, Scheduled
-from corral.core.section import Section
+from corral.core.section import Section, entries, flattened
 
 CONFIG_FORMAT = 1
 
@@ -34,10 +35,7 @@ class CallConfig(Section):
 
 
 def _calls(value: Any) -> Any:
-    if isinstance(value, Mapping) and any(str(key).isdecimal() for key in value):
-        raise ValueError("must be given as a whole list, such as [First, {name: Second, kwargs: {size: 3}}]")
-    listed = value if isinstance(value, list | tuple) else [value] if value else []
-    return [entry if isinstance(entry, Mapping | CallConfig) else {"name": entry} for entry in listed]
+    return entries(value, "name", "[First, {name: Second, kwargs: {size: 3}}]")
 
 
 Calls = Annotated[tuple[CallConfig, ...], BeforeValidator(_calls)]
@@ -188,9 +186,7 @@ class RunConfig(Section):
             raise ValueError("stop.reward is judged by evaluation, so eval.episodes must be at least 1.")
         if self.eval.at_start and self.eval.episodes == 0:
             raise ValueError("eval.at_start needs an evaluation, so eval.episodes must be at least 1.")
-        for key, value in self.dotted_values():
-            if not isinstance(value, Schedule):
-                continue
+        for key, value in self._schedules():
             if (length := value.steps or self.stop.steps) is None:
                 raise ValueError(f"The schedule of {key} needs a length: set stop.steps or {key}.steps.")
             if value.steps and value.warmup_steps >= length:
@@ -210,7 +206,7 @@ class RunConfig(Section):
 
     def to_dict(self) -> dict[str, Any]:
         """Every key as plain data, with callables as references."""
-        return _plain(self)
+        return plain(self)
 
     def to_yaml(self) -> str:
         return yaml.dump(self.to_dict())
@@ -230,12 +226,16 @@ class RunConfig(Section):
         """The same policy and task, without the cost of what only training needs."""
         return self.replace(init_from=None)
 
+    def keys_of_policy(self, state: State) -> dict[str, Any]:
+        """By dotted key, what this config leaves at its default and a saved policy needs otherwise."""
+        return {}
+
     def task_identities(self) -> dict[str, identity.Identity]:
         """By key, what an evaluation's score depends on. It reads the files that the config names."""
         return {
             key: value
             if isinstance(value, identity.Identity)
-            else identity.Identity("", identity.digest(_plain(value)))
+            else identity.Identity("", identity.digest(plain(value)))
             for key, value in self._task_settings().items()
         }
 
@@ -255,7 +255,14 @@ class RunConfig(Section):
 
     def run_long_schedules(self) -> list[str]:
         """The keys whose schedule stretches over `stop.steps`."""
-        return [key for key, value in self.dotted_values() if isinstance(value, Schedule) and not value.steps]
+        return [key for key, schedule in self._schedules() if not schedule.steps]
+
+    def _schedules(self) -> list[tuple[str, Schedule]]:
+        return [
+            (key, value)
+            for key, value in flattened(dict(self.dotted_values()))
+            if isinstance(value, Schedule)
+        ]
 
     def dotted_values(self) -> Iterator[tuple[str, Any]]:
         for key, _ in self.dotted_fields():
@@ -265,9 +272,10 @@ class RunConfig(Section):
             yield key, value
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """As YAML holds it: with dicts, lists, and references for code."""
     if isinstance(value, Section | Mapping):
-        return {key: _plain(item) for key, item in dict(value).items()}
+        return {key: plain(item) for key, item in dict(value).items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     return references.to_text(value) if callable(value) else value

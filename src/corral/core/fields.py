@@ -76,6 +76,7 @@ Count = Annotated[int, at_least(1)]
 Fraction = Annotated[float, between(0, 1)]
 Positive = Annotated[float, above(0)]
 NonNegative = Annotated[float, at_least(0)]
+PlainData = Annotated[Any, BeforeValidator(lambda value: _plain_data(value))]
 Arguments = Annotated[
     dict[str, Any], BeforeValidator(lambda value: _plain_data({} if value is None else value))
 ]

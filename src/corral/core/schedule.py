@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Tag
 
-from corral.core.fields import Count, NonNegative, at_least
+from corral.core.fields import Count, NonNegative, PlainData, at_least
 from corral.core.section import Section
 
 
@@ -44,6 +45,11 @@ Scheduled = Annotated[
 """A number, or a schedule."""
 
 
+class SignedSchedule(Schedule):
+    start: float
+    end: float = 0.0
+
+
 def highest(setting: float | Schedule) -> float:
     return max(setting.start, setting.end) if isinstance(setting, Schedule) else setting
 
@@ -52,29 +58,43 @@ def _stages_tag(value: Any) -> str:
     return "<stages>" if isinstance(value, list | tuple | Mapping) else "<constant>"
 
 
-def _in_order(stages: Any) -> Any:
+def _in_order(otherwise: str, stages: Any) -> Any:
     try:
         steps = [int(step) for step, _ in stages]
     except (TypeError, ValueError):
         steps = []
     if isinstance(stages, Mapping) or steps[:1] != [0] or steps != sorted(set(steps)):
         raise ValueError(
-            "must be a number, or [step, value] pairs that rise from step 0: [[0, 64], [100, 128]]"
+            f"must be {otherwise}, or [step, value] pairs that rise from step 0: [[0, 64], [100, 128]]"
         )
     return stages
 
 
 Staged = Annotated[
     Annotated[Count, Tag("<constant>")]
-    | Annotated[tuple[tuple[int, Count], ...], BeforeValidator(_in_order), Tag("<stages>")],
+    | Annotated[
+        tuple[tuple[int, Count], ...], BeforeValidator(partial(_in_order, "a number")), Tag("<stages>")
+    ],
     Discriminator(_stages_tag),
 ]
 """A whole number, or [step, value] pairs in which each value holds from its step on."""
 
 
-def stages(setting: Staged) -> tuple[tuple[int, int], ...]:
+Curriculum = Annotated[
+    Annotated[SignedSchedule, Tag("<schedule>")]
+    | Annotated[
+        tuple[tuple[int, PlainData], ...],
+        BeforeValidator(partial(_in_order, "a schedule")),
+        Tag("<constant>"),
+    ],
+    Discriminator(_schedule_tag),
+]
+"""A schedule of any sign, or [step, value] pairs with values of any kind."""
+
+
+def stages(setting: int | tuple[tuple[int, Any], ...]) -> tuple[tuple[int, Any], ...]:
     return ((0, setting),) if isinstance(setting, int) else setting
 
 
-def staged(setting: Staged, step: int) -> int:
+def staged(setting: int | tuple[tuple[int, Any], ...], step: int) -> Any:
     return [value for start, value in stages(setting) if start <= step][-1]

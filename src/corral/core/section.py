@@ -168,6 +168,14 @@ class Section(BaseModel):
         return suggest(path[0], choices) or " `corral config ALGORITHM` lists the keys."
 
 
+def entries(value: Any, key: str, example: str) -> list[Any]:
+    """A list of groups as a user may write it: with one entry bare, or an entry as the value of its `key`."""
+    if isinstance(value, Mapping) and any(str(name).isdecimal() for name in value):
+        raise ValueError(f"must be given as a whole list, such as {example}")
+    listed = value if isinstance(value, list | tuple) else [value] if value else []
+    return [entry if isinstance(entry, Mapping | Section) else {key: entry} for entry in listed]
+
+
 def flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if isinstance(value, Mapping):

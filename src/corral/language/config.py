@@ -12,7 +12,7 @@ from corral.core.config import CheckpointConfig, EvalConfig, LogConfig, RunConfi
 from corral.core.errors import suggest
 from corral.core.fields import Arguments, Count, NameOrCode, NonNegative, Positive, at_least, between
 from corral.core.schedule import Scheduled, Staged, stages
-from corral.core.section import Section
+from corral.core.section import Section, entries
 
 BUILT_IN_REWARDS = ("exact_match", "length", "math_answer", "pattern")
 MAX_SIZE = 2**22
@@ -136,12 +136,9 @@ class RewardConfig(Section):
 
 
 def _entries(rewards: Any) -> Any:
-    if isinstance(rewards, Mapping) and any(str(key).isdecimal() for key in rewards):
-        raise ValueError("must be given as a whole list, such as [exact_match, {name: length, weight: 0.1}]")
-    listed = rewards if isinstance(rewards, list | tuple) else [rewards]
-    if not listed or rewards == {}:
-        raise ValueError("must name at least one reward")
-    return [entry if isinstance(entry, Mapping | RewardConfig) else {"name": entry} for entry in listed]
+    if listed := entries(rewards, "name", "[exact_match, {name: length, weight: 0.1}]"):
+        return listed
+    raise ValueError("must name at least one reward")
 
 
 class LanguageStopConfig(StopConfig):

@@ -22,6 +22,8 @@ from corral.language.model import loading
 from corral.language.model.causal import LanguageModel
 from corral.language.model.generation import Generator, LocalGenerator, Request
 from corral.runtime.hardware import choose_device
+from corral.runtime.storage.checkpoints import save_policy
+from corral.runtime.storage.run import PathLike
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _MOVED_BASE = "The adapters need their base model (in Python, pass model= if it has moved)"
@@ -91,6 +93,10 @@ class LanguagePolicy:
         hidden = {*self.end_tokens, self.tokenizer.pad_token_id}
         text = [token for token in tokens if token not in hidden]
         return self.tokenizer.decode(text, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def save(self, path: PathLike) -> None:
+        """Write a new folder, for `load_policy`, `export` or `init_from`."""
+        save_policy(self, path)
 
     def export(self, folder: Path, *, merge_lora: bool) -> None:
         if merge_lora and not self._config.lora.rank:

@@ -1,7 +1,7 @@
 """All that the pipeline knows of an algorithm."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, ClassVar, Self
@@ -10,6 +10,7 @@ import numpy as np
 
 from corral.core.config import RunConfig
 from corral.core.errors import Diverged, InputError
+from corral.core.log import log
 from corral.core.protocols import Metrics, Outcomes, Policy, State
 from corral.runtime import randomness, ranks
 from corral.runtime.parts import parts_of
@@ -31,6 +32,8 @@ class Algorithm(ABC):
 
     policy: Policy
     """What is being trained. It changes with every `step`."""
+    inherited_keys: Mapping[str, Any] = {}
+    """Those that `build` changed in the config, to fit the policy of `init_from`."""
 
     def __init__(self, config: Any) -> None:
         if ranks.world_size() > 1 and not self.is_data_parallel:
@@ -51,9 +54,16 @@ class Algorithm(ABC):
     def build(cls, config: RunConfig) -> Self:
         """A new algorithm, with the policy of `config.init_from` if there is one."""
         start = find_init_from(config)
+        inherited = config.keys_of_policy(start.held_policy()) if start else {}
+        if inherited:
+            log.info(
+                f"Taking from init_from: {' '.join(f'{key}={value}' for key, value in inherited.items())}"
+            )
+            config = config.replace(**inherited)
         if start:
             review_network(start, config)
         algorithm = cls.__new__(cls)
+        algorithm.inherited_keys = inherited
         with ExitStack() as on_failure:
             # If `__init__` fails halfway, the parts that it has built must still be closed.
             on_failure.callback(Algorithm.close, algorithm)

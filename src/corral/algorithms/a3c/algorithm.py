@@ -83,6 +83,7 @@ class A3C(Algorithm):
             "steps": self.steps,
             "updates": self.updates,
             **self.collector.episodes.metrics(),
+            **self.collector.schedule.metrics(),
             **log.means(),
             "staleness": fmean(stalenesses),
             "largest_staleness": max(stalenesses),

@@ -208,8 +208,10 @@ class MADDPG(Algorithm):
                 raise InputError(f"{key} is for {kind} actions, and no agent of this env has any.")
 
     def _scored_agents(self) -> list[int]:
-        _, _, words = self.config.eval.metric.partition("return_")
-        return choose(self._team.names, words.split("+"), "eval.metric") if words else []
+        metric = self.config.eval.metric
+        if not metric.startswith("return_") or metric in [own.key for own in self.config.log.info]:
+            return []
+        return choose(self._team.names, metric.removeprefix("return_").split("+"), "eval.metric")
 
     def evaluate(self, episodes: int, seed: int) -> Outcomes:
         """Adds the summed return of the agents that `eval.metric` names."""

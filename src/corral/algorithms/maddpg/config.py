@@ -1,12 +1,13 @@
 import re
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field
 
 from corral.control.config.base import ControlEvalConfig, LogsConfig
 from corral.control.config.model import ModelWithCritics, ReluModelConfig
 from corral.control.config.off_policy import OffPolicyConfig
 from corral.core.fields import Count, Fraction, NameOrCode, NonNegative, Positive, at_least, between
+from corral.core.protocols import State
 from corral.core.schedule import Scheduled
 
 
@@ -19,15 +20,13 @@ Agents = Annotated[bool | tuple[str, ...], BeforeValidator(_agents)]
 
 class TeamEvalConfig(ControlEvalConfig):
     metric: str = "return"
-    """return (the sum), success_at_end, length, or some agents' or groups' return: return_alice+bob."""
+    """return (the sum), success_at_end, length, a key of log.info, or as in return_alice+bob."""
     logs: ClassVar[LogsConfig] = LogsConfig()  # type: ignore[misc]  # No key: logs judge one agent.
 
-    @field_validator("metric")
-    @classmethod
-    def _check_metric(cls, metric: str) -> str:
-        if not re.fullmatch(r"return(_.+)?|success_at_end|length", metric):
-            raise ValueError("must be return, success_at_end, length, or return_ and names joined by +")
-        return metric
+    def known_metrics(self) -> list[str]:
+        """Only the env can tell which agents there are."""
+        of_agents = [self.metric] if re.fullmatch("return_.+", self.metric) else []
+        return ["return", "success_at_end", "length", *of_agents]
 
 
 class TeamModelConfig(ReluModelConfig, ModelWithCritics):
@@ -39,7 +38,7 @@ class MADDPGConfig(OffPolicyConfig):
 
     fixed_keys: ClassVar[tuple[str, ...]] = (
         *OffPolicyConfig.fixed_keys,
-        *("critic_input", "share_parameters", "local_critics", "twin_critics", "model.critic_hidden"),
+        *("critic_input", "share_parameters", "local_critics", "twin_critics"),
     )
 
     algorithm: NameOrCode = "maddpg"
@@ -76,3 +75,6 @@ class MADDPGConfig(OffPolicyConfig):
     """Of the softmax through which discrete actions get their gradient."""
     output_penalty: NonNegative = 1e-3
     """The weight of the actors' squared outputs, which keeps them from saturating."""
+
+    def keys_of_policy(self, state: State) -> dict[str, Any]:
+        return super().keys_of_policy(state.get("policies", [{}])[0])

@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 from numpy import ndarray
 
+from corral.algorithms.maddpg.config import TeamModelConfig
 from corral.control.config.base import ControlConfig
-from corral.control.config.model import ReluModelConfig
 from corral.control.envs.teams.spec import TeamSpec
 from corral.control.networks.base import control_device
 from corral.control.policies.deterministic import DeterministicPolicy
@@ -18,7 +18,7 @@ _TARGET_NOISE_LIMIT = 2.5  # In stds: TD3 clips noise of 0.2 at 0.5.
 
 
 class AgentPolicy(DeterministicPolicy):
-    model_class = ReluModelConfig
+    model_class = TeamModelConfig
 
 
 class MADDPGPolicy(TeamPolicy):

@@ -7,25 +7,18 @@ from corral.control.config.off_policy import OffPolicyConfig
 from corral.core.fields import NameOrCode, Positive
 
 
-class WideModelConfig(ReluModelConfig):
+class WideModelConfig(ReluModelConfig, ModelWithCritics):
     hidden: Widths = (256, 256)
-
-
-class SACModelConfig(WideModelConfig, ModelWithCritics):
-    pass
 
 
 class SACConfig(OffPolicyConfig):
     """Soft Actor-Critic."""
 
-    fixed_keys: ClassVar[tuple[str, ...]] = (
-        *OffPolicyConfig.fixed_keys,
-        *("entropy_coef", "tune_entropy_coef", "model.critic_hidden"),
-    )
+    fixed_keys: ClassVar[tuple[str, ...]] = (*OffPolicyConfig.fixed_keys, "entropy_coef", "tune_entropy_coef")
 
     algorithm: NameOrCode = "sac"
     """sac, or your own subclass of SAC as file.py:Class."""
-    model: SACModelConfig = Field(default_factory=SACModelConfig)
+    model: WideModelConfig = Field(default_factory=WideModelConfig)
     entropy_coef: Positive = 1.0
     """The weight of entropy beside rewards, at first. The paper calls it the temperature."""
     tune_entropy_coef: bool = True

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from numpy import ndarray
 
+from corral.control.config.env import EvalEnvConfig
 from corral.control.envs.make import register, registrations
 from corral.core import registry
 from corral.core.config import WorkersConfig
@@ -39,6 +40,7 @@ class Replica:
         config = registry.config_class(settings["algorithm"]).from_dict({**settings, "seed": seed})
         self.algorithm = config.build()
         self.collector = parts_of(self.algorithm, collector)[0]
+        self.envs = self.collector.envs
 
     def close(self) -> None:
         self.algorithm.close()
@@ -51,6 +53,7 @@ def start_replicas(algorithm: Algorithm, collector: type[Part]) -> Workers:
         algorithm=type(algorithm),
         workers=WorkersConfig(),
         init_from=None,
+        eval={"env": EvalEnvConfig()},  # The run has checked it, and only the run evaluates.
         device="cpu",
         cuda_graphs=False,
         threads=config.threads or 1,

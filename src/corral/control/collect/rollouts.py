@@ -9,6 +9,7 @@ from corral.control.collect.compiled_rollouts import CompiledStepper
 from corral.control.collect.episodes import EpisodeStatistics
 from corral.control.collect.fused_rollouts import FusedStepper
 from corral.control.collect.replicas import Snapshot, start_replicas
+from corral.control.collect.schedule import EnvSchedule
 from corral.control.collect.steppers import RolloutStatistics, Stepper, TensorStepper
 from corral.control.envs.base import Envs
 from corral.control.envs.compiled.batch import CompiledEnvs
@@ -32,19 +33,21 @@ class RolloutCollector(AlgorithmPart):
             raise InputError("A RolloutCollector needs an ActorCriticPolicy and an OnPolicyConfig.")
         super().__init__(algorithm)
         self._learner, self._policy = learner, algorithm.policy
-        self._envs, self._stepper = envs, self._new_stepper(envs)
+        self.envs, self._stepper = envs, self._new_stepper(envs)
         self.episodes = EpisodeStatistics(envs.spec.agent_names, self.config.log.info)
         self.reward_scaler = RewardScaler(self.config.gamma)
         self._last_seen = Moments((envs.observation_codec.size,))
         """Of the observations that the normaliser has yet to take in."""
         self._resumed_at = 0
+        self.schedule = EnvSchedule(algorithm, None if self.config.workers.count else envs)
         self.workers = start_replicas(algorithm, RolloutCollector) if self.config.workers.count else None
+        envs.workers = self.workers
 
     def _new_stepper(self, envs: SingleAgentEnvs) -> Stepper | TensorStepper:
         parts = envs, self._policy, self._algorithm.rng
         if self._policy.takes_tensors:
             return TensorStepper(*parts)
-        if self.config.workers.count:
+        if self.config.workers.count:  # These envs are closed, and only the workers' step.
             return Stepper(*parts)
         stepper = CompiledStepper(*parts) if isinstance(envs, CompiledEnvs) else FusedStepper(*parts)
         stepper.prepare(self._learner.actor, self.config.rollout_steps)
@@ -65,6 +68,7 @@ class RolloutCollector(AlgorithmPart):
     def sample(self) -> tuple[Rollout, RolloutStatistics]:
         """A rollout of this process's envs, with their own rewards. Its statistics are not yet recorded."""
         self._update_normalizer()
+        self.schedule.follow()
         return self._stepper.roll_out(self._learner.actor, self.config.rollout_steps)
 
     def record(self, statistics: RolloutStatistics) -> None:
@@ -79,7 +83,8 @@ class RolloutCollector(AlgorithmPart):
 
     def metrics(self) -> Metrics:
         restarts = self.workers.metrics() if self.workers else {}
-        return {**self.episodes.metrics(), "rollout_seconds": self._clock.lap(), **restarts}
+        seen = self.episodes.metrics() | self.schedule.metrics()
+        return {**seen, "rollout_seconds": self._clock.lap(), **restarts}
 
     def _update_normalizer(self) -> None:
         """The normaliser takes in a rollout only when the next begins.
@@ -94,6 +99,7 @@ class RolloutCollector(AlgorithmPart):
 
     def snapshot(self) -> Snapshot:
         self._update_normalizer()
+        self.schedule.follow()
         normalizer = self._policy.normalizer
         weights = [tensor.cpu().numpy() for tensor in self._learner.weights]
         moments = normalizer.state_dict() if normalizer else None, self.reward_scaler.state_dict()
@@ -102,6 +108,7 @@ class RolloutCollector(AlgorithmPart):
     def load_snapshot(self, snapshot: Snapshot) -> None:
         """Bring a replica up to date."""
         algorithm = self._algorithm
+        algorithm.steps, algorithm.updates = snapshot.steps, snapshot.updates
         if snapshot.resumed_at != self._resumed_at:  # A resumed run must not replay its first episodes.
             self._start_episodes(snapshot.resumed_at)
             fresh = np.random.PCG64([self.config.seed, snapshot.resumed_at])
@@ -111,7 +118,6 @@ class RolloutCollector(AlgorithmPart):
         if self._policy.normalizer and snapshot.observation_moments:
             self._policy.normalizer.load_state_dict(snapshot.observation_moments)
         self.reward_scaler.load_state_dict(snapshot.reward_moments)
-        algorithm.steps, algorithm.updates = snapshot.steps, snapshot.updates
 
     def sample_for(self, snapshot: Snapshot) -> tuple[Rollout, RolloutStatistics]:
         """Runs in a worker."""
@@ -132,7 +138,7 @@ class RolloutCollector(AlgorithmPart):
 
     def load_state_dict(self, state: State) -> None:
         self._start_episodes(state["steps"])
-        if isinstance(self._stepper, CompiledStepper) and self._envs.restore(state):
+        if isinstance(self._stepper, CompiledStepper) and self.envs.restore(state):
             so_far = state["sampler"]["episodes_so_far"]
             self.reward_scaler._sums, self._stepper.memory = so_far["reward_sums"], so_far["memory"]
         self.reward_scaler.load_state_dict(state["reward_scaler"])
@@ -142,6 +148,7 @@ class RolloutCollector(AlgorithmPart):
     def _start_episodes(self, resumed_at: int) -> None:
         self._resumed_at = resumed_at
         self.reward_scaler.start_episodes()
+        self.schedule.follow()
         if self.workers:
             self.workers.drain()
         else:

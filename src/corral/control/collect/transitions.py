@@ -8,6 +8,7 @@ from numpy import ndarray
 
 from corral.control.collect.compiled_rounds import Collected, CompiledRounds
 from corral.control.collect.episodes import EpisodeStatistics
+from corral.control.collect.schedule import EnvSchedule
 from corral.control.envs.base import Envs
 from corral.control.envs.compiled.batch import CompiledEnvs
 from corral.control.learn.learner import Learner
@@ -36,6 +37,7 @@ class TransitionCollector(AlgorithmPart):
         self._envs, self._replay, self._explore = envs, replay, explore
         self._policy: Any = algorithm.policy
         self.episodes = EpisodeStatistics(envs.spec.agent_names, self.config.log.info)
+        self._schedule = EnvSchedule(algorithm, envs)
         self._owed_updates = 0.0
         self._env_identity = self.config.env.identity()  # Now, since its file may be edited during the run.
         self._starts_at_random = self.config.init_from is None
@@ -48,6 +50,8 @@ class TransitionCollector(AlgorithmPart):
     def rounds(self) -> Iterator[None]:
         """Yields until the next row of metrics is due, and then updates the observation normaliser."""
         self._end = self.config.next_report(self._algorithm.steps, self.config.report_steps)
+        with self._algorithm.collecting():
+            self._schedule.follow()
         while self._algorithm.steps < self._end:
             self._has_collected = False
             yield
@@ -102,6 +106,7 @@ class TransitionCollector(AlgorithmPart):
         return {
             "steps": self._algorithm.steps,
             **self.episodes.metrics(),
+            **self._schedule.metrics(),
             "replay_transitions": len(self._replay),
             "rollout_seconds": self._clock.lap(),
             **self._envs.metrics(),
@@ -157,6 +162,7 @@ class TransitionCollector(AlgorithmPart):
         }
 
     def load_state_dict(self, state: State) -> None:
+        self._schedule.follow()
         if self._envs.restore(state):
             self._replay.continue_episodes(state)
         else:

@@ -10,10 +10,11 @@ from corral.control.config.env import EnvConfig, EnvCount, EvalEnvConfig
 from corral.control.config.foreign import FOREIGN_KEYS
 from corral.control.config.model import ModelConfig
 from corral.core import identity, references
-from corral.core.config import EvalConfig, LogConfig, RunConfig, WorkersConfig
+from corral.core.config import EvalConfig, LogConfig, RunConfig, WorkersConfig, plain
 from corral.core.errors import suggest
 from corral.core.fields import AbsolutePath, Count, Fraction
-from corral.core.section import Section
+from corral.core.protocols import State
+from corral.core.section import Section, entries
 
 MAX_ROLLOUT = 2**24
 _EPISODE_METRICS = ("return", "success_once", "success_at_end", "length")
@@ -50,8 +51,7 @@ class InfoConfig(Section):
 
 
 def _infos(value: Any) -> Any:
-    listed = value if isinstance(value, list | tuple) else [value] if value else []
-    return [entry if isinstance(entry, Mapping | InfoConfig) else {"key": entry} for entry in listed]
+    return entries(value, "key", "[cost, {key: distance, reduce: last}]")
 
 
 class ControlLogConfig(LogConfig):
@@ -78,6 +78,9 @@ class ControlEvalConfig(EvalConfig):
     """Cut an evaluation episode off here, for envs that have no time limit."""
     env: EvalEnvConfig = Field(default_factory=EvalEnvConfig)
     logs: LogsConfig = Field(default_factory=LogsConfig)
+
+    def known_metrics(self) -> list[str]:
+        return list(_EPISODE_METRICS)
 
     @model_validator(mode="after")
     def _check_logs(self) -> Self:
@@ -115,9 +118,8 @@ class ControlConfig(RunConfig):
 
     @model_validator(mode="after")
     def _check_metric(self) -> Self:
-        known = [*_EPISODE_METRICS, *(own.key for own in self.log.info)]
-        # Other kinds of evaluation have metrics of their own, which only the env can tell.
-        if type(self.eval) is ControlEvalConfig and self.eval.metric not in known:
+        known = [*self.eval.known_metrics(), *(own.key for own in self.log.info)]
+        if self.eval.metric not in known:
             hint = suggest(self.eval.metric, known)
             raise ValueError(
                 f"Unknown eval.metric '{self.eval.metric}'.{hint} For a key of info, add it to log.info."
@@ -137,13 +139,28 @@ class ControlConfig(RunConfig):
         config = super().for_evaluation().replace(device=device, workers=WorkersConfig())
         return config.replace(engine="torch", env={"num_envs": 1, "compiled": False})
 
+    def keys_of_policy(self, state: State) -> dict[str, Any]:
+        if not state.keys() >= {"model", "normalizer"}:  # It is of another kind, as loading it will say.
+            return {}
+        # A network is code, which only the user may name. The first std is no part of the shape.
+        kept = {"network", "log_std", *self.model.changed_keys()} | (
+            set() if self.model.network else {"kwargs"}
+        )
+        own = self.to_dict()["model"]
+        saved = {key: plain(value) for key, value in state["model"].items() if key in own.keys() - kept}
+        keys = {f"model.{key}": value for key, value in saved.items() if value != own[key]}
+        normalizes = state["normalizer"] is not None
+        if normalizes != self.normalize_observations and not self.changed_keys("normalize_observations"):
+            keys["normalize_observations"] = normalizes
+        return keys
+
     def _task_settings(self) -> dict[str, Any]:
-        network, logs, judged = self.model.network, self.eval.logs, self.eval.env.over(self.env)
+        network, logs, other = self.model.network, self.eval.logs, self.eval.env
         return super()._task_settings() | {
             "env.id": identity.of_code(self.env.id),
             "env.kwargs": self.env.kwargs,
             "env.wrappers": self.env.wrapper_identities(),
-            "eval.env": judged.identity() if self.eval.env.changed_keys() else None,
+            "eval.env": other.over(self.env).identity() if other.changed_keys() else None,
             "log.info": [own for own in self.log.info if own.key == self.eval.metric],
             "env.action_masks": self.env.action_masks,
             "model.network": network and identity.of_code(network),

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 from corral.core import identity, references
 from corral.core.config import Calls
 from corral.core.fields import MAX_ARGUMENT_DEPTH, Arguments, NameOrCode, between
+from corral.core.schedule import Curriculum
 from corral.core.section import Section
 
 _MOST_ARRAY_ENTRIES = 10_000
@@ -66,6 +67,8 @@ class EnvConfig(Section):
     """Arguments for the env or its factory."""
     wrappers: Calls = ()
     """Innermost first, as in [FlattenObservation, {name: file.py:Class, kwargs: {size: 3}}]."""
+    schedule: dict[str, Curriculum] = Field(default_factory=dict)
+    """Attributes to set in training, as in {wind: {start: 0, end: 5}, level: [[0, 1], [50000, 2]]}."""
     num_envs: EnvCount = 8
     """Copies of the env that step together, in each worker if there are workers."""
     action_masks: bool = True

@@ -2,17 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
 from corral.control.config.base import InfoConfig
+from corral.control.envs import wrappers
 from corral.control.envs.infos import InfoTotals
 from corral.control.spaces.actions import ActionCodec, checked_actions
 from corral.control.spaces.observations import ObservationCodec
 from corral.core.protocols import Metrics, State
 from corral.runtime.parts import Part
+from corral.runtime.workers import Workers
 
 
 class Episode(NamedTuple):
@@ -83,6 +86,32 @@ class Envs(Part, ABC):
     count: int
     observations: ndarray
     masks: ndarray
+    workers: Workers | None = None
+    """Where the envs really run, if not here. What each worker holds has them as its `envs`."""
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """What each env's method `name` returns, or the value of its attribute. A batched env counts once."""
+        if self.workers:
+            return list(chain(*self.workers.map("envs._call", name, args, kwargs)))
+        return self._call(name, args, kwargs)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Set an attribute that each env, or one of its wrappers, already has."""
+        if self.workers:
+            self.workers.map_for_good(name, "envs._set_attr", name, value)
+        else:
+            self._set_attr(name, value)
+
+    def _members(self) -> Sequence[Any]:
+        """The env objects in this process, in their wrappers."""
+        return ()
+
+    def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return [result for env in self._members() for result in wrappers.call(env, name, args, kwargs)]
+
+    def _set_attr(self, name: str, value: Any) -> None:
+        for env in self._members():
+            wrappers.set_attr(env, name, value)
 
     @abstractmethod
     def reset(self, seed: int) -> None: ...

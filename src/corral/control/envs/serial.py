@@ -32,6 +32,9 @@ class SerialEnvs(SingleAgentEnvs):
         if envs[0].has_wrapper_attr(STACK_ATTRIBUTE):
             self.frame_stack = envs[0].get_wrapper_attr(STACK_ATTRIBUTE)
 
+    def _members(self) -> Sequence[Any]:
+        return self._envs
+
     def first_env(self) -> Any:
         return self._envs[0]
 

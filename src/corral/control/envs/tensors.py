@@ -1,6 +1,6 @@
 """Batched envs that speak torch tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +57,9 @@ class TensorEnvs(SingleAgentEnvs):
         self.device, self._env = device, env
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._flatten = Flattener(self.observation_codec).to(device)
+
+    def _members(self) -> Sequence[Any]:
+        return getattr(self._env, "simulators", [self._env])
 
     def first_env(self) -> Any:
         return self._env

@@ -50,6 +50,8 @@ def _with_real_info(config: ControlConfig) -> EnvConfig:
 
 
 class RemoteEnvs(Envs):
+    workers: Workers
+
     def __init__(self, make: Maker, config: ControlConfig, seed: int, local: Envs) -> None:
         """`local` is an env of the same kind, which shows what rows look like."""
         self.spec, self._blank = local.spec, local.no_step()
@@ -97,18 +99,18 @@ class _WorkerEnvs:
     ) -> None:
         register(specs)
         config = EnvConfig(**settings)
-        self._envs = make(config, config.num_envs, derive_seed(seed, worker, restarts))
-        self._envs.track(infos)
-        self._worker, self._first = worker, worker * self._envs.count
+        self.envs = make(config, config.num_envs, derive_seed(seed, worker, restarts))
+        self.envs.track(infos)
+        self._worker, self._first = worker, worker * self.envs.count
         self._is_observed = False
 
     def reset(self, seed: int) -> tuple[ndarray, ndarray]:
-        self._envs.reset(derive_seed(seed, self._worker))
+        self.envs.reset(derive_seed(seed, self._worker))
         self._is_observed = True
-        return self._envs.observations, self._envs.masks
+        return self.envs.observations, self.envs.masks
 
     def step(self, actions: Any) -> tuple[Step, ndarray, ndarray]:
-        envs = self._envs
+        envs = self.envs
         # A replacement skips its first actions, which were chosen for the lost worker's envs.
         own_actions = actions[self._first : self._first + envs.count]
         step = envs.step(own_actions) if self._is_observed else envs.no_step()
@@ -117,4 +119,4 @@ class _WorkerEnvs:
         return step._replace(episodes=episodes), envs.observations, envs.masks
 
     def close(self) -> None:
-        self._envs.close()
+        self.envs.close()

@@ -1,7 +1,7 @@
 """Gymnasium vector envs, in each of the three autoreset modes."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any
 
@@ -38,6 +38,9 @@ class VectorEnvs(SingleAgentEnvs):
             self.frame_stack = inner.get_attr(STACK_ATTRIBUTE)[0]
         if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
             env.unwrapped.envs = [_CopyFinalObservation(inner) for inner in env.unwrapped.envs]
+
+    def _members(self) -> Sequence[Any]:
+        return [self._env]
 
     def first_env(self) -> Any:
         return self._env

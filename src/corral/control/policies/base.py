@@ -27,6 +27,8 @@ from corral.core.errors import InputError
 from corral.core.log import warn_once
 from corral.core.protocols import State
 from corral.functional.distributions import Distribution
+from corral.runtime.storage.checkpoints import save_policy
+from corral.runtime.storage.run import PathLike
 
 Network = TypeVar("Network", bound=PolicyNetwork)
 
@@ -141,6 +143,10 @@ class ControlPolicy(Generic[Network]):
     def greedy(self) -> Any:
         """What gives `act_flat`'s deterministic actions fastest, until the policy next changes."""
         return self
+
+    def save(self, path: PathLike) -> None:
+        """Write a new folder, for `load_policy`, `export` or `init_from`."""
+        save_policy(self, path)
 
     def export(self, path: Path, *, merge_lora: bool) -> None:
         onnx.export(self, path, merge_lora)

@@ -15,6 +15,8 @@ from corral.control.policies.base import ControlPolicy
 from corral.control.spaces.preprocessor import Preprocessor
 from corral.core.errors import InputError, suggest
 from corral.core.protocols import State
+from corral.runtime.storage.checkpoints import save_policy
+from corral.runtime.storage.run import PathLike
 
 ByAgent = Mapping[Any, Any]
 
@@ -91,6 +93,10 @@ class TeamPolicy:
             name: self.agents[name].log_prob(observations[name], own, mask=masks.get(name))
             for name, own in action.items()
         }
+
+    def save(self, path: PathLike) -> None:
+        """Write a new folder, for `load_policy`, `export` or `init_from`."""
+        save_policy(self, path)
 
     def export(self, path: Path, *, merge_lora: bool) -> None:
         """A file for each agent, with its name before the ending: policy.agent_0.onnx."""

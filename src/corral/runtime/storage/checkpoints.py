@@ -11,9 +11,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from corral.core.errors import CorralError, InputError, LaterFormat, check_format, plain_os_errors
+from corral.core.errors import CorralError, InputError, LaterFormat, check_format, expanded, plain_os_errors
 from corral.core.log import log
-from corral.core.protocols import State
+from corral.core.protocols import Policy, State
 from corral.runtime.storage import files
 
 CHECKPOINT_FORMAT = 1
@@ -87,6 +87,9 @@ class Checkpoint:
         self.verify(["policy"])
         self._ahead["policy"] = self.read("policy")
 
+    def held_policy(self) -> State:
+        return self._ahead["policy"]
+
     def _fault_of(self, name: str) -> str | None:
         try:
             is_intact = files.checksum(self.path / name) == self.manifest.checksums.get(name)
@@ -130,9 +133,7 @@ class Checkpoints:
             try:
                 draft.mkdir(parents=True)
                 manifest.checksums = _write_parts(state, draft, previous)
-                (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
-                for written in (*draft.iterdir(), draft):
-                    files.sync(written)
+                _finish(draft, manifest)
                 draft.rename(path)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
@@ -216,6 +217,26 @@ class Checkpoints:
             if checkpoint not in _by_score(listed, checkpoint.manifest.task)[:1]:
                 # Renamed first, so that a crash in the middle does not look like damage.
                 shutil.rmtree(checkpoint.path.rename(files.temporary(checkpoint.path)))
+
+
+def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
+    """A new folder, which is a checkpoint without the state of training."""
+    from corral.runtime.storage.state import save_state
+
+    with files.atomic_output(expanded(path)) as draft:
+        draft.mkdir()
+        save_state(policy.state_dict(), draft / "policy")
+        checksums = {file.name: files.checksum(file) for file in sorted(draft.iterdir())}
+        manifest = Manifest(
+            steps=0, updates=0, seconds=0, policy=policy.kind, score=None, task="", checksums=checksums
+        )
+        _finish(draft, manifest)
+
+
+def _finish(draft: Path, manifest: Manifest) -> None:
+    (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+    for written in (*draft.iterdir(), draft):
+        files.sync(written)
 
 
 def _write_parts(state: State, folder: Path, previous: Checkpoint | None) -> dict[str, int]:

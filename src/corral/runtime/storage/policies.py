@@ -124,7 +124,10 @@ def find_policy(run: Path, checkpoint: PathLike = "best") -> Checkpoint:
         found.hold_policy()
         which = "given"
     place = os.path.relpath(found.path)
-    log.info(f"Using the {which} checkpoint, at {found.manifest.steps:,} steps: {place}")
+    if "training.json" in found.manifest.checksums:
+        log.info(f"Using the {which} checkpoint, at {found.manifest.steps:,} steps: {place}")
+    else:
+        log.info(f"Using the policy that was saved in {place}")
     return found
 
 

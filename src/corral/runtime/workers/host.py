@@ -38,9 +38,11 @@ class Host:
     def close(self) -> None:
         self._resources.close()
 
-    def _start(self, sources: Sources, recipe: bytes, worker: int, restarts: int) -> None:
+    def _start(self, sources: Sources, recipe: bytes, worker: int, restarts: int, calls: list[Any]) -> None:
         log.setLevel(logging.WARNING)  # The run has already said the rest.
         relocate = self._resources.enter_context(sources.installed())
         build, settings = pickle.loads(recipe)  # Only now can the code that it names be imported.
         self._guest = build({key: relocate(value) for key, value in settings.items()}, worker, restarts)
         self._resources.callback(self._guest.close)
+        for method, arguments in calls:
+            attrgetter(method)(self._guest)(*arguments)

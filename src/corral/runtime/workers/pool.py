@@ -42,6 +42,7 @@ class Workers:
         self._deadlines: dict[int, float] = {}
         """For each busy worker, when its call times out. The oldest call comes first."""
         self._starting: set[int] = set()
+        self._first_calls: dict[str, tuple[str, tuple[Any, ...]]] = {}
         log.info(f"Starting {config.count} {config.backend} {'workers' if config.count > 1 else 'worker'}")
         try:
             for worker in range(config.count):
@@ -83,13 +84,20 @@ class Workers:
         """Make the same call on every worker, and again on one that had to be replaced."""
         self.drain()
         results: dict[int, Any] = {}
+        asked_at = list(self._restarts)
         while len(results) < len(self._links):
             for worker in set(self.idle()) - results.keys():
                 self.submit(worker, method, *arguments)
+                asked_at[worker] = self._restarts[worker]
             worker, result = self.next_done()
-            if result is not None:
+            if self._restarts[worker] == asked_at[worker]:
                 results[worker] = result
         return [results[worker] for worker in self._links]
+
+    def map_for_good(self, key: str, method: str, *arguments: Any) -> None:
+        """As `map`. A replacement also starts with the latest such call of each `key`."""
+        self.map(method, *arguments)
+        self._first_calls[key] = method, arguments
 
     def drain(self) -> None:
         """Wait for the calls under way, and drop their results."""
@@ -105,7 +113,8 @@ class Workers:
 
     def _launch(self, worker: int) -> None:
         self._links[worker] = self._backend.launch(is_replacement=self._restarts[worker] > 0)
-        self.submit(worker, START, self._sources, self._pickled_build, worker, self._restarts[worker])
+        calls = list(self._first_calls.values())
+        self.submit(worker, START, self._sources, self._pickled_build, worker, self._restarts[worker], calls)
         self._deadlines[worker] += _SECONDS_TO_START
         self._starting.add(worker)
 

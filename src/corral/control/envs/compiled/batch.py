@@ -1,7 +1,8 @@
 """Compiled envs behind `Envs`. They step from Python, and offer compiled loops their table."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,7 @@ from corral.fused.native import aligned_zeros
 STATE_KEY = "compiled_envs"
 
 _SAVED_FIELDS = ("state", "counter", "return", "length", "info_sums", "succeeded")
+_DECLARATIONS = ("observation_space", "action_space", "state_size", "max_episode_steps", "info_keys")
 _CHECKED_STEPS = 20
 _SUCCESSES = (False, True, None)  # By the column's value, of which UNSAID is the last.
 
@@ -40,7 +42,8 @@ _SUCCESSES = (False, True, None)  # By the column's value, of which UNSAID is th
 class CompiledEnvs(SingleAgentEnvs):
     """All state is in `table` and in the rows behind it, so compiled loops can step it unannounced."""
 
-    announcement = "Stepping the env as compiled code"
+    twin_of: str | None = None
+    """The id of the real env, if these stand in for one."""
 
     def __init__(
         self, envs: Sequence[CompiledEnv], obey_masks: bool, limit: int | None = None, identity: str = ""
@@ -182,12 +185,49 @@ class CompiledEnvs(SingleAgentEnvs):
                 "It must change it in place: write `state[:] = ...`, not `state = ...`."
             )
 
+    def _members(self) -> Sequence[Any]:
+        if self.twin_of:
+            raise InputError(
+                f"This run trains on a compiled twin of {self.twin_of}, which lacks the real env's "
+                "attributes and methods. Set env.compiled=false."
+            )
+        for env, row in zip(self._envs, self._rows, strict=True):
+            stand_at(env, row["state"], row["counter"])
+        return self._envs
+
+    def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        with self._following_edits():
+            return super()._call(name, args, kwargs)
+
+    def _set_attr(self, name: str, value: Any) -> None:
+        is_float = isinstance(getattr(self._envs[0], name, None), float)
+        with self._following_edits():
+            super()._set_attr(name, float(value) if is_float and type(value) is int else value)
+
+    @contextmanager
+    def _following_edits(self) -> Iterator[None]:
+        """Compiled code gets new attributes, but not a new state or new declarations."""
+        before = [[getattr(env, name) for name in _DECLARATIONS] for env in self._envs]
+        yield
+        try:
+            for env, declared, state in zip(self._envs, before, self._rows["state"], strict=True):
+                if [getattr(env, name) for name in _DECLARATIONS] != declared:
+                    raise Unsuitable(f"its {', '.join(_DECLARATIONS)} are fixed")
+                if not np.array_equal(env.state, state, equal_nan=True):
+                    raise Unsuitable("only start() and advance() may change its state")
+            self.program.read_attributes()
+        except Unsuitable as reason:
+            raise InputError(
+                f"The compiled env cannot take that change: {reason}. Set env.compiled=false."
+            ) from None
+
     def first_env(self) -> CompiledEnv:
         stand_at(self._envs[0], self._rows["state"][0], self._rows["counter"][0])
         return self._envs[0]
 
     def describe(self, asked_for: int) -> None:
-        log.info(self.announcement)
+        as_twin = f"Training on a compiled twin of {self.twin_of}. Evaluation plays the real env."
+        log.info(as_twin if self.twin_of else "Stepping the env as compiled code")
         super().describe(asked_for)
 
     def state_dict(self) -> State:
@@ -246,7 +286,7 @@ class CompiledEnvs(SingleAgentEnvs):
             raise Unsuitable("its observations are images")
         if np.float16 in (first.observation_space.dtype, first.action_space.dtype):
             raise Unsuitable("it has a space of float16")
-        for name in ("observation_space", "action_space", "state_size", "max_episode_steps", "info_keys"):
+        for name in _DECLARATIONS:
             own = getattr(first, name)
             if any((other := getattr(env, name)) is not own and other != own for env in self._envs):
                 raise Unsuitable(f"its copies differ in {name}")

@@ -73,8 +73,8 @@ def twins_of(spec: EnvSpec, config: EnvConfig, count: int) -> "CompiledEnvs":
     """Raises `Unsuitable` unless the twin is known to behave as the env that the config names."""
     if spec.entry_point != f"gymnasium.envs.{TWINS[spec.id].entry_point}" or spec.kwargs:
         raise Unsuitable("it is not registered as Gymnasium registers it")
-    if config.wrappers:
-        raise Unsuitable("it has env.wrappers")
+    if keys := config.changed_keys("wrappers", "schedule"):
+        raise Unsuitable(f"it has env.{keys[0]}")
     try:
         twin = twin_class(spec.id)
         for key, value in config.kwargs.items():
@@ -90,7 +90,7 @@ def twins_of(spec: EnvSpec, config: EnvConfig, count: int) -> "CompiledEnvs":
     except Exception as error:  # Another version of Gymnasium or MuJoCo, or arguments that the env refuses.
         raise Unsuitable(f"its twin could not be checked against it ({describe(error)})") from error
     envs = _batch(twins, config, limit)
-    envs.announcement = f"Training on a compiled twin of {spec.id}. Evaluation plays the real env."
+    envs.twin_of = spec.id
     return envs
 
 

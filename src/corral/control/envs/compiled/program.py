@@ -56,7 +56,8 @@ class Program:
         for own in values:
             for (name, kind), value in zip(kinds.items(), own, strict=True):
                 if type_of(value) != kind:
-                    raise Unsuitable(f"its copies differ in the type or text of self.{name}")
+                    fault = "its copies differ in" if self._words is None else "nothing may change"
+                    raise Unsuitable(f"{fault} the type or text of self.{name}")
         words = np.array([[*words_of(own), 0] for own in values], np.int64)
         if self._words is None:
             self._words = _Words(words.shape, words.dtype)

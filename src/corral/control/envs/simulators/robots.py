@@ -13,7 +13,7 @@ class Robots(VectorEnv):
 
     def __init__(self, simulators: Sequence[Any], partial_resets: bool) -> None:
         first = simulators[0].unwrapped
-        self._simulators, self._size = simulators, first.num_envs
+        self.simulators, self._size = simulators, first.num_envs
         self._device = first.device
         self.num_envs = len(simulators) * self._size
         self.single_observation_space = simulators[0].get_wrapper_attr("single_observation_space")
@@ -24,34 +24,36 @@ class Robots(VectorEnv):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         # A batched simulator would otherwise keep the objects of a fixed seed, for evaluation too.
         options = {"reconfigure": True} if self._size > 1 else None
-        seeded = enumerate(self._simulators, start=seed or 0)
+        seeded = enumerate(self.simulators, start=seed or 0)
         return self._concatenate([simulator.reset(seed=s, options=options)[0] for s, simulator in seeded]), {}
 
     def step(self, actions: Any) -> Any:
-        shares = zip(self._simulators, actions.split(self._size), strict=True)
+        shares = zip(self.simulators, actions.split(self._size), strict=True)
         steps = [simulator.step(share) for simulator, share in shares]
         parts, *results, infos = map(list, zip(*steps, strict=True))
         observations, rewards, terminated, truncated = map(self._concatenate, (parts, *results))
-        info = (
-            {"success": self._concatenate([own["success"] for own in infos])} if "success" in infos[0] else {}
-        )
+        keys = [
+            key for key, own in infos[0].items() if isinstance(own, Tensor) and own.shape == (self._size,)
+        ]
+        last_info = {key: self._concatenate([own[key] for own in infos]) for key in keys}
+        info = dict(last_info)
         if self.ignore_terminations:
             terminated = torch.zeros_like(terminated)
         # ManiSkill resets by index, so with partial resets the host must learn which envs have ended.
         for index, ended in enumerate((terminated | truncated).split(self._size)):
             finished = ended.nonzero()[:, 0]
             if len(finished):
-                parts[index] = self._simulators[index].reset(options={"env_idx": finished})[0]
-                info["final_obs"] = observations
+                parts[index] = self.simulators[index].reset(options={"env_idx": finished})[0]
+                info |= {"final_obs": observations, "final_info": last_info}
         if "final_obs" in info:
             observations = self._concatenate(parts)
         return observations, rewards, terminated, truncated, info
 
     def render(self) -> Any:
-        return self._simulators[0].render()
+        return self.simulators[0].render()
 
     def close_extras(self, **_: Any) -> None:
-        for simulator in self._simulators:
+        for simulator in self.simulators:
             simulator.close()
 
     def _concatenate(self, parts: Sequence[Any]) -> Any:

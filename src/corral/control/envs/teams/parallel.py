@@ -91,6 +91,9 @@ class TeamEnvs(LocalEnvs):
         length, info = int(self._lengths[env]), self.infos.so_far(env) if self.infos else {}
         return Episode(env, sum(shares.values()), length, success, shares, bool(success), info)
 
+    def _members(self) -> Sequence[Any]:
+        return self._envs
+
     def first_env(self) -> Any:
         return self._envs[0]
 
