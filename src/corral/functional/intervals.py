@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, fmean, stdev, variance
+from statistics import NormalDist, fmean, stdev
 
 _UPPER_QUANTILE = 0.975
 NORMAL_MARGIN = NormalDist().inv_cdf(_UPPER_QUANTILE)
@@ -32,13 +32,28 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float] | tuple[None, 
     return mean - margin, mean + margin
 
 
+def difference_interval(
+    first: Sequence[float], second: Sequence[float], comparisons: int = 1
+) -> tuple[float, float] | tuple[None, None]:
+    """Welch's interval for the first mean less the second. It needs two values each, and some variance."""
+    if min(len(first), len(second)) < 2:
+        return None, None
+    errors = [stdev(sample) / math.sqrt(len(sample)) for sample in (first, second)]
+    error = math.hypot(*errors)
+    if not error:
+        return None, None
+    degrees = 1 / ((errors[0] / error) ** 4 / (len(first) - 1) + (errors[1] / error) ** 4 / (len(second) - 1))
+    center, margin = fmean(first) - fmean(second), student_margin(degrees, comparisons) * error
+    return center - margin, center + margin
+
+
 def ratio_interval(now: Sequence[float], before: Sequence[float]) -> tuple[float, float | None, float | None]:
     """The ratio of geometric means less 1, with Welch's interval on the logarithms."""
     samples = [list(map(math.log, now)), list(map(math.log, before))]
     center = fmean(samples[0]) - fmean(samples[1])
     if min(map(len, samples)) < 2:
         return math.expm1(center), None, None
-    variances = [variance(sample) / len(sample) for sample in samples]  # Of each sample's mean.
-    divisor = sum(v**2 / (len(sample) - 1) for v, sample in zip(variances, samples, strict=True))
-    margin = student_margin(sum(variances) ** 2 / divisor) * math.sqrt(sum(variances)) if divisor else 0
-    return math.expm1(center), math.expm1(center - margin), math.expm1(min(center + margin, 700))
+    low, high = difference_interval(samples[0], samples[1])
+    if low is None or high is None:
+        low = high = center
+    return math.expm1(center), math.expm1(low), math.expm1(min(high, 700))

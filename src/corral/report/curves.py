@@ -14,6 +14,7 @@ from numpy import ndarray
 from corral.core import references
 from corral.core.protocols import Metrics
 from corral.core.section import flattened, leaves
+from corral.report.history import History, read_history
 from corral.runtime.storage import files
 from corral.runtime.storage.run import RunFolder
 
@@ -36,16 +37,23 @@ class Columns:
         self._values: dict[str, array[float]] = defaultdict(lambda: array("d"))
         self._rows: dict[str, array[int]] = defaultdict(lambda: array("I"))
         self.rows_with_samples = array("I")
+        self.other_keys: dict[str, None] = {}
+        """Those that held text, a list or a mapping, in order."""
         for index, row in enumerate(rows):
             for key, value in row.items():
                 if isinstance(value, int | float) and abs(value) <= sys.float_info.max:
                     self._values[key].append(value)
                     self._rows[key].append(index)
+                elif value is not None:
+                    self.other_keys[key] = None
             if isinstance(row.get("samples"), list) and row["samples"]:
                 self.rows_with_samples.append(index)
 
     def __len__(self) -> int:
         return len(self._rows["steps"])
+
+    def numeric_keys(self) -> list[str]:
+        return [key for key, values in self._values.items() if values]
 
     def points(self, x: str, y: str) -> ndarray:
         """A pair from each row that has both."""
@@ -67,6 +75,29 @@ class Group:
     paths: list[str] = field(default_factory=list)
     seeds: list[Any] = field(default_factory=list)
     runs: list[Columns] = field(default_factory=list)
+    histories: list[History] = field(default_factory=list)
+
+    @property
+    def training_key(self) -> str:
+        # A callback may add a `reward` to the rows of an env's run.
+        return "reward" if self.finals("reward") and not self.finals("episode_return") else "episode_return"
+
+    @property
+    def evaluation_key(self) -> str:
+        return f"eval_{self.config.get('eval.metric')}"
+
+    def evaluations(self) -> list[ndarray]:
+        """For each run, the steps and score of each evaluation on the task that it has now."""
+        lines = [run.points("steps", self.evaluation_key) for run in self.runs]
+        return [line[line[:, 0] > own.task_since] for line, own in zip(lines, self.histories, strict=False)]
+
+    def info_reductions(self) -> dict[str, str]:
+        """For each key of log.info, sum or last."""
+        entries = self.config.get("log.info")
+        if not isinstance(entries, list):
+            return {}
+        entries = [entry if isinstance(entry, dict) else {"key": entry} for entry in entries]
+        return {str(entry.get("key")): str(entry.get("reduce", "sum")) for entry in entries}
 
     def band(self, x: str, y: str) -> Band | None:
         """Only where every run has data, so that a run that ended never bends the band."""
@@ -134,6 +165,7 @@ def pool(paths: Sequence[Path]) -> tuple[list[Group], list[str]]:
         group.paths += run.alone.paths
         group.seeds += run.alone.seeds
         group.runs += run.alone.runs
+        group.histories += run.alone.histories
     labels = [group.label for group in groups]
     for group in groups:
         if labels.count(group.label) > 1:
@@ -172,4 +204,5 @@ def _read(path: Path) -> _Stored:
         digests[key] = " ".join(dict.fromkeys(str(own[key]) for own in recorded if key in own))
     columns, file = Columns(folder.metrics.rows()), folder.metrics.path
     checksum = (file.stat().st_size, files.checksum(file)) if len(columns) else None
-    return _Stored(Group(name, config, code, digests, [str(path)], [seed], [columns]), record["id"], checksum)
+    alone = Group(name, config, code, digests, [str(path)], [seed], [columns], [read_history(folder, record)])
+    return _Stored(alone, record["id"], checksum)

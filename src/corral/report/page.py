@@ -9,8 +9,9 @@ import jinja2
 from corral.core.errors import InputError, check_format, describe
 from corral.core.recipes import RECORD
 from corral.ope.results import RESULT_FORMAT as OPE_FORMAT
-from corral.regress import results
-from corral.report import curves, sections
+from corral.regress import results as suites
+from corral.report import curves, results, search_file, searches, sections
+from corral.report.panels import Panel
 from corral.runtime.storage import files
 
 _MARK = b'<meta name="generator" content="Corral">'
@@ -25,32 +26,57 @@ def write(sources: Sequence[Path], out: Path) -> None:
         raise InputError(f"There is no run or file {missing[0]}.")
     # The browser draws the text, so a glyph that Matplotlib's font lacks does no harm.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        runs = {run.resolve(): run for source in sources if not source.is_file() for run in _runs_in(source)}
-        shown = sections.of_runs(*curves.pool(list(runs.values()))) if runs else []
-        shown += [section for source in sources if source.is_file() for section in _of_result(source)]
+        runs, result_files = _find(sources)
+        shown = sections.of_runs(*curves.pool(runs)) if runs else []
+        shown += [section for file in result_files for section in _of_result(file)]
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True)
     with files.writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
     files.write_atomically(out, template.render(sections=shown).encode(errors="replace").decode())
 
 
-def _runs_in(folder: Path) -> list[Path]:
-    """Itself, or the runs one or two levels down, as --seeds lays them out."""
-    below = sorted(record.parent for depth in ("*", "*/*") for record in folder.glob(f"{depth}/{RECORD}"))
-    return [folder] if (folder / RECORD).exists() else below or [folder]
+def _find(sources: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """The folders of runs and the files of results, each once."""
+    runs: list[Path] = []
+    result_files: list[Path] = []
+    for source in sources:
+        if source.is_file():
+            result_files.append(source)
+        elif (source / RECORD).exists():
+            runs.append(source)
+        else:
+            found = [file for file in _below(source, search_file.NAME) if search_file.is_search(file)]
+            folders = [record.parent for record in _below(source, RECORD)] or ([] if found else [source])
+            # A search's trials are shown with it.
+            runs += [run for run in folders if not any(run.is_relative_to(file.parent) for file in found)]
+            result_files += found
+    return _distinct(runs), _distinct(result_files)
 
 
-def _of_result(file: Path) -> list[sections.Panel]:
-    values = results.read_json(file)
+def _below(folder: Path, name: str) -> list[Path]:
+    """Files in it, or one or two levels down, as --seeds lays them out."""
+    found = [file for depth in ("", "*/", "*/*/") for file in folder.glob(f"{depth}{name}")]
+    return sorted(found, key=lambda file: file.parent)
+
+
+def _distinct(paths: Sequence[Path]) -> list[Path]:
+    return list({path.resolve(): path for path in paths}.values())
+
+
+def _of_result(file: Path) -> list[Panel]:
+    values = suites.read_json(file)
     kind = values.get("kind") if isinstance(values, dict) else None
     if kind == "regress":
-        return sections.of_regress(results.read(file))
+        return results.of_regress(suites.read(file))
+    if kind == "search":
+        return searches.of_search(search_file.parse(values, file))
     if kind not in ("ope", "ope_ranking"):
         raise InputError(
-            f"{file} is no result. Give a run's folder, or the JSON of regress --out or ope --json."
+            f"{file} is no result. Give the folder of a run or a search, "
+            "or the JSON of regress --out or ope --json."
         )
     check_format(values.get("format"), OPE_FORMAT, file)
     try:
-        return sections.of_ope(values)
+        return results.of_ope(values)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{file} is damaged ({describe(error)}). Write it again with ope --json.") from error

@@ -1,0 +1,75 @@
+"""The `search.json` that `corral tune` writes."""
+
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, FiniteFloat, ValidationError, model_validator
+
+from corral.core.errors import InputError, check_format, plain_os_errors
+
+NAME = "search.json"
+SEARCH_FORMAT = 1
+
+
+def _finite_or_none(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
+
+
+Score = Annotated[float | None, AfterValidator(_finite_or_none)]
+
+
+class Trial(BaseModel):
+    number: int
+    state: Literal["complete", "pruned", "failed", "running"]
+    values: dict[str, Any]
+    score: Score
+    steps: int
+    curve: list[tuple[FiniteFloat, Score]]
+    error: str | None = None
+
+
+class Finalist(BaseModel):
+    number: int
+    seeds: list[int]
+    scores: list[Score]
+    mean: Score
+    low: Score
+    high: Score
+
+
+class Search(BaseModel):
+    name: str
+    metric: str
+    space: dict[str, str]
+    trials: list[Trial]
+    finalists: list[Finalist]
+    winner: int | None
+
+    @model_validator(mode="after")
+    def _check_numbers(self) -> Self:
+        named = {finalist.number for finalist in self.finalists}
+        if self.winner is not None:
+            named.add(self.winner)
+        if unknown := named - {trial.number for trial in self.trials}:
+            raise ValueError(f"there is no trial {min(unknown)}")
+        return self
+
+
+@plain_os_errors()
+def is_search(file: Path) -> bool:
+    """Whether a file of this name is Corral's, even if it is damaged."""
+    return file.is_file() and re.search(rb'"kind"\s*:\s*"search"', file.read_bytes()) is not None
+
+
+def parse(values: dict[str, Any], file: Path) -> Search:
+    check_format(values.get("format"), SEARCH_FORMAT, file)
+    try:
+        return Search.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, fault["loc"])) or "winner or finalists"
+        raise InputError(
+            f"{file} is damaged at {place} ({fault['msg']}). Restore it, or run corral tune again."
+        ) from None
