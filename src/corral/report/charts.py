@@ -84,6 +84,9 @@ def curves(bands: Mapping[int, Band], x: str, y: str, limits: Mapping[int, float
 def small_curves(bands: Mapping[int, Band], title: str) -> Markup:
     with matplotlib.rc_context(STYLE):
         axes = _small_axes(title)
+        # Fixed margins line the charts up, and spare a layout pass that doubles the time of each.
+        _figure(axes).set_layout_engine(None)
+        axes.set_position((0.19, 0.2, 0.76, 0.68))
         for index, band in bands.items():
             draw_band(axes, band, index)
         _label_steps(axes)
@@ -121,7 +124,7 @@ def scatter(dots: Sequence[Dot], x: str, y: str, scale: Literal["linear", "log"]
             axes.set_xlim(-0.5, len(names) - 0.5)
             if len(names) * max(map(len, names)) > 36:
                 axes.tick_params(axis="x", labelrotation=90)
-                axes.figure.set_figheight(_SMALL[1] + 0.06 * max(map(len, names)))  # type: ignore[union-attr]
+                _figure(axes).set_figheight(_SMALL[1] + 0.06 * max(map(len, names)))
         axes.set(ylabel=shortened(y, 24))
         return _svg(axes)
 
@@ -164,6 +167,11 @@ def _axes(width: float, height: float) -> Axes:
     return Figure((width, height), layout="constrained").subplots()
 
 
+def _figure(axes: Axes) -> Figure:
+    assert isinstance(axes.figure, Figure)
+    return axes.figure
+
+
 def _small_axes(title: str) -> Axes:
     axes = _axes(*_SMALL)
     axes.set_title(shortened(title), loc="right" if len(title) > 30 else "center", fontsize=10)
@@ -195,6 +203,5 @@ def _name_rows(axes: Axes, names: Sequence[str]) -> None:
 
 def _svg(axes: Axes) -> Markup:
     text = io.StringIO()
-    assert isinstance(axes.figure, Figure)
-    axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    _figure(axes).savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
     return Markup(re.sub(r"^.*?(?=<svg)", "", text.getvalue(), flags=re.DOTALL))

@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from corral.core.log import rounded
 from corral.report import settings
-from corral.report.curves import Group
+from corral.report.curves import Columns, Group
 from corral.report.panels import Panel, listed, span
 from corral.report.verdicts import MIN_SEEDS, judge
 
@@ -26,6 +26,7 @@ class _Side(NamedTuple):
     evaluations: list[ndarray]
     """For each distinct seed, rows of steps and score."""
     settings: settings.Settings
+    is_finished: bool
 
 
 class _Pair(NamedTuple):
@@ -35,11 +36,11 @@ class _Pair(NamedTuple):
     """The steps and score of one evaluation for each seed, the first side's first."""
 
 
-def of_groups(task: str, groups: Sequence[Group]) -> Panel:
-    """For groups that trained on one env or file of prompts."""
+def of_groups(task: str, groups: Sequence[Group]) -> list[Panel]:
+    """For groups that trained on one env or file of prompts. It is empty if there is nothing to compare."""
     title = f"Comparison: {task}"
     if len(groups) < 2 or not any(len(line) for group in groups for line in group.evaluations()):
-        return Panel(title)  # Being empty, it is not shown.
+        return []
     sides, warnings = _sides(groups)
     pairs: list[_Pair] = []
     comparisons, text = 0, []
@@ -63,13 +64,17 @@ def of_groups(task: str, groups: Sequence[Group]) -> Panel:
                     "runs were evaluated. Give them the same stop.steps or eval.every_steps."
                 )
     if not pairs:
-        return Panel(title, warnings=warnings)
+        return [Panel(title, warnings=warnings)]
     method = "Means are over seeds, of the last evaluation, and the difference has Welch's 95% interval."
     if comparisons > 1:
         method += f" The intervals are widened so that all {comparisons:,} hold together 95% of the time."
+    if any("data.path" in group.config for group in groups):
+        text.append(
+            "The intervals cover the luck of the seeds, but not that of a fixed set of held-out prompts."
+        )
     heading = ["A", "B", "Metric", "At step", "Mean of A", "Mean of B", "A less B", "Verdict", "In words"]
     table = [heading, *(_row(pair, comparisons) for pair in pairs)]
-    return Panel(title, text=[method, *text], warnings=warnings, table=table)
+    return [Panel(title, text=[method, *text], warnings=warnings, table=table)]
 
 
 def _sides(groups: Sequence[Group]) -> tuple[list[_Side], list[str]]:
@@ -84,7 +89,8 @@ def _sides(groups: Sequence[Group]) -> tuple[list[_Side], list[str]]:
             refused.setdefault(obstacle, []).append(group.label)
         else:
             metric = str(group.config.get("eval.metric"))
-            sides.append(_Side(group.label, metric, evaluations, settings.of_group(group)))
+            is_finished = all(_is_finished(group, run) for run in group.runs)
+            sides.append(_Side(group.label, metric, evaluations, settings.of_group(group), is_finished))
     return sides, [f"No verdict on {listed(labels)}: {reason}" for reason, labels in refused.items()]
 
 
@@ -93,6 +99,10 @@ def _obstacle(group: Group, evaluations: Sequence[ndarray]) -> str | None:
         return f"one seed cannot show how much is luck. Train {MIN_SEEDS} or more, with --seeds."
     if not all(map(len, evaluations)):
         return "a run has no evaluation, and the rest alone could mislead. Resume it, or set eval.episodes."
+    if group.config.get("eval.logs.path"):
+        return (
+            "the scores are estimates from logs, whose error all seeds share. Compare them with corral ope."
+        )
     goal, limit = group.config.get("stop.reward"), group.config.get("stop.steps")
     for steps, score in (line[-1] for line in evaluations):
         is_complete = isinstance(limit, int) and steps >= limit
@@ -102,6 +112,14 @@ def _obstacle(group: Group, evaluations: Sequence[ndarray]) -> str | None:
                 "Resume with stop.reward=null to compare scores."
             )
     return None
+
+
+def _is_finished(group: Group, run: Columns) -> bool:
+    for key in ("steps", "seconds"):
+        limit = group.config.get(f"stop.{key}")
+        if isinstance(limit, int | float) and (run.points("steps", key)[:, 1] >= limit).any():
+            return True
+    return False
 
 
 def _comparable_sets(sides: Sequence[_Side]) -> list[list[_Side]]:
@@ -117,18 +135,18 @@ def _comparable_sets(sides: Sequence[_Side]) -> list[list[_Side]]:
 
 
 def _unlike(first: Sequence[_Side], second: Sequence[_Side]) -> str:
-    keys = [key for side in first for key in settings.differences(side.settings, second[0].settings)]
+    keys = [key for side in first for key in settings.differences(second[0].settings, side.settings)]
     names = [listed([side.label for side in members]) for members in (first, second)]
     return (
         f"No verdict on {names[1]} against {names[0]}: "
-        f"their evaluations differ in {listed(list(dict.fromkeys(keys)))}."
+        f"their evaluations differ in {listed(list(dict.fromkeys(keys)))}. Train both with the same."
     )
 
 
 def _at_shared_step(evaluations: Sequence[ndarray]) -> ndarray | None:
     """Each run's last evaluation, or if those lie apart, its own at the latest step that all share."""
     last = np.array([line[-1] for line in evaluations])
-    shortest = evaluations[last[:, 0].argmin()]
+    shortest = evaluations[int(last[:, 0].argmin())]
     if _lie_together(last):
         return last
     for steps in shortest[::-1, 0]:
@@ -160,6 +178,8 @@ def _row(pair: _Pair, comparisons: int) -> list[str]:
             f"{claim} at this step, the latest at which all runs were evaluated. "
             f"Some went on, to {max(ends):,.0f}, and may end otherwise."
         )
+    if not (first.is_finished and second.is_finished):
+        words += " Some runs have not reached their stop rule."
     means = [f"{rounded(fmean(own))}\n{len(own)} seeds" for own in scores]
     figures = [first.metric, span(points[:, 0].tolist()), *means, judgement.difference_text()]
     return [first.label, second.label, *figures, judgement.verdict, f"{words} {judgement.remark}".strip()]

@@ -11,8 +11,8 @@ _CHARTS_IN_PANEL = 12
 _CHARTS_IN_PAGE = 120
 
 _SUCCESS = ("episode_success", "eval_success_at_end", "eval_success_once")
-_AGENT_PREFIXES = ("episode_return_", "eval_return_")
-_OPTIMISATION = ("loss", "entropy", "q", "explained_variance", "grad_norm")
+_BEFORE_LOSS_TERMS = ("loss", "entropy")
+_AFTER_LOSS_TERMS = ("q", "explained_variance", "grad_norm")
 _SHOWN_ELSEWHERE = {
     "steps", "seconds", "rollout_seconds", "update_seconds", "evaluation_seconds", "kl", "early_stop",
     "reference_kl", "samples",
@@ -65,10 +65,9 @@ def _topics(task: str, members: Members) -> list[_Topic]:
     own = _info_charts(members)
     taken = {chart.key for chart in own} | _SHOWN_ELSEWHERE
     success = [key for key in _SUCCESS if key in keys]
-    agents = [key for key in keys if key.startswith(_AGENT_PREFIXES) and key not in taken]
-    agents.sort(key=_by_agent(agents).__getitem__)
-    optimisation = [key for key in keys if key.endswith("_loss") and key not in taken]
-    optimisation = [_OPTIMISATION[0], *optimisation, *_OPTIMISATION[1:]]
+    agents = _agent_keys([key for key in keys if key not in taken])
+    terms = [key for key in keys if key.endswith("_loss") and key not in taken and key not in agents]
+    optimisation = [*_BEFORE_LOSS_TERMS, *terms, *_AFTER_LOSS_TERMS]
     taken |= {*success, *agents, *optimisation, *learning_keys(members), *_NOT_DRAWN}
     own += [_Chart(key, key, members) for key in keys if key not in taken]
     others = dict.fromkeys(key for group in members.values() for run in group.runs for key in run.other_keys)
@@ -84,7 +83,8 @@ def _topics(task: str, members: Members) -> list[_Topic]:
         logged = _keys(alike.values())
         drawn = [_Chart(key, key, alike) for key in optimisation if key in logged]
         rest = [key for key in logged if key in _NOT_DRAWN and key not in learning_keys(members)]
-        topics.append(_Topic(f"Losses: {algorithm} on {task}", drawn, rest))
+        if drawn:
+            topics.append(_Topic(f"Losses: {algorithm} on {task}", drawn, rest))
     return topics
 
 
@@ -102,14 +102,18 @@ def _info_charts(members: Members) -> list[_Chart]:
     return found
 
 
-def _by_agent(keys: Sequence[str]) -> dict[str, int]:
-    """A rank for each key that puts an agent's charts together."""
-    ranks: dict[str, int] = {}
-    return {key: ranks.setdefault(key.partition("_return_")[2], len(ranks)) for key in keys}
+def _agent_keys(keys: Sequence[str]) -> list[str]:
+    """Each agent's return in training, beside that in evaluation."""
+    by_agent: dict[str, list[str]] = {}
+    for key in keys:
+        if key.startswith(("episode_return_", "eval_return_")):
+            by_agent.setdefault(key.partition("_return_")[2], []).append(key)
+    return [key for own in by_agent.values() for key in sorted(own)]
 
 
 def _panel(topic: _Topic, limit: int) -> Panel:
-    plots, shown = [], {}
+    plots = []
+    shown: Members = {}
     for chart in topic.charts[:limit]:
         bands = {i: band for i, group in chart.members.items() if (band := group.band("steps", chart.key))}
         plots.append(charts.small_curves(bands, chart.title))

@@ -29,7 +29,7 @@ def plot(members: dict[int, Group], x: str, y: str, limits: dict[int, float] | N
     return charts.curves(bands, x, y, limits) if bands else None
 
 
-def charted(title: str, members: dict[int, Group], plots: list[Markup | None], note: str = "") -> Panel:
+def charted(title: str, members: dict[int, Group], plots: Sequence[Markup | None], note: str = "") -> Panel:
     legend = [(charts.colour(index), group.label) for index, group in members.items()]
     return Panel(title, text=[note] if note else [], legend=legend, charts=list(filter(None, plots)))
 

@@ -40,7 +40,7 @@ def of_search(search: Search) -> list[Panel]:
 
 def _outcome(search: Search) -> Panel:
     title, values = f"Search: {search.name}", {trial.number: trial.values for trial in search.trials}
-    states = Counter(trial.state for trial in search.trials)
+    states: Counter[str] = Counter(trial.state for trial in search.trials)
     counts = ", ".join(f"{states[state]:,} {state}" for state in _STATES_IN_TABLE if states[state])
     text, warnings = [f"Trials: {counts or 'none yet'}."], []
     winner = next((own for own in search.finalists if own.number == search.winner), None)
@@ -55,6 +55,7 @@ def _outcome(search: Search) -> Panel:
         return Panel(title, text=text, warnings=warnings)
     text.append("The finalists were trained again on fresh seeds. Intervals are 95%, across those seeds.")
     if winner and len(search.finalists) > 1:
+        text.append("A difference from the winner has Welch's interval, widened for all pairs of finalists.")
         text.append(
             "The winner was picked by these scores, so in a close field its own is a little optimistic."
         )

@@ -23,10 +23,12 @@ def of_runs(groups: Sequence[Group], warnings: Sequence[str]) -> list[Panel]:
     for (task, members), further in zip(tasks, metrics.of_tasks(tasks), strict=True):
         plots = [plot(members, x, y) for y in metrics.learning_keys(members) for x in ("steps", "seconds")]
         note = "A line is the median over seeds, and its band runs from the lowest to the highest."
-        sections.append(comparisons.of_groups(task, list(members.values())))
-        sections += [charted(f"Learning: {task}", members, plots, note), *further]
-    sections += [_time(groups), _kl(groups), _differences(groups), *map(_samples, groups)]
-    return [section for section in sections if section.charts or section.table or section.warnings]
+        sections += comparisons.of_groups(task, list(members.values()))
+        if any(plots):
+            sections.append(charted(f"Learning: {task}", members, plots, note))
+        sections += further
+    rest = [_time(groups), _kl(groups), _differences(groups), *map(_samples, groups)]
+    return sections + [section for section in rest if section.charts or section.table]
 
 
 def _by_task(groups: Sequence[Group]) -> list[tuple[str, dict[int, Group]]]:
@@ -55,7 +57,7 @@ def _summary(groups: Sequence[Group], warnings: Sequence[str]) -> Panel:
     if any(history.best for group in groups for history in group.histories):
         text.append(
             "The best checkpoint was chosen on the same episodes that gave its score, so that score is "
-            "optimistic. corral eval scores it on fresh ones."
+            "optimistic. For a score on fresh episodes, run corral eval."
         )
     return Panel("Runs", text=text, warnings=warnings, table=rows)
 
@@ -67,9 +69,9 @@ def _evaluation_cells(group: Group) -> list[str]:
     cells = [_spread(last), _spread([score for _, score in best])]
     if best:
         cells[1] += f"\nat step {span([steps for steps, _ in best])}"
-    for place, found in enumerate((last, best)):
-        if 0 < len(found) < len(group.runs):
-            cells[place] += f"\nin {len(found)} of {len(group.runs)} runs"
+    for place, count in enumerate([len(last), len(best)]):
+        if 0 < count < len(group.runs):
+            cells[place] += f"\nin {count} of {len(group.runs)} runs"
     return [str(group.config.get("eval.metric")) if last or best else "", *cells]
 
 
@@ -145,7 +147,7 @@ def _samples(group: Group) -> Panel:
 
 
 def _spread(values: Sequence[float]) -> str:
-    extremes = f" ({rounded(min(values))} to {rounded(max(values))})" if len(values) > 1 else ""
+    extremes = f"\n({rounded(min(values))} to {rounded(max(values))})" if len(values) > 1 else ""
     return rounded(median(values)) + extremes if values else ""
 
 

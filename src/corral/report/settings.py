@@ -23,14 +23,15 @@ _NOT_DECIDING = (
     "eval.every_steps",
     "eval.at_start",
     "eval.num_envs",
+    "eval.logs",  # Unless it has a path, and such scores are never compared.
 )
-_ABSENT = Identity("", None)
+_ABSENT = Identity("unset", None)
 
 
 def of_group(group: Group) -> Settings:
     config = group.config
     found = {
-        key: Identity(repr(_as_float(value)), group.digests.get(key))
+        key: Identity(_text(value), group.digests.get(key))
         for key, value in leaves(config)
         # A run from before a key existed lacks it, which is the same as null.
         if _is_under(key, *_DECIDING) and (value is not None or ".kwargs." in key)
@@ -48,7 +49,14 @@ def of_group(group: Group) -> Settings:
 
 
 def differences(first: Settings, second: Settings) -> list[str]:
-    return [key for key in first | second if not first.get(key, _ABSENT).matches(second.get(key, _ABSENT))]
+    """Each key that differs, with its two values."""
+    found = []
+    for key in first | second:
+        one, other = first.get(key, _ABSENT), second.get(key, _ABSENT)
+        if not one.matches(other):
+            values = "in what it holds" if one.name == other.name else f"{one.name} against {other.name}"
+            found.append(f"{key} ({values})")
+    return found
 
 
 def _overridden(config: Mapping[str, Any]) -> list[str]:
@@ -62,8 +70,6 @@ def _overridden(config: Mapping[str, Any]) -> list[str]:
     ):
         if config.get(replacement) is not None:
             keys.append(key)
-    if config.get("eval.logs.path") is None:
-        keys.append("eval.logs")
     return keys
 
 
@@ -71,6 +77,6 @@ def _is_under(key: str, *parents: str) -> bool:
     return any(key == parent or key.startswith(f"{parent}.") for parent in parents)
 
 
-def _as_float(value: Any) -> Any:
-    """So that g=10 and g=10.0 agree."""
-    return float(value) if type(value) is int and abs(value) < 2**53 else value
+def _text(value: Any) -> str:
+    """The same for g=10 and g=10.0."""
+    return repr(value).removesuffix(".0")

@@ -22,7 +22,7 @@ class Judgement(NamedTuple):
     remark: str
 
     def difference_text(self) -> str:
-        ends = "" if self.low is None else f" ({rounded(self.low)} to {rounded(self.high)})"
+        ends = "" if self.low is None else f"\n({rounded(self.low)} to {rounded(self.high)})"
         return rounded(self.difference) + ends
 
 
