@@ -3,16 +3,18 @@ import os
 import re
 import shutil
 import subprocess
+import tarfile
 import tracemalloc
 from html import unescape
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import small, toy
+from helpers import small, small_replay, toy
 
 import corral
-from corral.report import curves, sections
+from corral.core.log import rounded
+from corral.report import curves, metrics, sections
 
 NASTY = "<script>document.title='run'</script><img src=x> $a^$ &amp;"
 PROBE = """<iframe src="report.html" width=1200 height=800 onload="
@@ -27,6 +29,14 @@ document.body.textContent = JSON.stringify({
   fetched: this.contentWindow.performance.getEntriesByType('resource').length,
   overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
 })"></iframe>"""
+
+
+class Extra(corral.Callback):
+    def __init__(self, values):
+        self.values = values
+
+    def on_step(self, row):
+        row |= self.values
 
 
 def rendered():
@@ -53,7 +63,9 @@ def test_chromium_shows_runs_and_results_offline_with_users_text_as_text(cli):
 
     for seed in (0, 1):
         corral.train(
-            small(name=NASTY, seed=seed, target_kl=0.02, eval={"episodes": 1}), f"control/seed-{seed}"
+            small(name=NASTY, seed=seed, target_kl=0.02, eval={"episodes": 1}),
+            f"control/seed-{seed}",
+            callbacks=[Extra({"<img src=x> $a^$": seed})],
         )
     corral.train(small(name="other", gamma=0.5, env={"kwargs": {"max_episode_steps": 5}}), "other")
     Path("prompts.jsonl").write_text(
@@ -116,6 +128,7 @@ def test_chromium_shows_runs_and_results_offline_with_users_text_as_text(cli):
     assert {NASTY, "0, 1", "gamma", "0.5", "0.9"} <= set(page["cells"])
     assert any(cell.startswith(f"{NASTY} ") for cell in page["cells"])
     assert {"steps", "seconds", "episode_return", "eval_return", "kl", "wis"} <= set(page["labels"])
+    assert {"<img src=x> $a^$", "entropy", "value_loss"} <= set(page["labels"])
 
 
 def test_runs_are_pooled_only_when_name_config_and_code_agree():
@@ -211,3 +224,81 @@ def test_a_long_runs_metrics_take_less_memory_than_their_file():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert group.finals("steps") == [9_999] and peak < 1.3 * file.stat().st_size
+
+
+def test_the_best_checkpoint_is_shown_beside_the_last_score():
+    short = {"kwargs": {"max_episode_steps": 5}}
+    run = corral.train(small(env=short, lr=0.1, eval={"episodes": 1, "every_steps": 32}, stop={"steps": 192}))
+
+    def cells():
+        (group,), _ = curves.pool([run.path])
+        group.runs = [
+            curves.Columns({key: row[key] for key in ("steps", "eval_return")} for row in run.metrics())
+        ]
+        summary = sections.of_runs([group], [])[0]
+        assert "optimistic" in summary.text[1]
+        return summary.table[1][-3:]
+
+    scores = [(row["eval_return"], row["steps"]) for row in run.metrics()]
+    (best, steps), (last, _) = max(scores), scores[-1]
+    assert best > last and cells() == ["return", rounded(last), f"{rounded(best)}\nat step {steps}"]
+    # Longer episodes cost more, and the earlier best is no longer the one that loads.
+    corral.resume(run, env={"kwargs": {"max_episode_steps": 50}}, stop={"steps": 224})
+    last = run.metrics()[-1]["eval_return"]
+    assert last < best and cells() == ["return", rounded(last), f"{rounded(last)}\nat step 224"]
+
+
+def chart_titles(*runs):
+    """By section, what would be drawn, and of which groups."""
+    topics = metrics._topics("task", dict(enumerate(curves.pool(list(map(Path, runs)))[0])))
+    return {
+        topic.title: [(chart.title, *chart.members) for chart in topic.charts]
+        for topic in topics
+        if topic.charts
+    }
+
+
+def test_every_algorithms_losses_get_charts_of_their_own():
+    with tarfile.open(Path(__file__).with_name("fixtures") / "format-1.tar.xz") as archive:
+        archive.extractall(filter="data")
+    names = ["a3c", "dqn", "grpo", "lm_ppo", "maddpg", "ppo", "sac"]
+    shown = chart_titles(*names)
+    for index, name in enumerate(names):
+        logged = {
+            key for row in corral.Run(name).metrics() for key in row if re.search("loss$|^entropy$", key)
+        }
+        assert logged and {(key, index) for key in logged} <= set(shown[f"Losses: {name} on task"])
+    assert all(re.match("(eval_)?(reward_|pass@)", title) for title, *_ in shown["Your own metrics: task"])
+
+
+def test_success_agents_and_info_are_charted_and_a_sum_is_kept_from_a_last_value():
+    config = small(env=toy("Bandit"), eval={"episodes": 1}, stop={"steps": 32})
+    runs = [
+        corral.train(config.replace(log={"info": [{"key": "is_success", "reduce": reduction}]}))
+        for reduction in ("sum", "last")
+    ]
+    shown = chart_titles(*runs)
+    assert [title for title, *_ in shown["Success: task"]] == [
+        "episode_success",
+        "eval_success_at_end",
+        "eval_success_once",
+    ]
+    assert shown["Your own metrics: task"] == [
+        ("info_is_success (sum)", 0),
+        ("eval_is_success (sum)", 0),
+        ("info_is_success (last)", 1),
+        ("eval_is_success (last)", 1),
+    ]
+    team = corral.train(small_replay("maddpg", eval={"episodes": 1}, stop={"steps": 32}))
+    agents = ["host", "guest_0", "guest_1", "cook"]
+    expected = [(f"{kind}_return_{agent}", 0) for agent in agents for kind in ("episode", "eval")]
+    assert chart_titles(team)["Agents: task"] == expected
+
+
+def test_of_very_many_keys_some_are_drawn_and_the_rest_are_named():
+    values = {"note": "text", "huge\n\ud800": 1.7e308, **{f"key{number}": number for number in range(999)}}
+    (group,), _ = curves.pool([corral.train(small(), callbacks=[Extra(values)]).path])
+    ((own, _),) = metrics.of_tasks([("task", {0: group})])
+    assert len(own.charts) == 12 and ">key10<" in own.charts[-1]
+    assert "short: key11, key12," in own.text[0] and "key30 and 968 more" in own.text[0]
+    assert own.text[0].endswith("not drawn: note.")
