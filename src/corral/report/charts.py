@@ -32,8 +32,6 @@ ZERO: Span = (0, None, None)
 
 _SMALL = (3.5, 2.3)
 """Inches. Three fit in a row of the page."""
-_LARGEST = 1e300
-"""Matplotlib overflows in placing the ticks of an axis that is much longer."""
 
 
 class Dot(NamedTuple):
@@ -62,9 +60,8 @@ def shortened(name: str, length: int = 36) -> str:
 def draw_band(axes: Axes, band: Band, index: int, label: str | None = None) -> None:
     marker = "o" if len(band.x) < 25 else ""
     shade = colour(index)
-    middle, low, high = (values.clip(-_LARGEST, _LARGEST) for values in (band.middle, band.low, band.high))
-    axes.plot(band.x, middle, color=shade, linewidth=1.6, marker=marker, markersize=3.5, label=label)
-    axes.fill_between(band.x, low, high, color=shade, alpha=0.18, linewidth=0)
+    axes.plot(band.x, band.middle, color=shade, linewidth=1.6, marker=marker, markersize=3.5, label=label)
+    axes.fill_between(band.x, band.low, band.high, color=shade, alpha=0.18, linewidth=0)
 
 
 def curves(bands: Mapping[int, Band], x: str, y: str, limits: Mapping[int, float] | None = None) -> Markup:
@@ -116,6 +113,7 @@ def scatter(dots: Sequence[Dot], x: str, y: str, scale: Literal["linear", "log"]
                 axes.plot(
                     places, [0.03] * len(places), "x", color=shade, transform=axes.get_xaxis_transform()
                 )
+        axes.margins(y=0.12)  # Room for the crosses, below every dot.
         if scale == "log":
             _use_log_scale(axes)
         elif isinstance(scale, list):

@@ -19,6 +19,8 @@ from corral.runtime.storage import files
 from corral.runtime.storage.run import RunFolder
 
 POINTS = 200
+LARGEST = 1e300
+"""Beyond this size, means and the ticks of an axis overflow."""
 
 
 class Band(NamedTuple):
@@ -101,7 +103,7 @@ class Group:
 
     def band(self, x: str, y: str) -> Band | None:
         """Only where every run has data, so that a run that ended never bends the band."""
-        lines = [line for run in self.runs if len(line := run.points(x, y))]
+        lines = [line.clip(-LARGEST, LARGEST) for run in self.runs if len(line := run.points(x, y))]
         if not lines:
             return None
         first, last = max(line[0, 0] for line in lines), min(line[-1, 0] for line in lines)

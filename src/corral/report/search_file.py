@@ -1,23 +1,24 @@
 """The `search.json` that `corral tune` writes."""
 
-import math
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, FiniteFloat, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
 
 from corral.core.errors import InputError, check_format, plain_os_errors
+from corral.report.curves import LARGEST
 
 NAME = "search.json"
 SEARCH_FORMAT = 1
 
 
 def _finite_or_none(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None
+    return value if value is not None and abs(value) < LARGEST else None
 
 
 Score = Annotated[float | None, AfterValidator(_finite_or_none)]
+Steps = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class Trial(BaseModel):
@@ -25,8 +26,8 @@ class Trial(BaseModel):
     state: Literal["complete", "pruned", "failed", "running"]
     values: dict[str, Any]
     score: Score
-    steps: int
-    curve: list[tuple[FiniteFloat, Score]]
+    steps: Steps
+    curve: list[tuple[Steps, Score]]
     error: str | None = None
 
 

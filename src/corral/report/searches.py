@@ -10,6 +10,7 @@ from markupsafe import Markup
 from corral.core import yaml
 from corral.core.log import rounded
 from corral.report import charts
+from corral.report.curves import LARGEST
 from corral.report.panels import Panel, listed
 from corral.report.search_file import Finalist, Search, Trial
 from corral.report.verdicts import judge
@@ -39,7 +40,7 @@ def of_search(search: Search) -> list[Panel]:
 
 
 def _outcome(search: Search) -> Panel:
-    title, values = f"Search: {search.name}", {trial.number: trial.values for trial in search.trials}
+    title = f"Search: {search.name}"
     states: Counter[str] = Counter(trial.state for trial in search.trials)
     counts = ", ".join(f"{states[state]:,} {state}" for state in _STATES_IN_TABLE if states[state])
     text, warnings = [f"Trials: {counts or 'none yet'}."], []
@@ -47,7 +48,8 @@ def _outcome(search: Search) -> Panel:
     if search.winner is None:
         warnings.append("There is no winner: the search is unfinished, or nothing that it tried held up.")
     else:
-        chosen = ", ".join(f"{key}={_exact(value)}" for key, value in values[search.winner].items())
+        values = next(trial.values for trial in search.trials if trial.number == search.winner)
+        chosen = ", ".join(f"{key}={_exact(value)}" for key, value in values.items())
         text.insert(0, f"Trial {search.winner} won, with {chosen}.")
     if winner:
         text.insert(1, f"On fresh seeds its mean {search.metric} is {_mean_text(winner)}.")
@@ -59,11 +61,11 @@ def _outcome(search: Search) -> Panel:
         text.append(
             "The winner was picked by these scores, so in a close field its own is a little optimistic."
         )
-    table = [["Trial", "Seeds", "Scores", "Mean", "Against the winner", *search.space]]
+    table = [["Trial", "Seeds", "Scores", "Mean", "Against the winner"]]
     for own in search.finalists:
         scores = [", ".join(map(str, own.seeds)), ", ".join(map(rounded, own.scores)), _mean_text(own)]
         standing = _against_winner(own, winner, math.comb(len(search.finalists), 2))
-        table.append([str(own.number), *scores, standing, *_value_cells(search, values[own.number])])
+        table.append([str(own.number), *scores, standing])
     spans = {
         f"trial {own.number}": (own.mean, own.low, own.high)
         for own in search.finalists
@@ -102,7 +104,7 @@ def _against_keys(search: Search, drawn: Sequence[Trial], notes: Sequence[str]) 
 def _against_key(search: Search, key: str, drawn: Sequence[Trial]) -> Markup:
     trials = [trial for trial in drawn if key in trial.values]
     values, spec = [trial.values[key] for trial in trials], search.space[key]
-    are_numbers = all(type(value) in (int, float) and abs(value) < 1e300 for value in values)
+    are_numbers = all(type(value) in (int, float) and abs(value) < LARGEST for value in values)
 
     def dots(places: Sequence[float]) -> list[charts.Dot]:
         return [
