@@ -14,8 +14,9 @@ from corral.core import yaml
 from corral.core.log import rounded
 from corral.core.section import flattened
 from corral.functional.intervals import difference_interval
-from corral.report import comparisons, curves, settings
-from corral.report.verdicts import judge
+from corral.report import curves
+from corral.report.comparing import comparisons, settings
+from corral.report.comparing.verdicts import judge
 
 BASE = small(
     env={"kwargs": {"max_episode_steps": 5}}, eval={"episodes": 1, "every_steps": 32}, engine="torch"

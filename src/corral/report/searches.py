@@ -10,10 +10,10 @@ from markupsafe import Markup
 from corral.core import yaml
 from corral.core.log import rounded
 from corral.report import charts
+from corral.report.comparing.verdicts import judge
 from corral.report.curves import LARGEST
 from corral.report.panels import Panel, listed
 from corral.report.search_file import Finalist, Search, Trial
-from corral.report.verdicts import judge
 
 _ROWS = 100
 _DRAWN_TRIALS = 300

@@ -7,7 +7,8 @@ from typing import Any
 
 from corral.core import yaml
 from corral.core.log import log, rounded
-from corral.report import charts, comparisons, metrics
+from corral.report import charts, metrics
+from corral.report.comparing import comparisons
 from corral.report.curves import Group
 from corral.report.panels import Panel, charted, plot, span
 from corral.runtime.storage.run import RunFolder

@@ -9,10 +9,10 @@ import numpy as np
 from numpy import ndarray
 
 from corral.core.log import rounded
-from corral.report import settings
+from corral.report.comparing import settings
+from corral.report.comparing.verdicts import MIN_SEEDS, judge
 from corral.report.curves import Columns, Group
 from corral.report.panels import Panel, listed, span
-from corral.report.verdicts import MIN_SEEDS, judge
 
 _STEP_TOLERANCE = 1.05
 """Batches of different sizes pass a limit by different amounts, so steps within this ratio count as one."""

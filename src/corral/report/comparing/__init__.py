@@ -1,0 +1,1 @@
+"""Whether one group of seeds beats another."""
