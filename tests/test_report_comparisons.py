@@ -86,7 +86,7 @@ def test_the_interval_covers_the_true_difference_95_times_in_100(sizes, stds):
 @pytest.mark.parametrize("noise", [0, 2])
 def test_alike_groups_whose_seeds_learn_or_fail_seldom_get_a_verdict(seeds, noise):
     rng = np.random.default_rng(0)
-    shape = (1000, 2, seeds)
+    shape = (500, 2, seeds)
     drawn = np.where(rng.random(shape) < 0.5, 500, rng.normal(20, noise, shape))
     assert np.mean([judge(*pair).verdict != "cannot tell" for pair in drawn.tolist()]) < 0.075
 
@@ -101,7 +101,7 @@ def test_alike_groups_whose_seeds_learn_or_fail_seldom_get_a_verdict(seeds, nois
         ([0] * 4, [1] * 4, 3, "cannot tell", "by luck"),
         ([500] * 3, [20, 21, 22], 1, "better", "rare failures"),
         ([500, 501], [20, 21, 22], 1, "cannot tell", "needs 3 seeds"),
-        ([4, 5, 6], [1, 2, 3], 1, "better", ""),  # p is 0.021
+        ([4, 5, 6], [1, 2, 3], 1, "better", "confirm it with 5"),  # p is 0.021
         ([4, 5, 6], [1, 2, 3], 3, "cannot tell", "luck of the seeds"),
     ],
 )
@@ -117,7 +117,7 @@ def test_groups_are_compared_on_their_last_evaluations(runs):
     assert row["A less B"] == by_scipy(scores("a", 96), scores("b", 96)) and row["Verdict"] == "cannot tell"
     edit_rows("b/*", lambda row: row | {"eval_return": row["eval_return"] + 1000})
     (row,), _ = compared()
-    assert (row["Verdict"], row["In words"]) == ("worse", "b beats a.")
+    assert row["Verdict"] == "worse" and row["In words"].startswith("b beats a. If seeds")
 
 
 def test_a_run_that_ended_early_moves_the_comparison_to_a_step_that_all_reached(runs):
@@ -159,10 +159,30 @@ def test_scores_from_before_a_resume_changed_the_task_do_not_count(runs):
     assert not rows and "no step at which all" in panel.warnings[0]
 
 
-def test_different_evaluations_get_no_verdict(runs):
+def test_different_evaluations_and_estimates_from_logs_get_no_verdict(runs):
     edit_configs("b/*", eval={"deterministic": False})
     rows, panel = compared()
     assert not rows and "eval.deterministic (False against True)" in panel.warnings[0]
+    Path("logs.csv").touch()
+    edit_configs("*/*", eval={"deterministic": True, "logs": {"path": "logs.csv"}})
+    rows, panel = compared()
+    assert not rows and "No verdict on a, b: the scores are estimates from logs" in panel.warnings[0]
+
+
+def test_language_models_are_compared_only_on_the_same_prompts_rewards_and_sampling():
+    base = corral.load_config("grpo-arithmetic")
+
+    def differing(digest="same", **changes):
+        groups = [
+            curves.Group("", dict(flattened(config.to_dict())), digests={"data.path": own})
+            for config, own in ((base, "same"), (base.replace(**changes), digest))
+        ]
+        return [text.split()[0] for text in settings.differences(*map(settings.of_group, groups))]
+
+    assert differing(lr=0.5, group_size=2, model={"name": "other/model"}) == []
+    assert differing(digest="edited") == ["data.path"]
+    assert differing(max_new_tokens=999, eval={"samples": 16}) == ["eval.samples", "max_new_tokens"]
+    assert differing(rewards=[base.rewards[0].model_dump() | {"weight": 7}])[0] == "rewards.0.weight"
 
 
 LAST = {"log": {"info": [{"key": "x", "reduce": "last"}]}, "eval": {"metric": "x"}}

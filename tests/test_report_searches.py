@@ -63,7 +63,8 @@ def labels(chart):
 
 
 def test_a_search_shows_its_winner_finalists_trials_and_keys():
-    outcome, by_key, trials = panels(search())
+    outcome, by_key, trials = panels(search(disqualified={"0": "NaN"}))
+    assert outcome.warnings == ["Trial 0 was a finalist, but failed on a fresh seed: NaN"]
     assert outcome.text[0] == f"Trial 1 won, with lr=0.00123456789, {NAME}=[64, 64]."
     assert outcome.text[1] == "On fresh seeds its mean return is 62 (55.43 to 68.57)."
     low, high = stats.ttest_ind([10, 12, 14], [60, 61, 65], equal_var=False).confidence_interval()

@@ -47,6 +47,8 @@ class Search(BaseModel):
     trials: list[Trial]
     finalists: list[Finalist]
     winner: int | None
+    disqualified: dict[int, str] = {}
+    """By number, the finalists that failed on a fresh seed, and why."""
 
     @model_validator(mode="after")
     def _check_numbers(self) -> Self:

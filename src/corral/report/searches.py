@@ -46,16 +46,20 @@ def _outcome(search: Search) -> Panel:
     text, warnings = [f"Trials: {counts or 'none yet'}."], []
     winner = next((own for own in search.finalists if own.number == search.winner), None)
     if search.winner is None:
-        warnings.append("There is no winner: the search is unfinished, or nothing that it tried held up.")
+        warnings.append("There is no winner: the search is unfinished, or its trials or finalists failed.")
     else:
         values = next(trial.values for trial in search.trials if trial.number == search.winner)
         chosen = ", ".join(f"{key}={_exact(value)}" for key, value in values.items())
         text.insert(0, f"Trial {search.winner} won, with {chosen}.")
+    for number, cause in search.disqualified.items():
+        warnings.append(
+            f"Trial {number} was a finalist, but failed on a fresh seed: {charts.shortened(cause, 300)}"
+        )
     if winner:
         text.insert(1, f"On fresh seeds its mean {search.metric} is {_mean_text(winner)}.")
     if not search.finalists:
         return Panel(title, text=text, warnings=warnings)
-    text.append("The finalists were trained again on fresh seeds. Intervals are 95%, across those seeds.")
+    text.append("The finalists were trained again on fresh seeds. Intervals are 95%, across seeds.")
     if winner and len(search.finalists) > 1:
         text.append("A difference from the winner has Welch's interval, widened for all pairs of finalists.")
         text.append(

@@ -72,6 +72,11 @@ def of_groups(task: str, groups: Sequence[Group]) -> list[Panel]:
         text.append(
             "The intervals cover the luck of the seeds, but not that of a fixed set of held-out prompts."
         )
+    if any(key.startswith("episode_return_") for group in groups for key in group.runs[0].numeric_keys()):
+        warnings.append(
+            "Each run's agents played among themselves. Where they compete, a higher score may only mean "
+            "weaker opponents."
+        )
     heading = ["A", "B", "Metric", "At step", "Mean of A", "Mean of B", "A less B", "Verdict", "In words"]
     table = [heading, *(_row(pair, comparisons) for pair in pairs)]
     return [Panel(title, text=[method, *text], warnings=warnings, table=table)]

@@ -20,6 +20,7 @@ _NOT_DECIDING = (
     "env.compiled",
     "env.bootstrap_on_success",
     "env.partial_resets",
+    "env.schedule",
     "eval.every_steps",
     "eval.at_start",
     "eval.num_envs",

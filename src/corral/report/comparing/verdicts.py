@@ -10,6 +10,8 @@ from corral.functional.intervals import difference_interval
 
 MIN_SEEDS = 3
 """Where seeds either learn or fail, two against two split by luck as often as one time in eight."""
+_AMPLE_SEEDS = 5
+"""Below this, such seeds still mislead Welch's interval if there are many pairs, or one side has far more."""
 
 
 class Judgement(NamedTuple):
@@ -49,4 +51,6 @@ def judge(first: Sequence[float], second: Sequence[float], comparisons: int = 1)
             remark += " So few seeds can split like this by luck."
     if not is_clear:
         return Judgement(difference, low, high, "cannot tell", remark.strip())
+    if min(len(first), len(second)) < _AMPLE_SEEDS:
+        remark += f" If seeds here either learn or fail, confirm it with {_AMPLE_SEEDS} or more."
     return Judgement(difference, low, high, "better" if difference > 0 else "worse", remark.strip())
