@@ -110,7 +110,7 @@ def import_rllib(file: Path, /, *, out: Path, env: tuple[str, ...] = ()) -> None
         out: The new folder.
         env: The factory for a registered env's name, as in my_env=envs.py:make. Repeat it for each.
     """
-    from corral.regress.rllib import importing
+    from corral.migrate.rllib import importing
 
     factories = {}
     for name, _, factory in (word.partition("=") for word in env):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from corral.regress.rllib.settings import Recipe, RLlibKeys
+from corral.migrate.rllib.settings import Recipe, RLlibKeys
 
 _ACTIVATIONS = ("tanh", "relu", "elu")
 _OBSERVATION_FILTERS = ("NoFilter", "MeanStdFilter", "ConcurrentMeanStdFilter")

@@ -11,9 +11,9 @@ from corral.core import recipes, references, yaml
 from corral.core.config import CONFIG_FORMAT
 from corral.core.errors import InputError, describe, suggest
 from corral.core.section import flattened
-from corral.regress.rllib import envs
-from corral.regress.rllib.algorithms import TRANSLATORS
-from corral.regress.rllib.settings import RLlibKeys
+from corral.migrate.rllib import envs
+from corral.migrate.rllib.algorithms import TRANSLATORS
+from corral.migrate.rllib.settings import RLlibKeys
 from corral.regress.suite import SUITE_FORMAT, Case
 from corral.runtime.storage import files
 

@@ -12,7 +12,7 @@ from corral.control.config.env import EnvConfig
 from corral.control.envs.make import as_python, make_local_envs
 from corral.core import references
 from corral.core.errors import CorralError, InputError
-from corral.regress.rllib.settings import Recipe, RLlibKeys
+from corral.migrate.rllib.settings import Recipe, RLlibKeys
 
 _OLD_ATARI = re.compile(
     r"(?P<game>\w+?)(Deterministic|NoFrameskip)-v(?P<version>[04])|(?P<plain>Pong|Breakout|SpaceInvaders|Qbert|BeamRider|Seaquest|MsPacman)-v[04]"

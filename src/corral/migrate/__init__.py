@@ -1,0 +1,1 @@
+"""From other libraries' files to Corral's."""
