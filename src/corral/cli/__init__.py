@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from cyclopts import App, CycloptsError, Parameter
 
-from corral.cli import catalog, checks, offline, runs
+from corral.cli import catalog, checks, imports, offline, runs
 from corral.core.errors import CorralError, InputError, Interrupted, exits_as_failures, plain_os_errors
 
 app = App(
@@ -28,7 +28,8 @@ app.command(offline.ope, sort_key=5)
 app.command(runs.export, sort_key=6)
 app.command(checks.regress, sort_key=7)
 app.command(checks.report, sort_key=8)
-app.command(checks.import_rllib, sort_key=9)
+app.command(imports.import_rllib, sort_key=9)
+app.command(imports.import_sb3, sort_key=9.5)
 app.command(catalog.recipes, sort_key=10)
 app.command(catalog.config, sort_key=11)
 

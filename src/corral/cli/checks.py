@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from corral.cli.common import stdout_to_stderr, table
+from corral.cli.common import table
 from corral.core.errors import CorralError, InputError, Interrupted, expanded, require_extra, suggest
 from corral.core.log import log
 
@@ -100,26 +100,6 @@ def report(*sources: Path, out: Path) -> None:
         raise InputError("Give what to show: corral report RUN_OR_RESULT... --out FILE.html")
     page.write([expanded(source) for source in sources], expanded(out))
     print(out)
-
-
-def import_rllib(file: Path, /, *, out: Path, env: tuple[str, ...] = ()) -> None:
-    """Turn an RLlib experiment file into recipes and a suite.
-
-    Args:
-        file: The YAML file of experiments.
-        out: The new folder.
-        env: The factory for a registered env's name, as in my_env=envs.py:make. Repeat it for each.
-    """
-    from corral.migrate.rllib import importing
-
-    factories = {}
-    for name, _, factory in (word.partition("=") for word in env):
-        if not factory:
-            raise InputError(f"--env takes NAME=FACTORY, as in my_env=envs.py:make, not '{name}'.")
-        factories[name] = factory
-    with stdout_to_stderr():
-        notes = importing.import_experiments(expanded(file), expanded(out), factories)
-    print(notes)
 
 
 def _interrupt(number: int, _: object) -> None:
