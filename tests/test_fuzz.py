@@ -16,8 +16,8 @@ from stored import FIXTURES
 import corral
 from corral.data import records as tables
 from corral.language.rewards import answers
+from corral.migrate.rllib.importing import import_experiments
 from corral.regress import suite
-from corral.regress.rllib.importing import import_experiments
 from corral.report import page
 
 PIECES = [

@@ -195,7 +195,7 @@ LAST = {"log": {"info": [{"key": "x", "reduce": "last"}]}, "eval": {"metric": "x
         ({}, {"eval": {"env": {"kwargs": {"g": 5}}}}, ["env.kwargs.g"]),
         ({}, {"eval": {"env": {"id": "Other-v0"}}}, ["env.id"]),
         ({}, {"env": {"wrappers": ["ClipAction"]}}, ["env.wrappers.0.name"]),
-        ({}, {"eval": {"metric": "length", "episodes": 7}}, ["eval.metric", "eval.episodes"]),
+        ({}, {"eval": {"metric": "length", "episodes": 7}}, ["eval.metric"]),
         (LAST, LAST | {"log": {"info": ["x"]}}, ["log.info"]),
         ({"env": {"kwargs": {"g": 5}}}, {"env": {"kwargs": {"g": 9}}, "eval.env.kwargs.g": 5.0}, []),
         ({}, {"env": {"wrappers": ["ClipAction"]}, "eval": {"env": {"wrappers": []}}}, []),

@@ -87,10 +87,10 @@ def regress(
 
 
 def report(*sources: Path, out: Path) -> None:
-    """Write one HTML file that shows runs, or the results of regress or ope.
+    """Write one HTML file that shows runs, searches, or the results of regress or ope.
 
     Args:
-        sources: Runs, folders of runs, or JSON files from regress --out or ope --json.
+        sources: Runs, searches, folders of them, or JSON files from regress --out or ope --json.
         out: The HTML file.
     """
     require_extra("report", "report")

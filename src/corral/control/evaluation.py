@@ -1,7 +1,7 @@
 """Playing whole episodes with a policy, on envs that training never sees."""
 
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from corral.control.config.base import ControlConfig
 from corral.control.envs.base import Episode, LocalEnvs, Step
 from corral.control.envs.make import Maker, maker_for
 from corral.control.envs.serial import SerialEnvs
-from corral.control.export import video
+from corral.control.export import video, window
 from corral.control.networks.base import thread_count
 from corral.control.policies.base import ControlPolicy
 from corral.control.spaces.observations import paths_of
@@ -68,13 +68,22 @@ class EnvEvaluator(AlgorithmPart):
             return self.play(policy, config, episodes, seed)
 
     def record_video(self, path: Path, seed: int) -> None:
-        policy, config = self._algorithm.policy, self._on_evaluation_env()
-        with limit_threads(thread_count(config, policy.network, 1)), video.recording(path) as add_frame:
-            if video.takes_render_mode(config.env):
-                config = config.replace(env={"kwargs": {"render_mode": "rgb_array"}})
-            outcomes = self.play(policy, config, 1, seed, before_step=add_frame)
+        with video.recording(path) as add_frame:
+            outcomes = self._play_drawn(1, seed, add_frame)
         length, reward = outcomes["length"][0], outcomes["return"][0]
         log.info(f"Wrote {path}: one episode of {length:,.0f} steps, with a return of {reward:.4g}")
+
+    def watch(self, episodes: int, seed: int) -> None:
+        """Play in a window, until it is closed or the episodes are over."""
+        with suppress(window.Closed), window.showing(self.config.label()) as show:
+            self._play_drawn(episodes, seed, show)
+
+    def _play_drawn(self, episodes: int, seed: int, draw: Callable[[LocalEnvs], None]) -> Outcomes:
+        policy, config = self._algorithm.policy, self._on_evaluation_env().replace(eval={"num_envs": 1})
+        if video.takes_render_mode(config.env):
+            config = config.replace(env={"kwargs": {"render_mode": "rgb_array"}})
+        with limit_threads(thread_count(config, policy.network, 1)):
+            return self.play(policy, config, episodes, seed, before_step=draw)
 
     def play(
         self,

@@ -5,8 +5,9 @@ env:
   num_envs: 16
   wrappers:
     - {name: FrameStackObservation, kwargs: {stack_size: 4}}
-gamma: 0.999
-gae_lambda: 0.98
+minibatch_size: 256
+gamma: 0.995
+gae_lambda: 0.97
 lr: {start: 1e-3}
 entropy_coef: 0.01
 stop.steps: 1_000_000

@@ -49,7 +49,7 @@ def recording(path: Path) -> Iterator[Callable[[LocalEnvs], None]]:
 
         def add_frame(envs: LocalEnvs) -> None:
             nonlocal is_blank
-            frame, rate = _render(envs)
+            frame, rate = render(envs)
             is_blank = is_blank and not frame.any()
             encoder.send((frame, rate))
 
@@ -66,7 +66,7 @@ def takes_render_mode(env: EnvConfig) -> bool:
     return any(own.name == "render_mode" or own.kind is own.VAR_KEYWORD for own in parameters)
 
 
-def _render(envs: LocalEnvs) -> tuple[ndarray, float]:
+def render(envs: LocalEnvs) -> tuple[ndarray, float]:
     """A frame, and the frames a second."""
     try:
         env = envs.first_env()

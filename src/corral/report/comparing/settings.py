@@ -44,6 +44,8 @@ def of_group(group: Group) -> Settings:
     if reduction := group.info_reductions().get(str(config.get("eval.metric"))):
         found["log.info"] = Identity(reduction, None)
     unused = [*_NOT_DECIDING, *_overridden(config)]
+    if "env.id" in config:  # More episodes of an env only lessen the noise. More prompts are another test.
+        unused.append("eval.episodes")
     # The keys of eval.env stand in the place of those that they override.
     kept = {key: value for key, value in found.items() if not _is_under(key, *unused)}
     return {key.replace("eval.env.", "env.", 1): value for key, value in kept.items()}
