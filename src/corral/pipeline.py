@@ -25,6 +25,7 @@ from corral.runtime.monitoring.trackers import trackers
 from corral.runtime.signals import StopSignals
 from corral.runtime.storage.checkpoints import Checkpoint
 from corral.runtime.storage.run import MovedRun, PathLike, Run, RunFolder, unused_path
+from corral.runtime.storage.seeds import SeedsFolder
 from corral.runtime.storage.tasks import Tasks
 from corral.scoring import training_evaluator
 
@@ -66,6 +67,10 @@ def resume(
     run: PathLike, /, *, callbacks: Sequence[Callback] = (), trust_code: bool = True, **overrides: Any
 ) -> Run:
     """Go on from a run's latest whole checkpoint. Overrides become part of its config."""
+    if (seeds := SeedsFolder(run)).exists():
+        raise InputError(
+            f"{seeds.path} holds several seeds. Give one seed-N, or use the command `corral resume`."
+        )
     folder = RunFolder.open(run)
     with StopSignals() as signals, ExitStack() as lock:
         ranks.on_leader(lambda: lock.enter_context(folder.locked()))
@@ -76,7 +81,7 @@ def resume(
             before = _review_changes(folder, config)
             tasks = ranks.on_leader(lambda: tasks.continuing(start.manifest.task, before, folder.record()))
             score = None if tasks.changed else start.manifest.score
-            if reason := _stop_rule(config, start.manifest.steps, start.manifest.seconds, score):
+            if reason := config.stop.reached(start.manifest.steps, start.manifest.seconds, score):
                 log.info(f"{folder.path} has already reached {reason}. Raise that to train on.")
                 return Run(run, trust_code=trust_code)
         hooks = _hooks(config, callbacks)
@@ -192,7 +197,7 @@ class _Loop:
         if ranks.on_leader(lambda: self.recorder.on_step(row)):
             reason: str | None = _ON_REQUEST
         else:
-            reason = _stop_rule(self.config, algorithm.steps, self.seconds, None)
+            reason = self.config.stop.reached(algorithm.steps, self.seconds, None)
         return self._conclude(row, reason, is_due=algorithm.steps // every_steps > before // every_steps)
 
     def _conclude(self, row: Metrics, reason: str | None, is_due: bool) -> str | None:
@@ -208,7 +213,7 @@ class _Loop:
             if ranks.is_leader():
                 self.recorder.record(row, None, is_last=False)
             raise
-        reason = reason or _stop_rule(self.config, self.algorithm.steps, self.seconds, score)
+        reason = reason or self.config.stop.reached(self.algorithm.steps, self.seconds, score)
         with self.signals.saving():
             ranks.on_leader(lambda: self.recorder.record(row, score, is_last=reason is not None))
         return reason
@@ -239,7 +244,7 @@ class _Loop:
 
     def _after_failure(self) -> str:
         saved = self.recorder.saved
-        if saved and _stop_rule(self.config, saved.steps, saved.seconds, saved.score):
+        if saved and self.config.stop.reached(saved.steps, saved.seconds, saved.score):
             return f"Training is saved: corral eval {self.recorder.folder.shell_path} --checkpoint latest"
         origin = f"the checkpoint at {saved.steps:,} steps" if saved else "the start"
         return f"Once that is fixed, go on from {origin} with: {self.how_to_resume}"
@@ -248,14 +253,6 @@ class _Loop:
         best = self.recorder.best
         metric = self.config.eval.metric
         return f" Best {metric}: {rounded(best.score)}, at {best.steps:,} steps." if best else ""
-
-
-def _stop_rule(config: RunConfig, steps: int, seconds: float, score: float | None) -> str | None:
-    for key, value in (("reward", score), ("steps", steps), ("seconds", seconds)):
-        limit = getattr(config.stop, key)
-        if limit is not None and value is not None and value >= limit:
-            return f"stop.{key}={limit}"
-    return None
 
 
 def _hooks(config: RunConfig, callbacks: Sequence[Callback]) -> list[Callback]:
@@ -276,11 +273,8 @@ def _hooks(config: RunConfig, callbacks: Sequence[Callback]) -> list[Callback]:
     return [*callbacks, *map(named_callback, config.log.callbacks), *trackers(config.log)]
 
 
-def _review_changes(folder: RunFolder, config: RunConfig) -> RunConfig:
-    """Refuse the overrides that a resumed run would ignore, and point out one that may surprise.
-
-    Returns the config as it was before them.
-    """
+def refuse_fixed_changes(folder: RunFolder, config: RunConfig) -> RunConfig:
+    """Refuse the overrides that a resumed run would ignore. Returns the config as it was before them."""
     stored = {**folder.stored_config(), "algorithm": references.to_text(config.algorithm)}
     before, wanted = type(config).from_dict(stored), config.fixed_values()
     for key, value in before.fixed_values().items():
@@ -289,6 +283,12 @@ def _review_changes(folder: RunFolder, config: RunConfig) -> RunConfig:
                 f"{key} cannot change in the middle of a run (it is {value}). "
                 f"To start a new run from this policy, train with init_from={folder.shell_path}."
             )
+    return before
+
+
+def _review_changes(folder: RunFolder, config: RunConfig) -> RunConfig:
+    """As `refuse_fixed_changes`, and point out a change that may surprise."""
+    before = refuse_fixed_changes(folder, config)
     if before.stop.steps != config.stop.steps and (keys := config.run_long_schedules()):
         log.info(f"The schedule of {' and '.join(keys)} now stretches over the new stop.steps")
     return before

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from cyclopts import App, CycloptsError, Parameter
 
-from corral.cli import catalog, checks, imports, offline, runs
+from corral.cli import catalog, checks, imports, offline, runs, tuning
 from corral.core.errors import CorralError, InputError, Interrupted, exits_as_failures, plain_os_errors
 
 app = App(
@@ -23,6 +23,7 @@ app = App(
 app.command(runs.train, sort_key=1)
 app.command(runs.resume, sort_key=2)
 app.command(runs.evaluate, name="eval", sort_key=3)
+app.command(tuning.tune, sort_key=3.5)
 app.command(offline.record, sort_key=4)
 app.command(offline.ope, sort_key=5)
 app.command(runs.export, sort_key=6)

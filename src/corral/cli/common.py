@@ -7,6 +7,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from corral.core.errors import InputError
+from corral.core.log import rounded
 
 
 def config_changes(overrides: tuple[str, ...], reserved: list[str]) -> dict[str, Any]:
@@ -35,6 +36,12 @@ def stdout_to_stderr() -> Iterator[None]:
     finally:
         os.dup2(kept, 1)
         os.close(kept)
+
+
+def across_seeds(metric: str, mean: float, low: float | None, high: float | None, count: int) -> str:
+    if low is None:
+        return f"{metric} {rounded(mean)} on one seed, which gives no interval across seeds"
+    return f"{metric} {rounded(mean)} (95% interval {rounded(low)} to {rounded(high)} across {count} seeds)"
 
 
 def table(rows: list[list[str]]) -> list[str]:

@@ -2,12 +2,17 @@
 
 import dataclasses
 import json as json_format
+from contextlib import closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from corral.cli.common import config_changes, stdout_to_stderr
+from corral.cli.common import across_seeds, config_changes, stdout_to_stderr
 from corral.core.errors import InputError
 from corral.core.log import rounded
 from corral.runtime import ranks
+
+if TYPE_CHECKING:
+    from corral.scoring import Score
 
 
 def train(
@@ -16,6 +21,7 @@ def train(
     *overrides: str,
     out: Path | None = None,
     seeds: str | None = None,
+    jobs: int | None = None,
     dry_run: bool = False,
     no_trust_code: bool = False,
 ) -> None:
@@ -26,13 +32,16 @@ def train(
         overrides: Config keys, as in env.id=Acrobot-v1 stop.steps=1e6. Values are YAML.
         out: The new run's folder. By default runs/NAME.
         seeds: Train once for each, as in 0,1,2, into OUT/seed-N.
+        jobs: How many seeds train at once. By default as many as the cores allow.
         dry_run: Check the config and the env, print the resolved config, and write nothing.
         no_trust_code: Refuse a recipe that names code, instead of importing it.
     """
     from corral import pipeline, preflight
     from corral.core.recipes import load_config
+    from corral.parallel import seeds as parallel
     from corral.runtime.monitoring.trackers import trackers
     from corral.runtime.storage.run import RunFolder, unused_path
+    from corral.runtime.storage.seeds import SeedsFolder
 
     changes = config_changes(overrides, reserved=[])
     config = load_config(recipe, trust_code=not no_trust_code, **changes)
@@ -40,9 +49,14 @@ def train(
     if seeds is not None:
         if "seed" in changes:
             raise InputError("Give either seed= or --seeds, not both.")
-        parent = RunFolder(out or unused_path(config.label()))
-        parent.refuse_if_run()
-        plans = [(config.replace(seed=seed), parent.path / f"seed-{seed}") for seed in _parse_seeds(seeds)]
+        parent = SeedsFolder(out or ranks.on_leader(lambda: unused_path(config.label())))
+        RunFolder(parent.path).refuse_if_run()
+        plans = [(config.replace(seed=seed), parent.run_path(seed)) for seed in _parse_seeds(seeds)]
+        jobs = parallel.pool_size(config, jobs)
+    elif jobs is not None:
+        raise InputError(
+            "--jobs says how many seeds train at once, so it needs --seeds, as in --seeds 0,1,2."
+        )
     for _, folder in plans:
         if folder is not None:
             RunFolder(folder).refuse_if_occupied()
@@ -52,24 +66,42 @@ def train(
             preflight.check(config)
         print("---\n".join(planned.replace(name=planned.label()).to_yaml() for planned, _ in plans), end="")
         return
-    for planned, folder in plans:
+    if seeds is None:
         with stdout_to_stderr():
-            run = pipeline.train(planned, folder)
+            run = pipeline.train(config, out)
         if ranks.is_leader():
             print(run.path, flush=True)
+        return
+    with closing(parallel.train(parent, [planned for planned, _ in plans], jobs)) as finished:
+        while True:
+            with stdout_to_stderr():
+                path = next(finished, None)
+            if path is None:
+                break
+            if ranks.is_leader():
+                print(path, flush=True)
 
 
-def resume(run: Path, /, *overrides: str, no_trust_code: bool = False) -> None:
+def resume(run: Path, /, *overrides: str, jobs: int | None = None, no_trust_code: bool = False) -> None:
     """Go on from a run's latest checkpoint.
 
     Args:
-        run: The run's folder.
+        run: The run's folder, or a folder of seeds.
         overrides: Config keys to change. stop.steps=N extends a finished run.
+        jobs: How many seeds train at once. By default as many as the cores allow.
         no_trust_code: Refuse a run that names code, instead of importing it.
     """
     from corral import pipeline
+    from corral.parallel import seeds
+    from corral.runtime.storage.seeds import SeedsFolder
 
-    pipeline.resume(run, trust_code=not no_trust_code, **config_changes(overrides, reserved=["callbacks"]))
+    changes = config_changes(overrides, reserved=["callbacks"])
+    if (folder := SeedsFolder(run)).exists():
+        seeds.resume(folder, changes, jobs, trust_code=not no_trust_code)
+    elif jobs is not None:
+        raise InputError(f"--jobs is for a folder of seeds, and {run} is none. Leave it out.")
+    else:
+        pipeline.resume(run, trust_code=not no_trust_code, **changes)
 
 
 def evaluate(
@@ -85,7 +117,7 @@ def evaluate(
     """Score a run's policy on fresh episodes.
 
     Args:
-        run: The run's folder.
+        run: The run's folder, or a folder of seeds, for an interval across them.
         overrides: Config keys to change for this evaluation, as in env.kwargs.g=5.
         episodes: How many to play. By default 100.
         checkpoint: best, latest, or a checkpoint's folder.
@@ -109,11 +141,12 @@ def evaluate(
         return
     if json:
         print(json_format.dumps(dataclasses.asdict(score)))
-    elif score.low is None:
-        print(f"{score.metric} {rounded(score.mean)} in one episode")
+    elif isinstance(score, scoring.SeedsScore):
+        for seed, own in score.seeds.items():
+            print(f"seed {seed}: {_in_words(own)}")
+        print(across_seeds(score.metric, score.mean, score.low, score.high, len(score.seeds)))
     else:
-        interval = f"95% interval {rounded(score.low)} to {rounded(score.high)}"
-        print(f"{score.metric} {rounded(score.mean)} ({interval}) over {score.episodes} episodes")
+        print(_in_words(score))
     returns = [name for name in score.means if name.startswith("return")]
     if len(returns) > 1 and not json:
         print(", ".join(f"{name} {rounded(score.means[name])}" for name in returns if name != score.metric))
@@ -144,6 +177,13 @@ def export(
             run, out, checkpoint=checkpoint, merge_lora=merge_lora, trust_code=not no_trust_code
         )
     print(*paths, sep="\n")
+
+
+def _in_words(score: "Score") -> str:
+    if score.low is None:
+        return f"{score.metric} {rounded(score.mean)} in one episode"
+    interval = f"95% interval {rounded(score.low)} to {rounded(score.high)}"
+    return f"{score.metric} {rounded(score.mean)} ({interval}) over {score.episodes} episodes"
 
 
 def _parse_seeds(text: str) -> list[int]:

@@ -50,6 +50,14 @@ class StopConfig(Section):
     reward: float | None = None
     """Stop once an evaluation's eval.metric reaches this."""
 
+    def reached(self, steps: int, seconds: float, score: float | None) -> str | None:
+        """The first rule that holds, as `stop.KEY=LIMIT`."""
+        for key, value in (("reward", score), ("steps", steps), ("seconds", seconds)):
+            limit = getattr(self, key)
+            if limit is not None and value is not None and value >= limit:
+                return f"stop.{key}={limit}"
+        return None
+
 
 class CheckpointConfig(Section):
     every_seconds: NonNegative = 60.0

@@ -1,4 +1,5 @@
-from typing import Annotated, Self
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -15,6 +16,16 @@ class A3CWorkersConfig(WorkersConfig):
 
 class A3CConfig(OnPolicyConfig):
     """Asynchronous Advantage Actor-Critic."""
+
+    search_space: ClassVar[Mapping[str, str]] = {
+        "lr": "log:1e-4:5e-3",
+        "gamma": "0.95,0.98,0.99,0.995,0.999",
+        "gae_lambda": "0.8:1",
+        "rollout_steps": "log:5:64",
+        "entropy_coef": "log:1e-4:0.05",
+        "normalize_advantages": "false,true",
+        "model.log_std": "-1.5:1",
+    }
 
     algorithm: NameOrCode = "a3c"
     """a3c, or your own subclass of A3C as file.py:Class."""

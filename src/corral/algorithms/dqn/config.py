@@ -1,4 +1,5 @@
-from typing import Annotated, Any, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -23,6 +24,15 @@ class DQNReplayConfig(ReplayConfig):
 
 class DQNConfig(OffPolicyConfig):
     """Deep Q-Networks."""
+
+    search_space: ClassVar[Mapping[str, str]] = {
+        "lr": "log:5e-5:3e-3",
+        "gamma": "0.95,0.98,0.99,0.995,0.999",
+        "minibatch_size": "32,64,128,256",
+        "updates_per_step": "log:0.05:0.5",
+        "target_every_updates": "log:10:2000",
+        "replay.n_step": "1:5",
+    }
 
     algorithm: NameOrCode = "dqn"
     """dqn, or your own subclass of DQN as file.py:Class."""

@@ -1,4 +1,5 @@
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import model_validator
 
@@ -22,6 +23,8 @@ class VariantSettings(NamedTuple):
 
 class GRPOConfig(LanguageConfig):
     """Group Relative Policy Optimization."""
+
+    search_space: ClassVar[Mapping[str, str]] = {"lr": "log:1e-6:3e-4"}
 
     algorithm: NameOrCode = "grpo"
     """grpo, or your own subclass of GRPO as file.py:Class."""

@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from typing import ClassVar, Literal, Self
 
 from corral.core.fields import Fraction, NameOrCode, NonNegative, Positive
@@ -9,6 +10,12 @@ class LMPPOConfig(LanguageConfig):
     """Proximal Policy Optimization for language models."""
 
     fixed_keys: ClassVar[tuple[str, ...]] = (*LanguageConfig.fixed_keys, "critic")
+
+    search_space: ClassVar[Mapping[str, str]] = {
+        "lr": "log:1e-6:3e-4",
+        "value_head_lr": "log:1e-5:1e-3",
+        "kl_coef": "log:1e-3:0.1",
+    }
 
     algorithm: NameOrCode = "lm_ppo"
     """lm_ppo, or your own subclass of LMPPO as file.py:Class."""

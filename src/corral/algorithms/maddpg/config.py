@@ -1,4 +1,5 @@
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -40,6 +41,15 @@ class MADDPGConfig(OffPolicyConfig):
         *OffPolicyConfig.fixed_keys,
         *("critic_input", "share_parameters", "local_critics", "twin_critics"),
     )
+
+    search_space: ClassVar[Mapping[str, str]] = {
+        "lr": "log:1e-4:1e-2",
+        "critic_lr": "log:3e-4:1e-2",
+        "gamma": "0.9,0.95,0.98,0.99",
+        "minibatch_size": "128,256,512",
+        "tau": "log:0.002:0.05",
+        "noise": "0.05:0.5",
+    }
 
     algorithm: NameOrCode = "maddpg"
     """maddpg, or your own subclass of MADDPG as file.py:Class."""

@@ -1,4 +1,5 @@
-from typing import Self
+from collections.abc import Mapping
+from typing import ClassVar, Self
 
 from pydantic import model_validator
 
@@ -12,6 +13,18 @@ _DEFAULT_SEQUENCE_STEPS = 32
 
 class PPOConfig(OnPolicyConfig):
     """Proximal Policy Optimization."""
+
+    search_space: ClassVar[Mapping[str, str]] = {
+        "lr": "log:1e-4:3e-3",
+        "gamma": "0.95,0.98,0.99,0.995,0.999",
+        "gae_lambda": "0.8:0.99",
+        "rollout_steps": "32,64,128,256,512",
+        "minibatch_size": "64,128,256",
+        "epochs": "3:10",
+        "clip": "0.1:0.4",
+        "entropy_coef": "log:1e-4:0.05",
+        "model.log_std": "-1.5:1",
+    }
 
     algorithm: NameOrCode = "ppo"
     """ppo, or your own subclass of PPO as file.py:Class."""

@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -15,6 +16,15 @@ class SACConfig(OffPolicyConfig):
     """Soft Actor-Critic."""
 
     fixed_keys: ClassVar[tuple[str, ...]] = (*OffPolicyConfig.fixed_keys, "entropy_coef", "tune_entropy_coef")
+
+    search_space: ClassVar[Mapping[str, str]] = {
+        "lr": "log:1e-4:3e-3",
+        "gamma": "0.95,0.98,0.99,0.995,0.999",
+        "minibatch_size": "64,128,256",
+        "tau": "log:0.002:0.05",
+        "replay.n_step": "1:5",
+        "entropy_coef": "log:0.01:1",
+    }
 
     algorithm: NameOrCode = "sac"
     """sac, or your own subclass of SAC as file.py:Class."""

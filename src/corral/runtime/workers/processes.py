@@ -22,14 +22,15 @@ class ProcessLink:
     It has a process group of its own, so Ctrl-C leaves it to finish the step, and its children end with it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, module: str = __name__) -> None:
+        """`module` is run as a script, and given the two descriptors of its end of the channel."""
         ours, theirs = Pipe()
         file = shared_file()
         self.channel = Channel(ours, file)
         self._guard = guard([OWN_GROUP])
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(file)],
+                [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(file)],
                 stdin=subprocess.DEVNULL,
                 env={**WORKER_ENVIRONMENT, **os.environ},
                 pass_fds=(theirs.fileno(), file),

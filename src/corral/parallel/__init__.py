@@ -1,0 +1,1 @@
+"""Training several runs at once, each in a process of its own."""

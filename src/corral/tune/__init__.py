@@ -1,0 +1,1 @@
+"""Searching for an algorithm's settings, with Optuna."""
