@@ -23,6 +23,7 @@ JOBS = {
     "report": ["report cartpole --out report.html"],
     "robot": [f"train ppo-pushcube workers=0 env.num_envs=1 rollout_steps=8 stop.reward=null {BRIEF}"],
     "tensorboard": [f"train ppo-cartpole log.tensorboard=true {BRIEF}"],
+    "tune": ["tune ppo-cartpole stop.steps=1 --trials 2 --finalists 1 --repeats 1 --out search"],
     "video": ["eval cartpole --episodes 1 --video video.mp4"],
     "wandb": [f"train ppo-cartpole log.wandb=true {BRIEF}"],
 }

@@ -84,11 +84,11 @@ def test_eval_takes_overrides(cli):
 
 
 def test_seeds_get_a_folder_each(cli, recipe):
-    assert cli("train", recipe, "--seeds", "3,1", "--out", "a").out == "a/seed-3\na/seed-1\n"
+    assert cli("train", recipe, "--seeds", "3,1", "--out", "a", "--jobs", 1).out == "a/seed-3\na/seed-1\n"
     assert [corral.Run(f"a/seed-{seed}").config.seed for seed in (1, 3)] == [1, 3]
     assert cli("train", recipe, "--seeds", "2,3", "--out", "a").status == 2
     assert not Path("a/seed-2").exists()
-    assert "a/seed-" in cli("eval", "a").err
+    assert "a/seed-" in cli("export", "a", "--out", "policy.onnx").err
 
 
 def test_a_dry_run_prints_the_config_and_writes_nothing(cli):
