@@ -118,15 +118,24 @@ def test_resume_goes_on_with_failed_interrupted_and_waiting_seeds(cli, recipe):
     assert corral.Run("a/seed-3").config == corral.load_config(recipe, seed=3)
 
 
+def test_overrides_that_do_not_fit_a_checkpoint_start_no_waiting_seed(cli, recipe):
+    Path("mishap-0").write_text("SIGTERM")
+    assert cli("train", recipe, "--seeds", "0,1", "--out", "a", "--jobs", 1).status == 143
+    before = snapshot("a")
+    assert cli("resume", "a", "model.hidden=[4]", "--jobs", 1).status == 2 and snapshot("a") == before
+
+
 def test_bad_input_leaves_no_folder_of_seeds(cli):
     outcome = cli("train", "ppo", "env=cartpole-v1", "--seeds", "0,1", "--jobs", 1)
     assert outcome.status == 2 and outcome.err.count("Did you mean 'CartPole-v1'?") == 1
+    assert cli("train", "ppo-cartpole", "--seeds", "0,1", "--out", __file__).status == 2
     assert "needs --seeds" in cli("train", "ppo-cartpole", "--jobs", 2).err
     assert not list(Path().iterdir())
 
 
-def test_language_models_gpus_and_torchrun_stay_in_turn_unless_asked(monkeypatch):
-    for config in (corral.load_config("grpo-arithmetic"), small(device="cuda")):
+def test_language_models_gpus_wide_runs_and_torchrun_stay_in_turn_unless_asked(monkeypatch):
+    wide = small(threads=core_count()), small(workers=core_count())
+    for config in (corral.load_config("grpo-arithmetic"), small(device="cuda"), *wide):
         assert (pool_size(config, None), pool_size(config, 3)) == (1, 3)
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert pool_size(small(), None) == 1
@@ -148,8 +157,9 @@ def test_parallel_seeds_equal_those_trained_alone_and_outlive_one_that_dies(cli,
 
 @pytest.mark.slow
 @pytest.mark.skipif(core_count() < 2, reason="needs two cores")
-def test_a_run_that_takes_every_core_trains_alone(cli, recipe):
-    assert cli("train", recipe, f"threads={core_count()}", "--seeds", "0,1").status == 0
+def test_a_network_that_takes_every_core_trains_alone(cli, recipe):
+    large = ["engine=torch", "model.hidden=[1024,1024]", "minibatch_size=256", "stop.steps=32"]
+    assert cli("train", recipe, *large, "--seeds", "0,1").status == 0
     assert Path("pid-0").read_text() == Path("pid-1").read_text() != str(os.getpid())
 
 
@@ -171,6 +181,7 @@ def test_ctrl_c_saves_every_running_seed(cli, recipe):
         process.kill()
     assert process.returncode == 130 and "Traceback" not in errors and not survivors(children)
     for run in ("a/seed-0", "a/seed-1"):
+        assert json.loads(Path(run, "run.json").read_text())["starts"][0]["command"][1:] == words
         (checkpoint,) = Path(run).glob("checkpoints/step-*")
         assert checkpoint.name == f"step-{corral.Run(run).metrics()[-1]['steps']:010d}"
     assert sorted(path.name for path in Path("a").iterdir()) == ["seed-0", "seed-1", "seed-2.waiting.yaml"]

@@ -86,7 +86,7 @@ class Pool(StopSignals):
             self._idle.append(ProcessLink("corral.parallel.trainer"))
         link = self._idle.pop(0)
         self._busy[link] = job
-        _send(link, (job, Path.cwd(), sys.path))
+        _send(link, (job, Path.cwd(), sys.path, sys.argv))
         if self.received:  # It came too early for this process to be told.
             link.process.terminate()
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from corral import pipeline
+from corral.control.config.base import ControlConfig
 from corral.core.config import RunConfig
 from corral.core.errors import InputError
 from corral.core.log import log
@@ -42,7 +43,7 @@ def resume(folder: SeedsFolder, overrides: Mapping[str, Any], at_once: int | Non
     if "seed" in overrides:
         raise InputError(f"{folder.path} holds several seeds, so seed= cannot be set. Leave it out.")
     begun, waiting = ranks.on_leader(lambda: (folder.begun(), folder.waiting()))
-    jobs, planned = [], []
+    jobs = []
     # Every seed is checked before any trains, so that refused overrides leave them all alike.
     for seed in begun:
         run = RunFolder.open(folder.run_path(seed))
@@ -53,10 +54,8 @@ def resume(folder: SeedsFolder, overrides: Mapping[str, Any], at_once: int | Non
     for seed in waiting:
         recipe = folder.recipe_path(seed)
         config = reviewed_config(recipe, [read_layer(recipe)], overrides, trust_code=trust_code)
-        planned.append(config)
         jobs.append(Job(f"seed {seed}", folder.run_path(seed), config.to_dict()))
     size = pool_size(config, at_once)
-    ranks.on_leader(lambda: folder.plan(planned))
     for _ in _train(folder, jobs, size, ", and the same overrides" if overrides else ""):
         pass
 
@@ -68,7 +67,9 @@ def pool_size(config: RunConfig, at_once: int | None) -> int | None:
     if ranks.world_size() > 1 and (at_once or 1) > 1:
         raise InputError("Under torchrun all ranks share one run at a time. Leave out --jobs.")
     is_on_gpu = config.device not in ("auto", "cpu")
-    is_alone = ranks.world_size() > 1 or is_on_gpu or isinstance(config, LanguageConfig) or core_count() == 1
+    workers = config.workers.count if isinstance(config, ControlConfig) else 0
+    fits_twice = 2 * (config.threads or 1) * max(workers, 1) <= core_count()
+    is_alone = ranks.world_size() > 1 or is_on_gpu or isinstance(config, LanguageConfig) or not fits_twice
     return at_once or (1 if is_alone else None)
 
 
@@ -79,20 +80,27 @@ def _refuse_if_training(run: RunFolder) -> None:
 
 def _train(folder: SeedsFolder, jobs: list[Job], size: int | None, advice: str = "") -> Iterator[Path]:
     how_to_resume = f"corral resume {shlex.quote(str(folder.path))}{advice}"
-    unreported, results = list(jobs), {}
+    unreported = list(jobs)
+    results: dict[str, Result] = {}
     try:
         with closing(_results(jobs, size)) as arriving:
             for result in arriving:
-                results[result.job.label] = result
-                if result.failure and len(results) < len(jobs) and is_run(result.job.folder):
-                    log.warning(f"{result.job.label} failed, and the others go on. {result.failure.message}")
+                job, failure = result.job, result.failure
+                # Overrides that do not fit the first seed's checkpoint must not start the waiting seeds.
+                if failure and failure.is_bad_input and job.overrides and job is jobs[0]:
+                    raise failure.error(f"{job.label}: {failure.message}")
+                results[job.label] = result
+                if failure and len(results) < len(jobs) and is_run(job.folder):
+                    log.warning(f"{job.label} failed, and the others go on. {failure.message}")
                 while unreported and unreported[0].label in results:
-                    job = unreported.pop(0)
-                    if not results[job.label].failure:
-                        yield job.folder
+                    ended = results[unreported.pop(0).label]
+                    if not ended.failure:
+                        yield ended.job.folder
     except KeyboardInterrupt:
         log.info(f"Go on with all the seeds: {how_to_resume}")
-        yield from (j.folder for j in unreported if j.label in results and not results[j.label].failure)
+        for job in unreported:
+            if job.label in results and not results[job.label].failure:
+                yield job.folder
         raise
     finally:
         if ranks.is_leader():

@@ -104,7 +104,8 @@ def serve(socket: int, file: int) -> None:
     gc.enable()
     with suppress(EOFError, ConnectionError):
         while True:
-            job, working_folder, sys.path[:] = channel.receive()
+            # A run records the command that started it, which is the pool's.
+            job, working_folder, sys.path[:], sys.argv[:] = channel.receive()
             os.chdir(working_folder)  # The last job's env may have left it.
             lines.label = job.label
             channel.send(_perform(job, channel))

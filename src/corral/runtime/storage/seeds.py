@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from corral.core.config import RunConfig
-from corral.core.errors import expanded, plain_os_errors
+from corral.core.errors import InputError, expanded, plain_os_errors
 from corral.core.recipes import CONFIG, RECORD
 from corral.runtime.storage import files
 from corral.runtime.storage.run import PathLike
@@ -37,7 +37,10 @@ class SeedsFolder:
         return [seed for seed in planned if not is_run(self.run_path(seed))]
 
     def plan(self, configs: Iterable[RunConfig]) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error
         for config in configs:
             files.write_atomically(self.recipe_path(config.seed), config.to_yaml())
 
