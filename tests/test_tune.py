@@ -44,17 +44,21 @@ def test_a_range_takes_the_type_of_its_key():
     assert len(space_for(small_replay("dqn"), dependent, {})) == 2
 
 
-def test_the_default_space_leaves_out_what_is_set_and_keeps_a_schedule():
-    overrides = {"gamma": 0.9, "model": {"log_std": 0}}
+def test_the_default_space_leaves_out_what_is_set_or_unused_and_keeps_a_schedule():
+    overrides = {"gamma": 0.9}
     space = space_for(corral.load_config("ppo-cartpole", **overrides), [], overrides)
     assert set(corral.PPOConfig.search_space) ^ set(space) == {"gamma", "model.log_std", "lr", "lr.start"}
+    assert "model.log_std" in space_for(small(), [], {})
+    assert "model.log_std" not in space_for(small(), [], {"model": {"log_std": 0}})
 
 
 @pytest.mark.parametrize("name", registry.ALGORITHMS)
 def test_every_default_space_is_valid_and_documented(name):
     recipes = {"grpo": "grpo-gsm8k", "lm_ppo": "lm-ppo-arithmetic"}
     config = (
-        corral.load_config(recipes[name], lr=1e-5) if name in recipes else corral.load_config(name, env="E")
+        corral.load_config(recipes[name], lr=1e-5)
+        if name in recipes
+        else corral.load_config(name, env="Pendulum-v1")
     )
     page = (Path(__file__).parents[1] / "docs/tuning.md").read_text()
     row = ", ".join(f"`{key}={own.spec}`" for key, own in space_for(config, [], {}).items())

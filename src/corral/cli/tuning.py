@@ -46,6 +46,7 @@ def tune(
     """
     require_extra("tune", "corral tune")
     from corral.core.recipes import load_config
+    from corral.language.config import LanguageConfig
     from corral.parallel.pool import Pool
     from corral.parallel.seeds import pool_size
     from corral.tune.folder import BEST, SearchFolder
@@ -70,7 +71,9 @@ def tune(
         raise InputError(
             "A trial that never reaches stop.reward would not end. Set stop.steps or stop.seconds."
         )
-    space, size = space_for(config, search, changes), pool_size(config, jobs)
+    size = pool_size(config, jobs)
+    with stdout_to_stderr():
+        space = space_for(config, search, changes)
     if trials is None and minutes is None:
         trials = DEFAULT_TRIALS
     budget, folder = Budget(trials, minutes and 60 * minutes, finalists, repeats), SearchFolder(out)
@@ -82,10 +85,10 @@ def tune(
         except KeyboardInterrupt:
             log.info("Interrupted. The same command goes on with the search.")
             raise
-    print(*_summary(record), f"Recipe: {folder.path / BEST}", sep="\n")
+    print(*_summary(record, isinstance(config, LanguageConfig)), f"Recipe: {folder.path / BEST}", sep="\n")
 
 
-def _summary(record: "Record") -> list[str]:
+def _summary(record: "Record", is_language: bool) -> list[str]:
     from corral.scoring import DEFAULT_EPISODES
     from corral.tune.search import as_overrides
 
@@ -95,12 +98,15 @@ def _summary(record: "Record") -> list[str]:
         rows.append([f"trial {own.number}", rounded(own.mean), ", ".join(map(rounded, own.scores))])
     rows += [[f"trial {number}", "failed", error] for number, error in record.disqualified.items()]
     winner = record.finalists[0]
+    tests = (
+        f"up to {DEFAULT_EPISODES} held-out prompts" if is_language else f"{DEFAULT_EPISODES} fresh episodes"
+    )
     lines = [
         f"Trials: {', '.join(counts)}",
         *table(rows),
         f"Winner: trial {winner.number}, {as_overrides(record.trials[winner.number].values)}",
         across_seeds(record.metric, winner.mean, winner.low, winner.high, len(winner.seeds)),
-        f"That is of each fresh seed's final policy, on {DEFAULT_EPISODES} fresh episodes.",
+        f"That is of each fresh seed's final policy, on {tests}.",
     ]
     if len(rows) > 2:
         lines.append(

@@ -4,6 +4,7 @@ import json
 import random
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from corral.core import yaml
@@ -105,7 +106,7 @@ def _parse_words(words: Iterable[str]) -> Space:
 def _default_space(config: RunConfig, fixed: list[str]) -> Space:
     values, space = dict(config.dotted_values()), {}
     for key, spec in getattr(config, "search_space", {}).items():
-        if not _overlaps(key, fixed):
+        if not _overlaps(key, fixed) and (key != "model.log_std" or _uses_log_std(config)):
             # A recipe's schedule keeps its shape.
             space[f"{key}.start" if isinstance(values.get(key), Schedule) else key] = parse(key, spec)
     if not space:
@@ -114,6 +115,21 @@ def _default_space(config: RunConfig, fixed: list[str]) -> Space:
             "Say what to search, as in --search lr=log:1e-4:1e-2."
         )
     return space
+
+
+def _uses_log_std(config: Any) -> bool:
+    """Discrete actions have no std, and `init_from` brings its own."""
+    from gymnasium import spaces
+
+    from corral.control.envs.make import maker_for
+
+    if config.init_from:
+        return False
+    on_cpu = config.model_copy(update={"device": "cpu"})  # The GPU is for the trials.
+    with suppress(InputError), closing(maker_for(on_cpu)(config.env, 1, config.seed)) as envs:
+        discrete = spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+        return not isinstance(envs.action_codec.space, discrete)
+    return True  # The trials will say why the env does not start.
 
 
 def _overlaps(key: str, others: Iterable[str]) -> bool:
