@@ -96,6 +96,22 @@ def test_suggestions_close_in_on_the_best_values_and_shun_failures():
     assert sum(trial.state == "complete" and trial.score > -0.2 for trial in trials[20:]) >= 12
 
 
+def test_finalists_are_the_best_trial_and_those_whose_neighbours_worked():
+    from corral.tune.strategy import finalists
+
+    # Below 0.5, two trials in three score nothing, and the third a little more than any above.
+    scores = [(0.01 * n, 0 if n % 3 else 99 - 0.01 * n) for n in range(50)]
+    scores += [(0.01 * n, 95) for n in range(50, 100)] * 2
+    trials = [
+        Trial(number=number, values={"gamma": gamma}, state="complete", score=score)
+        for number, (gamma, score) in enumerate(scores)
+    ]
+    best, *others = (
+        own.values["gamma"] for own in finalists(space_for(small(), ["gamma=0:1"], {}), trials, 4)
+    )
+    assert best == 0 and len(set(others)) == 3 and min(others) >= 0.5
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

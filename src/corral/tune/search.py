@@ -157,7 +157,7 @@ class Search:
         if budget.seconds is None or not trials:
             return True
         # Time is kept for one more trial and then the finalists, which take as long as their trials did.
-        leaders = strategy.best_distinct(self._record.in_state("complete"), budget.finalists)
+        leaders = strategy.finalists(self._space, trials, budget.finalists)
         seconds_each = fmean(trial.seconds for trial in leaders) if leaders else 0
         rounds = 1 + math.ceil(budget.finalists * budget.repeats / self._pool.size)
         return self._seconds() + rounds * seconds_each < budget.seconds
@@ -166,7 +166,7 @@ class Search:
 
     def _train_finalists(self) -> None:
         record, seeds = self._record, self._fresh_seeds()
-        leaders = strategy.best_distinct(record.in_state("complete"), self._budget.finalists)
+        leaders = strategy.finalists(self._space, record.trials, self._budget.finalists)
         known = {own.number: own for own in record.finalists if own.seeds == seeds}
         numbers = [trial.number for trial in leaders]
         jobs = {

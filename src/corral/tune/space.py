@@ -47,6 +47,9 @@ class Choices(NamedTuple):
     def extremes(self) -> list[Any]:
         return self.values
 
+    def place_of(self, value: Any) -> int:
+        return list(map(json.dumps, self.values)).index(json.dumps(value))  # As text, where true is not 1.
+
 
 Space = dict[str, Range | Choices]
 

@@ -15,6 +15,7 @@ from corral.tune.space import Choices, Range, Space
 
 _TRIALS_BEFORE_PRUNING = 5
 _SHARE_BEFORE_PRUNING = 1 / 3
+_RIDGE = 1.0
 
 
 def suggest(space: Space, trials: Sequence[Trial], seed: int) -> dict[str, Any]:
@@ -47,12 +48,46 @@ def should_prune(trial: Trial, complete: Sequence[Trial]) -> bool:
     return max(score for _, score in trial.curve) < median(others)
 
 
-def best_distinct(complete: Sequence[Trial], count: int) -> list[Trial]:
-    """The best trials, no two with the same values."""
-    best: dict[str, Trial] = {}
-    for trial in sorted(complete, key=lambda trial: -(trial.score or 0)):
-        best.setdefault(json.dumps(trial.values, sort_keys=True), trial)
-    return list(best.values())[:count]
+def finalists(space: Space, trials: Sequence[Trial], count: int) -> list[Trial]:
+    """The best complete trial, and then those likeliest to do well again. No two have the same values.
+
+    Where settings work on only some seeds, the top scores are often those of the least reliable. So the rest
+    are ranked by the mean of their own score and what a regression over all trials expects of their values.
+    """
+    scored = [trial for trial in trials if trial.score is not None]
+    complete = [trial for trial in scored if trial.state == "complete"]
+    if not complete:
+        return []
+    scores = np.array([trial.score for trial in scored])
+    estimates = (scores + _fitted(_features(space, scored), scores)) / 2
+    estimate_of = {trial.number: estimate for trial, estimate in zip(scored, estimates, strict=True)}
+    best = max(complete, key=lambda trial: trial.score or 0)
+    distinct: dict[str, Trial] = {}
+    for trial in (best, *sorted(complete, key=lambda trial: -estimate_of[trial.number])):
+        distinct.setdefault(json.dumps(trial.values, sort_keys=True), trial)
+    return list(distinct.values())[:count]
+
+
+def _features(space: Space, trials: Sequence[Trial]) -> np.ndarray:
+    """[trials, features]: a column for each choice, and for a range its place from -1 to 1 and the square."""
+    columns = []
+    for key, dimension in space.items():
+        values = [trial.values[key] for trial in trials]
+        if isinstance(dimension, Choices):
+            places = np.array([dimension.place_of(value) for value in values])
+            columns += [places == place for place in range(len(dimension.values))]
+        else:
+            scale = np.log if dimension.is_log else np.asarray
+            places = np.interp(scale(values), scale(dimension.extremes), [-1, 1])
+            columns += [places, places**2]
+    return np.array(columns, float).T
+
+
+def _fitted(features: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """By ridge regression."""
+    centred = features - features.mean(axis=0)
+    gram = centred.T @ centred + _RIDGE * np.eye(centred.shape[1])
+    return scores.mean() + centred @ np.linalg.solve(gram, centred.T @ scores)
 
 
 def _distribution(dimension: Range | Choices) -> BaseDistribution:
@@ -76,8 +111,8 @@ def _for_optuna(trial: Trial, space: Space, distributions: dict[str, BaseDistrib
     params = {}
     for key, dimension in space.items():
         params[key] = trial.values[key]
-        if isinstance(dimension, Choices):  # As text, where true is not 1.
-            params[key] = list(map(json.dumps, dimension.values)).index(json.dumps(trial.values[key]))
+        if isinstance(dimension, Choices):
+            params[key] = dimension.place_of(trial.values[key])
     # TPE ignores a failed trial, and would try its like again. One pruned with no score ranks last.
     states = {"complete": TrialState.COMPLETE, "running": TrialState.RUNNING}
     return create_trial(
