@@ -281,3 +281,36 @@ def test_recipes_with_wrappers_train(name):
     assert (
         policy.observation_space.shape == {"minigrid": (147,), "lunarlander": (4, 8), "minatar": (400,)}[name]
     )
+
+
+class Flags(Wage):
+    """Draws its step in red. With `closes`, the user closes the window at that frame."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 1000}
+    shown, closes = [], None
+
+    def __init__(self, render_mode=None):
+        super().__init__()
+        self.render_mode = render_mode
+
+    def render(self):
+        import pygame
+
+        if window := pygame.display.get_surface():
+            Flags.shown.append((window.size, window.get_at((0, 0)).r))
+        if len(Flags.shown) == Flags.closes:
+            pygame.event.post(pygame.event.Event(pygame.QUIT))
+        return np.full((2, 3, 3), [self.steps, 0, 0], np.uint8)
+
+
+@needs("video")
+def test_render_shows_episodes_until_the_window_is_closed(monkeypatch, cli):
+    run = corral.train(small(env=Flags))
+    for name in "DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER":
+        monkeypatch.delenv(name, raising=False)
+    assert "--render needs a display" in cli("eval", run.path, "--render").err
+    monkeypatch.setenv("SDL_VIDEODRIVER", "offscreen")
+    assert corral.evaluate(run, episodes=2, render=True).mean == 4
+    assert Flags.shown == [((3, 2), step) for step in (0, 1, 2, 3, 0, 1, 2)]
+    monkeypatch.setattr(Flags, "closes", 9)
+    assert corral.evaluate(run, render=True).episodes == 100 and len(Flags.shown) == 9

@@ -57,6 +57,7 @@ def evaluate(
     episodes: int | None = None,
     checkpoint: PathLike = "best",
     video: PathLike | None = None,
+    render: bool = False,
     trust_code: bool = True,
     **overrides: Any,
 ) -> Score:
@@ -65,7 +66,7 @@ def evaluate(
     Given a folder of seeds, it scores each, and the interval is across them.
     """
     if (folder := SeedsFolder(run)).exists():
-        _refuse_what_needs_one_run(folder, checkpoint, video)
+        _refuse_what_needs_one_run(folder, checkpoint, is_drawn=render or video is not None)
         return _across_seeds(
             {
                 seed: evaluate(
@@ -86,10 +87,14 @@ def evaluate(
         episodes = config.eval.episodes if "episodes" in asked else DEFAULT_EPISODES
     if not isinstance(episodes, Integral) or episodes < 1:
         raise InputError(f"episodes must be a whole number, at least 1 (got {episodes}).")
+    if render and video is not None:
+        raise InputError("A video is drawn off screen. Give either --render or --video.")
     with _rendering(video), restored(config, run, checkpoint) as (algorithm, found):
         seed = derive_seed(config.seed, "held out")
         if video is not None:
-            _record_video(algorithm, expanded(video), seed)
+            _env_evaluator(algorithm, "make a video of").record_video(expanded(video), seed)
+        if render:
+            _env_evaluator(algorithm, "render").watch(episodes, seed)
         for part in parts_of(algorithm):
             if hasattr(part, "recall_run"):
                 part.recall_run(RunFolder.open(run).stored_config())
@@ -101,9 +106,9 @@ def evaluate(
     return Score(means[metric], low, high, count, metric, means, str(found.path), steps)
 
 
-def _refuse_what_needs_one_run(folder: SeedsFolder, checkpoint: PathLike, video: PathLike | None) -> None:
-    if video is not None or checkpoint not in ("best", "latest"):
-        wanted = "a video" if video is not None else "a checkpoint other than best or latest"
+def _refuse_what_needs_one_run(folder: SeedsFolder, checkpoint: PathLike, is_drawn: bool) -> None:
+    if is_drawn or checkpoint not in ("best", "latest"):
+        wanted = "a video or a window" if is_drawn else "a checkpoint other than best or latest"
         example = folder.run_path([*folder.begun(), *folder.waiting()][0])
         raise InputError(f"{folder.path} holds several seeds. For {wanted}, give one, such as {example}.")
 
@@ -176,8 +181,8 @@ def _rendering(video: PathLike | None) -> AbstractContextManager[None]:
     return off_screen()
 
 
-def _record_video(algorithm: Any, path: Path, seed: int) -> None:
+def _env_evaluator(algorithm: Any, purpose: str) -> Any:
     evaluators = [part for part in parts_of(algorithm) if hasattr(part, "record_video")]
     if not evaluators:
-        raise InputError(f"{type(algorithm).__name__} has no env to make a video of.")
-    evaluators[0].record_video(path, seed)
+        raise InputError(f"{type(algorithm).__name__} has no env to {purpose}.")
+    return evaluators[0]

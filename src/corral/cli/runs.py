@@ -112,6 +112,7 @@ def evaluate(
     checkpoint: str = "best",
     json: bool = False,
     video: Path | None = None,
+    render: bool = False,
     no_trust_code: bool = False,
 ) -> None:
     """Score a run's policy on fresh episodes.
@@ -123,17 +124,19 @@ def evaluate(
         checkpoint: best, latest, or a checkpoint's folder.
         json: Print one JSON object.
         video: Also write one episode to this new .mp4 or .gif.
+        render: First show episodes in a window, until you close it.
         no_trust_code: Refuse a run that names code, instead of importing it.
     """
     from corral import scoring
 
-    changes = config_changes(overrides, reserved=["episodes", "checkpoint", "video"])
+    changes = config_changes(overrides, reserved=["episodes", "checkpoint", "video", "render"])
     with stdout_to_stderr():
         score = scoring.evaluate(
             run,
             episodes=episodes,
             checkpoint=checkpoint,
             video=video,
+            render=render,
             trust_code=not no_trust_code,
             **changes,
         )

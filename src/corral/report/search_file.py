@@ -8,9 +8,9 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_va
 
 from corral.core.errors import InputError, check_format, plain_os_errors
 from corral.report.curves import LARGEST
+from corral.tune.record import RECORD, SEARCH_FORMAT
 
-NAME = "search.json"
-SEARCH_FORMAT = 1
+NAME = RECORD
 
 
 def _finite_or_none(value: float | None) -> float | None:
