@@ -58,11 +58,9 @@ def test_an_env_may_edit_an_action_that_arrived_read_only():
     with closing(make_local_envs(EnvConfig(id=OneStep), 1, seed=0)) as envs:
         assert envs.step(actions).rewards.tolist() == [0.5]
     with closing(make_team_envs(EnvConfig(id=Editing), 1, 0, with_state=False)) as envs:
-        (by_agent,) = envs.spec.to_env(np.zeros((1, envs.spec.action_width), np.float32), envs.masks)
-        by_agent["guest_0"] = envs.masks[0, 2 * len(envs.spec.agents) :][:3].argmax()
-        for action in (action for action in by_agent.values() if isinstance(action, np.ndarray)):
-            action.flags.writeable = False
-        assert envs.step([by_agent]).valid.all()
+        rows = envs.spec.to_env(np.zeros((1, envs.spec.action_width), np.float32), envs.masks)
+        rows.flags.writeable = False
+        assert envs.step(rows).valid.all()
 
 
 @pytest.mark.parametrize("mode", [None, *AutoresetMode])

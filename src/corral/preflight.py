@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+from corral.algorithms.ppo.config import PPOConfig
 from corral.control.config.base import ControlConfig
 from corral.core import references, registry
 from corral.core.config import RunConfig, WorkersConfig
@@ -32,8 +33,10 @@ def _check_control(config: ControlConfig) -> None:
 
 def _envs_show_all(config: ControlConfig) -> bool:
     """Whether starting the envs is check enough. It is quicker than building the whole algorithm."""
+    from corral.control.envs.base import AgentSpec
     from corral.control.envs.compiled.choice import TWINS
-    from corral.control.envs.make import maker_for, training_maker_for
+    from corral.control.envs.make import Maker, as_python, training_maker_for
+    from corral.control.envs.teams.make import any_maker_for
 
     # For any other algorithm, only building shows whether the spaces suit it, and its buffer fits.
     if config.algorithm not in ("ppo", "a3c") or config.device not in ("auto", "cpu"):
@@ -49,9 +52,14 @@ def _envs_show_all(config: ControlConfig) -> bool:
         return False
     # Where auto cannot use a twin it uses the real env, so checking that one spares the wait for Numba.
     is_optional = config.env.compiled == "auto" and str(config.env.id) in TWINS
-    make = maker_for(config) if is_optional else training_maker_for(config)
-    with closing(make(config.env, config.env.num_envs, config.seed)) as envs:
-        return not envs.observation_codec.images
+    env = as_python(config.env) if is_optional else config.env
+    make: Maker = training_maker_for(config)
+    if isinstance(config, PPOConfig):
+        if config.team_keys_set():
+            return False
+        make = any_maker_for(config, with_state=False)
+    with closing(make(env, config.env.num_envs, config.seed)) as envs:
+        return isinstance(envs.spec, AgentSpec) and not envs.spec.observation_codec.images
 
 
 def _check_language(config: LanguageConfig) -> None:

@@ -9,8 +9,9 @@ import numpy as np
 from numpy import ndarray
 
 from corral.control.config.base import ControlConfig
+from corral.control.config.env import EnvConfig
 from corral.control.envs.base import Episode, LocalEnvs, Step
-from corral.control.envs.make import Maker, maker_for
+from corral.control.envs.make import Maker, as_python, training_maker_for
 from corral.control.envs.serial import SerialEnvs
 from corral.control.export import video, window
 from corral.control.networks.base import thread_count
@@ -42,9 +43,13 @@ class EnvEvaluator(AlgorithmPart):
 
     def __init__(self, algorithm: Any, make: Maker | None = None) -> None:
         super().__init__(algorithm)
-        self._make = make or maker_for(self.config)
+        self._maker = make or training_maker_for(self.config)
         if self.config.eval.env.changed_keys():
             self._check_spaces()
+
+    def _make(self, env: EnvConfig, count: int, seed: int) -> LocalEnvs:
+        """The env itself, and never compiled code."""
+        return self._maker(as_python(env), count, seed)
 
     def _check_spaces(self) -> None:
         found = []

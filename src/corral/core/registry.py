@@ -21,6 +21,7 @@ ALGORITHMS = {
 
 POLICIES = {
     "actor_critic": "corral.control.policies.actor_critic:ActorCriticPolicy",
+    "actor_critic_team": "corral.control.policies.actor_critic_team:ActorCriticTeam",
     "noisy_actor": "corral.control.policies.deterministic:DeterministicPolicy",
     "q_network": "corral.algorithms.dqn.policy:QPolicy",
     "squashed_actor": "corral.algorithms.sac.policy:SquashedPolicy",

@@ -68,9 +68,9 @@ def evaluate(stretch: int, critic: Pass, scaling: Scaling, observations: ndarray
 
 @subkernel
 def forward(network: Pass, observations: ndarray, rows: ndarray) -> None:
-    """Over those `rows` of a batch."""
+    """Over those `rows` of a batch. An actor leaves out the last columns, which are a central critic's."""
     for lane in range(len(rows)):
-        for feature in range(observations.shape[1]):
+        for feature in range(len(network.inputs)):
             network.inputs[feature, lane] = observations[rows[lane], feature]
     run(network.forward, len(rows))
 

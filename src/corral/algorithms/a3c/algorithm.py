@@ -135,7 +135,7 @@ class A3C(Algorithm):
             sender, result = workers.next_done()
         fragment, gradient, reward_moments = result
         self.learner.optimizers["policy"].gradients.numpy()[:] = gradient
-        self.collector.reward_scaler.merge(reward_moments)
+        self.collector.reward_scalers[0].merge(reward_moments)
         return sender, fragment
 
     def _gradient_for(self, snapshot: Snapshot) -> tuple[Fragment, ndarray, Moments]:
@@ -145,7 +145,7 @@ class A3C(Algorithm):
         self.learner.notice_edits()
         fragment = self._compute_gradient()
         gradient = self.learner.optimizers["policy"].gradients.numpy()
-        return fragment, gradient, self.collector.reward_scaler.latest
+        return fragment, gradient, self.collector.reward_scalers[0].latest
 
     def _refuse_edits(self, workers: Workers) -> None:
         if self._workers_traits is None:

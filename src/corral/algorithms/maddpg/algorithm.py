@@ -1,6 +1,5 @@
 """MADDPG (Lowe et al. 2017), and with twin critics and delayed actors, MATD3 (Ackermann et al. 2019)."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,17 +18,17 @@ from corral.algorithms.maddpg.roles import assign_roles
 from corral.control.batches import Transitions
 from corral.control.collect.transitions import TransitionCollector
 from corral.control.envs.teams.make import make_team_envs
-from corral.control.envs.teams.spec import TeamMasks, TeamSpec, choose
+from corral.control.envs.teams.spec import TeamMasks, TeamSpec
 from corral.control.envs.training import make_envs
-from corral.control.evaluation import EnvEvaluator
 from corral.control.learn.learner import Learner, Objective
 from corral.control.networks.base import masks_or_none
 from corral.control.networks.ensembles import run_together
 from corral.control.networks.vision import Vision
 from corral.control.replay.buffer import ReplayBuffer
 from corral.control.spaces.actions import checked_actions
+from corral.control.team_evaluation import TeamEvaluator
 from corral.core.errors import InputError
-from corral.core.protocols import Metrics, Outcomes, State
+from corral.core.protocols import Metrics, State
 from corral.functional.arrays import like, on_host
 from corral.functional.distributions import Categorical
 from corral.runtime.algorithm import Algorithm
@@ -92,7 +91,7 @@ class MADDPG(Algorithm):
         )
         self._frozen_critics = self.learner.frozen("critics")
         self.collector = TransitionCollector(self, self.envs, self.replay, self._explore)
-        self.evaluator = EnvEvaluator(self, make)
+        self.evaluator = TeamEvaluator(self, make, config.eval.opponents)
 
     def step(self) -> Metrics:
         """Act and learn in turns, for `report_steps` steps."""
@@ -176,24 +175,22 @@ class MADDPG(Algorithm):
             actions |= zip(agents, together.chunk(len(agents)), strict=True)
         return [actions[agent] for agent in range(len(outputs))]
 
-    @torch.no_grad()
     def _explore(self, observations: Any, masks: ndarray, is_warm_up: bool) -> ndarray:
         """Sampled choices, and Box actions with Gaussian noise. Both are uniform in the warm-up."""
-        features = self._critics.features(self.policy.preprocessor.to_tensor(observations))
-        outputs, legal = run_together(list(self._actors), features), self._team.split_masks(masks).legal
+        outputs, legal = self.learner.actor.outputs(observations), self._team.split_masks(masks).legal
         actions = []
         for agent, own, own_masks in zip(self._team.agents, outputs, legal, strict=True):
-            checked_actions(on_host(own))
-            noise = like(own, agent.action_codec.noise(self.rng, len(own)))
-            if agent.action_codec.sizes:
-                logits = torch.zeros_like(own) if is_warm_up else own
-                choices = Categorical(logits, agent.action_codec.sizes, masks_or_none(like(own, own_masks)))
-                actions.append(choices.one_hot(choices.sample(noise)))
-            elif is_warm_up:
-                actions.append((noise / math.sqrt(2)).erf())  # erf makes normal noise uniform.
+            codec = agent.action_codec
+            checked_actions(own)
+            if is_warm_up:
+                rows = codec.uniform(self.rng, own_masks)
+            elif codec.choices:
+                scores = own + codec.noise(self.rng, len(own))
+                rows = codec.choices.best(np.where(own_masks, scores, -np.inf) if own_masks.size else scores)
             else:
-                actions.append((own.tanh() + self.noise * noise).clamp(-1, 1))
-        return on_host(torch.cat(actions, 1))
+                rows = (np.tanh(own) + self.noise * codec.noise(self.rng, len(own))).clip(-1, 1)
+            actions.append(codec.choices.one_hot(rows) if codec.choices else rows)
+        return np.concatenate(actions, axis=1)
 
     def _follow_schedules(self) -> None:
         self.lr = self.config.scheduled(self.config.lr, self.steps)
@@ -201,24 +198,15 @@ class MADDPG(Algorithm):
         self.noise = self.config.scheduled(self.config.noise, self.steps)
 
     def _check_settings(self) -> None:
-        self._scored_agents()
+        if self._team.takes_turns:
+            raise InputError(
+                "The env's agents take turns, and MADDPG needs them to act at once. Use ppo or, if the env "
+                "changes only at the end of each cycle, set its metadata['is_parallelizable']."
+            )
         kinds = {"discrete" if agent.action_codec.sizes else "Box" for agent in self._team.agents}
         for key, kind in {"noise": "Box", "target_noise": "Box", "gumbel_temperature": "discrete"}.items():
             if kind not in kinds and self.config.changed_keys(key):
                 raise InputError(f"{key} is for {kind} actions, and no agent of this env has any.")
-
-    def _scored_agents(self) -> list[int]:
-        metric = self.config.eval.metric
-        if not metric.startswith("return_") or metric in [own.key for own in self.config.log.info]:
-            return []
-        return choose(self._team.names, metric.removeprefix("return_").split("+"), "eval.metric")
-
-    def evaluate(self, episodes: int, seed: int) -> Outcomes:
-        """Adds the summed return of the agents that `eval.metric` names."""
-        outcomes = dict(super().evaluate(episodes, seed))
-        if chosen := [outcomes[f"return_{self._team.names[agent]}"] for agent in self._scored_agents()]:
-            outcomes[self.config.eval.metric] = np.sum(chosen, axis=0).tolist()
-        return outcomes
 
     def state_dict(self) -> State:
         """Adds the normaliser of the env's state. Only critics read that, so the policy leaves it out."""

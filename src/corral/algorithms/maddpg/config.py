@@ -1,33 +1,18 @@
-import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from corral.control.config.base import ControlEvalConfig, LogsConfig
+from corral.control.config.base import LogsConfig
 from corral.control.config.model import ModelWithCritics, ReluModelConfig
 from corral.control.config.off_policy import OffPolicyConfig
+from corral.control.config.team import Agents, TeamEvalConfig
 from corral.core.fields import Count, Fraction, NameOrCode, NonNegative, Positive, at_least, between
-from corral.core.protocols import State
 from corral.core.schedule import Scheduled
 
 
-def _agents(value: Any) -> Any:
-    return [value] if isinstance(value, str | int) and not isinstance(value, bool) else value
-
-
-Agents = Annotated[bool | tuple[str, ...], BeforeValidator(_agents)]
-
-
-class TeamEvalConfig(ControlEvalConfig):
-    metric: str = "return"
-    """return (the sum), success_at_end, length, a key of log.info, or as in return_alice+bob."""
+class MADDPGEvalConfig(TeamEvalConfig):
     logs: ClassVar[LogsConfig] = LogsConfig()  # type: ignore[misc]  # No key: logs judge one agent.
-
-    def known_metrics(self) -> list[str]:
-        """Only the env can tell which agents there are."""
-        of_agents = [self.metric] if re.fullmatch("return_.+", self.metric) else []
-        return ["return", "success_at_end", "length", *of_agents]
 
 
 class TeamModelConfig(ReluModelConfig, ModelWithCritics):
@@ -54,7 +39,7 @@ class MADDPGConfig(OffPolicyConfig):
     algorithm: NameOrCode = "maddpg"
     """maddpg, or your own subclass of MADDPG as file.py:Class."""
     model: TeamModelConfig = Field(default_factory=TeamModelConfig)
-    eval: TeamEvalConfig = Field(default_factory=TeamEvalConfig)
+    eval: MADDPGEvalConfig = Field(default_factory=MADDPGEvalConfig)
     gamma: Fraction = 0.95
     normalize_observations: bool = True
     lr: Scheduled = 1e-3
@@ -85,6 +70,3 @@ class MADDPGConfig(OffPolicyConfig):
     """Of the softmax through which discrete actions get their gradient."""
     output_penalty: NonNegative = 1e-3
     """The weight of the actors' squared outputs, which keeps them from saturating."""
-
-    def keys_of_policy(self, state: State) -> dict[str, Any]:
-        return super().keys_of_policy(state.get("policies", [{}])[0])

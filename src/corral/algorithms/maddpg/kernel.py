@@ -40,6 +40,8 @@ class MADDPGKernel:
         self._gradients = actors[0].gradients, twins[0][0].gradients
         lanes = max(mlp.lanes_for(learner.config.minibatch_size, own[0].operations) for own in twins)
         self._actors = [mlp.new_pass(actor, lanes) for actor in actors]
+        acting_lanes = mlp.lanes_for(maddpg.envs.count, actors[0].operations)
+        self._acting = [mlp.new_pass(actor, acting_lanes) for actor in actors]
         self._target_actors = [mlp.target_pass(actor, lanes) for actor in actors]
         self._critics = [[mlp.new_pass(twin, lanes) for twin in own] for own in twins]
         self._target_critics = [[mlp.target_pass(twin, lanes) for twin in own] for own in twins]
@@ -50,6 +52,10 @@ class MADDPGKernel:
         """Where each agent's own action starts in what its critic reads."""
         nothing = maddpg.replay.no_transitions().normalized(learner.policy.preprocessor)
         self._gradient(nothing, trains_actors=True)  # So that compiling is not counted as training time.
+        self.outputs(nothing.observations)
+
+    def outputs(self, observations: Sequence[ndarray]) -> list[ndarray]:
+        return list(map(_outputs, self._acting, observations))
 
     def gradient(self, batch: Transitions[ndarray]) -> Gradient:
         return self._gradient(batch, self._learner.is_due("actors"))
@@ -114,6 +120,16 @@ def _target_actions(actor: Pass, observations: ndarray, sampling: Sampling) -> n
         for lane in range(_forward(actor, observations, first)):
             _act(actor, lane, sampling, first + lane, actions[first + lane])
     return actions
+
+
+@kernel
+def _outputs(actor: Pass, observations: ndarray) -> ndarray:
+    outputs = np.empty((len(observations), len(actor.outputs)), float32)
+    for first in range(0, len(outputs), actor.inputs.shape[1]):
+        for lane in range(_forward(actor, observations, first)):
+            for column in range(outputs.shape[1]):
+                outputs[first + lane, column] = actor.outputs[column, lane]
+    return outputs
 
 
 @kernel

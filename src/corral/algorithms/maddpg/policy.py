@@ -1,18 +1,16 @@
 """A deterministic actor for each agent."""
 
 from collections.abc import Sequence
-from typing import Self
 
 import numpy as np
+import torch
 from numpy import ndarray
 
 from corral.algorithms.maddpg.config import TeamModelConfig
-from corral.control.config.base import ControlConfig
-from corral.control.envs.teams.spec import TeamSpec
-from corral.control.networks.base import control_device
+from corral.control.networks.ensembles import run_together
 from corral.control.policies.deterministic import DeterministicPolicy
 from corral.control.policies.team import TeamPolicy
-from corral.control.spaces.preprocessor import Preprocessor
+from corral.functional.arrays import on_host
 
 _TARGET_NOISE_LIMIT = 2.5  # In stds: TD3 clips noise of 0.2 at 0.5.
 
@@ -25,17 +23,13 @@ class MADDPGPolicy(TeamPolicy):
     kind = "team"
     agent_class = AgentPolicy
 
-    @classmethod
-    def for_envs(cls, team: TeamSpec, config: ControlConfig, leaders: Sequence[int]) -> Self:
-        """Each agent takes the policy of its leader."""
-        distinct = dict.fromkeys(leaders)
-        built = {leader: AgentPolicy.for_envs(team.agents[leader], config) for leader in distinct}
-        state = None
-        if team.state:
-            state = Preprocessor(team.state, config.normalize_observations, built[0].preprocessor.device)
-        policy = cls({name: built[leader] for name, leader in zip(team.names, leaders, strict=True)}, state)
-        policy.network.to(control_device(config, policy.network))
-        return policy
+    @torch.no_grad()
+    def outputs(self, observations: Sequence[ndarray]) -> list[ndarray]:
+        """Of each agent's actor, for normalised observations."""
+        networks = [agent.network for agent in self.agents.values()]
+        inputs = zip(networks, self.preprocessor.to_tensor(observations), strict=False)
+        features = [network.vision(own) for network, own in inputs]
+        return list(map(on_host, run_together([network.actor for network in networks], features)))
 
     def noise(self, rng: np.random.Generator, rows: int, std: float) -> list[ndarray]:
         """For each agent in an update: Gumbel noise for its logits, or clipped noise for its Box action."""

@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from corral.algorithms.maddpg.config import MADDPGConfig
-from corral.control.envs.teams.spec import TeamSpec, choose, group_of
-from corral.control.spaces.storage import layout
+from corral.control.envs.teams.spec import TeamSpec, chosen_by, leaders_of
 from corral.core.errors import InputError
 
 
@@ -15,32 +14,13 @@ class Roles(NamedTuple):
 
 
 def assign_roles(team: TeamSpec, config: MADDPGConfig) -> Roles:
-    names = team.names
-
-    def chosen(key: str) -> list[int]:
-        setting = getattr(config, key)
-        if isinstance(setting, bool):
-            return list(range(len(names))) if setting else []
-        return choose(names, setting, key)
-
-    sharing, local = chosen("share_parameters"), chosen("local_critics")
-    first: dict[str, int] = {}
-    leaders = [first.setdefault(group_of(name), i) if i in sharing else i for i, name in enumerate(names)]
-    traits = [
-        (layout(agent.observation_codec.space), agent.action_codec.space, agent.mask_source, index in local)
-        for index, agent in enumerate(team.agents)
-    ]
+    names, leaders = team.names, leaders_of(team, config.share_parameters)
+    local = chosen_by(names, config.local_critics, "local_critics")
     for agent, leader in enumerate(leaders):
-        if traits[agent] != traits[leader]:
+        if (agent in local) != (leader in local):
             raise InputError(
-                f"{names[agent]} and {names[leader]} cannot share parameters: they differ in their spaces, "
-                "their masks or local_critics. Name only agents that are alike in share_parameters."
+                f"{names[agent]} and {names[leader]} cannot share parameters: local_critics names only one."
             )
-    if sharing and len(set(leaders)) == len(names):
-        raise InputError(
-            f"share_parameters finds no two agents of one group among {', '.join(map(str, names))}. "
-            "A group is the agents whose names differ only in a final number."
-        )
     if config.critic_input == "state" and len(local) == len(names):
         raise InputError("critic_input=state is for centralised critics, and local_critics leaves none.")
     return Roles(leaders, local)

@@ -1,9 +1,11 @@
 from collections.abc import Mapping
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
+from corral.control.config.base import ControlEvalConfig
 from corral.control.config.on_policy import OnPolicyConfig
+from corral.control.config.team import RANDOM, Agents, SelfPlayConfig, TeamEvalConfig
 from corral.core.fields import Count, NameOrCode, Positive
 from corral.core.schedule import Scheduled
 
@@ -25,6 +27,10 @@ class PPOConfig(OnPolicyConfig):
         "entropy_coef": "log:1e-4:0.05",
         "model.log_std": "-1.5:1",
     }
+    fixed_keys: ClassVar[tuple[str, ...]] = (
+        *OnPolicyConfig.fixed_keys,
+        *("critic", "critic_input", "share_parameters", "self_play.enabled"),
+    )
 
     algorithm: NameOrCode = "ppo"
     """ppo, or your own subclass of PPO as file.py:Class."""
@@ -40,6 +46,35 @@ class PPOConfig(OnPolicyConfig):
     """End a batch's updates, before the step, at the first minibatch whose KL is above this."""
     value_clip: Positive | None = None
     """How far a value may move in a batch and still gain; null for no limit."""
+    eval: TeamEvalConfig = Field(default_factory=TeamEvalConfig)
+    critic: Literal["local", "central"] = "local"
+    """For a team: a critic sees only its agent's observation (IPPO), or the whole team's (MAPPO)."""
+    critic_input: Literal["observations", "state"] = "observations"
+    """What a central critic sees beside its agent's observation: the others', or the env's state()."""
+    share_parameters: Agents = False
+    """Groups whose agents share an actor and a critic, as in [adversary]; true for every group."""
+    self_play: SelfPlayConfig = Field(default_factory=SelfPlayConfig)
+
+    @model_validator(mode="after")
+    def _check_critic(self) -> Self:
+        if self.critic_input == "state" and self.critic != "central":
+            raise ValueError("critic_input=state needs critic=central.")
+        return self
+
+    def opponents(self) -> tuple[Any, ...]:
+        """Against itself, a policy scores the same however well it plays."""
+        return self.eval.opponents or ((RANDOM,) if self.self_play.enabled else ())
+
+    def team_keys_set(self) -> list[str]:
+        keys = self.changed_keys("critic", "share_parameters", "self_play")
+        if self.eval.opponents:
+            keys.append("eval.opponents")
+        if self.eval.metric not in [
+            *ControlEvalConfig().known_metrics(),
+            *(own.key for own in self.log.info),
+        ]:
+            keys.append(f"eval.metric={self.eval.metric}")
+        return keys
 
     @model_validator(mode="after")
     def _check_passes(self) -> Self:

@@ -22,6 +22,7 @@ class PPOKernel(ActorCriticKernel):
         batch_size = config.rollout_steps * ppo.envs.count
         if config.workers.count:
             batch_size = config.rollout_steps * config.env.num_envs * config.workers.count
+        batch_size *= len(ppo.envs.spec.agent_names) or 1
         super().__init__(ppo, learner, min(config.minibatch_size, batch_size))
 
     def settings(self) -> tuple[float, ...]:

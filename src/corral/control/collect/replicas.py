@@ -21,8 +21,10 @@ class Snapshot(NamedTuple):
     """All that a replica needs of the run, to act and to compute a gradient as the run would."""
 
     weights: list[ndarray]
-    observation_moments: State | None
-    reward_moments: State
+    moments: list[State]
+    """Of the observations and of the rewards."""
+    opponent: State | None
+    """The past policy to play against."""
     steps: int
     updates: int
     resumed_at: int

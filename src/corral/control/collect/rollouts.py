@@ -1,6 +1,7 @@
 """Collecting rollouts, for algorithms that learn from what their policy has just done."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +11,17 @@ from corral.control.collect.episodes import EpisodeStatistics
 from corral.control.collect.fused_rollouts import FusedStepper
 from corral.control.collect.replicas import Snapshot, start_replicas
 from corral.control.collect.schedule import EnvSchedule
+from corral.control.collect.self_play import Pool, Seats
 from corral.control.collect.steppers import RolloutStatistics, Stepper, TensorStepper
+from corral.control.collect.team_rollouts import TeamStepper
 from corral.control.envs.base import Envs
 from corral.control.envs.compiled.batch import CompiledEnvs
 from corral.control.envs.single import SingleAgentEnvs
 from corral.control.learn.learner import Learner
+from corral.control.learn.teams import TeamLearner
 from corral.control.policies.actor_critic import ActorCriticPolicy
-from corral.control.spaces.normalizers import Moments, RewardScaler
+from corral.control.policies.actor_critic_team import ActorCriticTeam
+from corral.control.spaces.normalizers import Moments, ObservationNormalizer, RewardScaler
 from corral.core.errors import InputError
 from corral.core.protocols import Metrics, State
 from corral.functional.arrays import on_host
@@ -28,57 +33,85 @@ from corral.runtime.seeds import derive_seed
 class RolloutCollector(AlgorithmPart):
     """Collects here or in workers, and keeps the statistics of episodes, observations and rewards."""
 
-    def __init__(self, algorithm: Algorithm, envs: Envs, learner: Learner) -> None:
-        if not (isinstance(algorithm.policy, ActorCriticPolicy) and isinstance(envs, SingleAgentEnvs)):
-            raise InputError("A RolloutCollector needs an ActorCriticPolicy and an OnPolicyConfig.")
+    def __init__(self, algorithm: Algorithm, envs: Envs, learner: Learner | TeamLearner) -> None:
         super().__init__(algorithm)
-        self._learner, self._policy = learner, algorithm.policy
-        self.envs, self._stepper = envs, self._new_stepper(envs)
+        self.envs, self._learner = envs, learner
+        self._stepper, self._normalizers = self._new_stepper(algorithm.policy)
         self.episodes = EpisodeStatistics(envs.spec.agent_names, self.config.log.info)
-        self.reward_scaler = RewardScaler(self.config.gamma)
-        self._last_seen = Moments((envs.observation_codec.size,))
-        """Of the observations that the normaliser has yet to take in."""
+        self.reward_scalers = [RewardScaler(self.config.gamma) for _ in learner.roles]
+        self._last_seen = [Moments(own.mean.shape if own else ()) for own in self._normalizers]
+        """Of the observations that each normaliser has yet to take in."""
+        self._seats = self._stepper.seats if isinstance(self._stepper, TeamStepper) else None
+        self.pool = Pool(algorithm) if self._seats else None
         self._resumed_at = 0
         self.schedule = EnvSchedule(algorithm, None if self.config.workers.count else envs)
         self.workers = start_replicas(algorithm, RolloutCollector) if self.config.workers.count else None
         envs.workers = self.workers
 
-    def _new_stepper(self, envs: SingleAgentEnvs) -> Stepper | TensorStepper:
-        parts = envs, self._policy, self._algorithm.rng
-        if self._policy.takes_tensors:
-            return TensorStepper(*parts)
+    def _new_stepper(self, policy: Any) -> tuple[Any, list[ObservationNormalizer | None]]:
+        """With the normalisers that its statistics are for."""
+        envs, rng = self.envs, self._algorithm.rng
+        if isinstance(policy, ActorCriticTeam):
+            seats = Seats(self._algorithm, envs.count) if self.config.self_play.enabled else None
+            distinct = dict.fromkeys(policy.preprocessor.parts)
+            return TeamStepper(envs, policy, rng, seats), [own.normalizer for own in distinct]
+        if not (isinstance(policy, ActorCriticPolicy) and isinstance(envs, SingleAgentEnvs)):
+            raise InputError("A RolloutCollector needs an ActorCriticPolicy and an OnPolicyConfig.")
+        if policy.takes_tensors:
+            return TensorStepper(envs, policy, rng), [policy.normalizer]
         if self.config.workers.count:  # These envs are closed, and only the workers' step.
-            return Stepper(*parts)
-        stepper = CompiledStepper(*parts) if isinstance(envs, CompiledEnvs) else FusedStepper(*parts)
-        stepper.prepare(self._learner.actor, self.config.rollout_steps)
-        return stepper
+            return Stepper(envs, policy, rng), [policy.normalizer]
+        stepper = (CompiledStepper if isinstance(envs, CompiledEnvs) else FusedStepper)(envs, policy, rng)
+        stepper.prepare(self._learner.roles[0].actor, self.config.rollout_steps)
+        return stepper, [policy.normalizer]
 
     def collect(self) -> Rollout:
         """Step every env `rollout_steps` times. Rewards come clipped and scaled, as the config asks."""
+        (rollout,), _ = self.collect_by_role()
+        return rollout
+
+    def collect_by_role(self) -> tuple[list[Rollout], int]:
+        """As `collect`, with a rollout for each of the learner's roles, and the number of steps taken."""
         with self._clock, self._algorithm.collecting():
             if self.workers:
                 results = self.workers.map("collector.sample_for", self.snapshot())
             else:
-                results = [self.sample()]
-            for _, statistics in results:
-                self.record(statistics)
-            rollout = _side_by_side([rollout for rollout, _ in results])
-        return self.scale_rewards(rollout)
+                self._meet(self.pool.draw() if self.pool else None)
+                results = [self._sample_by_role()]
+            by_worker, statistics = zip(*results, strict=True)
+            for own in statistics:
+                self.record(own)
+            rollouts = list(map(_side_by_side, zip(*by_worker, strict=True)))
+        scaled = [self.scale_rewards(rollout, role) for role, rollout in enumerate(rollouts)]
+        return scaled, sum(own.steps for own in statistics)
 
     def sample(self) -> tuple[Rollout, RolloutStatistics]:
         """A rollout of this process's envs, with their own rewards. Its statistics are not yet recorded."""
-        self._update_normalizer()
+        (rollout,), statistics = self._sample_by_role()
+        return rollout, statistics
+
+    def _sample_by_role(self) -> tuple[list[Rollout], RolloutStatistics]:
+        self._update_normalizers()
         self.schedule.follow()
-        return self._stepper.roll_out(self._learner.actor, self.config.rollout_steps)
+        actors, steps = [learner.actor for learner in self._learner.roles], self.config.rollout_steps
+        if isinstance(self._stepper, TeamStepper):
+            return self._stepper.roll_out(actors, steps)
+        rollout, statistics = self._stepper.roll_out(actors[0], steps)
+        return [rollout], statistics
+
+    def _meet(self, opponent: State | None) -> None:
+        if self._seats and opponent:
+            self._seats.opponent.load_state_dict(opponent)
 
     def record(self, statistics: RolloutStatistics) -> None:
         self.episodes.add(statistics.episodes)
-        self._last_seen.merge(statistics.observations)
+        for unseen, moments in zip(self._last_seen, statistics.observations, strict=True):
+            unseen.merge(moments)
 
-    def scale_rewards(self, rollout: Rollout) -> Rollout:
+    def scale_rewards(self, rollout: Rollout, role: int = 0) -> Rollout:
         rewards = rollout.rewards.clip(-1, 1) if self.config.clip_rewards else rollout.rewards
         if self.config.normalize_rewards:
-            rewards = self.reward_scaler.update_and_scale(rewards, rollout.ended, rollout.valid)
+            rewards = self.reward_scalers[role].update_and_scale(rewards, rollout.ended, rollout.valid)
         return rollout._replace(rewards=rewards)
 
     def metrics(self) -> Metrics:
@@ -86,24 +119,32 @@ class RolloutCollector(AlgorithmPart):
         seen = self.episodes.metrics() | self.schedule.metrics()
         return {**seen, "rollout_seconds": self._clock.lap(), **restarts}
 
-    def _update_normalizer(self) -> None:
-        """The normaliser takes in a rollout only when the next begins.
+    def _update_normalizers(self) -> None:
+        """A normaliser takes in a rollout only when the next begins.
 
         So a rollout has one scale, and what is evaluated or saved in between sees what its last update saw.
         """
-        if self._policy.normalizer and self._last_seen.count:
-            self._policy.normalizer.merge(self._last_seen)
-            self._last_seen = Moments(self._last_seen.mean.shape)
+        for index, (normalizer, unseen) in enumerate(zip(self._normalizers, self._last_seen, strict=True)):
+            if normalizer and unseen.count:
+                normalizer.merge(unseen)
+                self._last_seen[index] = Moments(unseen.mean.shape)
 
     # Workers
 
     def snapshot(self) -> Snapshot:
-        self._update_normalizer()
+        self._update_normalizers()
         self.schedule.follow()
-        normalizer = self._policy.normalizer
-        weights = [tensor.cpu().numpy() for tensor in self._learner.weights]
-        moments = normalizer.state_dict() if normalizer else None, self.reward_scaler.state_dict()
-        return Snapshot(weights, *moments, self._algorithm.steps, self._algorithm.updates, self._resumed_at)
+        return Snapshot(
+            weights=[tensor.cpu().numpy() for tensor in self._learner.weights],
+            moments=[own.state_dict() for own in self._moments()],
+            opponent=self.pool.draw() if self.pool else None,
+            steps=self._algorithm.steps,
+            updates=self._algorithm.updates,
+            resumed_at=self._resumed_at,
+        )
+
+    def _moments(self) -> list[Moments]:
+        return [*filter(None, self._normalizers), *self.reward_scalers]
 
     def load_snapshot(self, snapshot: Snapshot) -> None:
         """Bring a replica up to date."""
@@ -115,39 +156,55 @@ class RolloutCollector(AlgorithmPart):
             algorithm.rng.bit_generator.state = fresh.state
         for tensor, values in zip(self._learner.weights, snapshot.weights, strict=True):
             tensor.numpy()[...] = values
-        if self._policy.normalizer and snapshot.observation_moments:
-            self._policy.normalizer.load_state_dict(snapshot.observation_moments)
-        self.reward_scaler.load_state_dict(snapshot.reward_moments)
+        _load_each(self._moments(), snapshot.moments)
+        self._meet(snapshot.opponent)
 
-    def sample_for(self, snapshot: Snapshot) -> tuple[Rollout, RolloutStatistics]:
+    def sample_for(self, snapshot: Snapshot) -> tuple[list[Rollout], RolloutStatistics]:
         """Runs in a worker."""
         self.load_snapshot(snapshot)
-        rollout, statistics = self.sample()
-        return Rollout._make(map(on_host, rollout)), statistics
+        rollouts, statistics = self._sample_by_role()
+        return [Rollout._make(map(on_host, rollout)) for rollout in rollouts], statistics
 
     # Saving
 
+    def _team_moments(self) -> list[Moments]:
+        """What one agent lacks. A normaliser beyond the roles' own is the state's, which no policy saves."""
+        of_state = self._normalizers[len(self.reward_scalers) :]
+        return [*self.reward_scalers[1:], *self._last_seen[1:], *filter(None, of_state)]
+
     def state_dict(self) -> State:
-        seen = {"episodes": self.episodes.state_dict(), "last_seen": self._last_seen.state_dict()}
+        scaler = self.reward_scalers[0]
+        seen = {"episodes": self.episodes.state_dict(), "last_seen": self._last_seen[0].state_dict()}
         if isinstance(self._stepper, CompiledStepper):  # Only its envs can go on in mid-episode.
-            seen["episodes_so_far"] = {
-                "reward_sums": np.array(self.reward_scaler._sums),
-                "memory": self._stepper.memory,
-            }
-        return {"reward_scaler": self.reward_scaler.state_dict(), "sampler": seen}
+            seen["episodes_so_far"] = {"reward_sums": np.array(scaler.sums), "memory": self._stepper.memory}
+        state: State = {"reward_scaler": scaler.state_dict(), "sampler": seen}
+        if moments := self._team_moments():
+            state["team_moments"] = [own.state_dict() for own in moments]
+        return state | ({"pool": self.pool.state_dict()} if self.pool else {})
 
     def load_state_dict(self, state: State) -> None:
+        scaler = self.reward_scalers[0]
         self._start_episodes(state["steps"])
         if isinstance(self._stepper, CompiledStepper) and self.envs.restore(state):
             so_far = state["sampler"]["episodes_so_far"]
-            self.reward_scaler._sums, self._stepper.memory = so_far["reward_sums"], so_far["memory"]
-        self.reward_scaler.load_state_dict(state["reward_scaler"])
+            scaler.sums, self._stepper.memory = so_far["reward_sums"], so_far["memory"]
+        scaler.load_state_dict(state["reward_scaler"])
         self.episodes.load_state_dict(state["sampler"]["episodes"])
-        self._last_seen.load_state_dict(state["sampler"]["last_seen"])
+        self._last_seen[0].load_state_dict(state["sampler"]["last_seen"])
+        _load_each(self._team_moments(), state.get("team_moments", ()))
+        if self.pool:
+            self.pool.load_state_dict(state["pool"])
+
+    def warm_start(self, training: Callable[[], State]) -> None:
+        """The policy's critics have come with it, and need the state's scale."""
+        for normalizer in filter(None, self._normalizers[len(self.reward_scalers) :]):
+            if saved := training().get("team_moments"):
+                normalizer.load_state_dict(saved[-1])
 
     def _start_episodes(self, resumed_at: int) -> None:
         self._resumed_at = resumed_at
-        self.reward_scaler.start_episodes()
+        for scaler in self.reward_scalers:
+            scaler.start_episodes()
         self.schedule.follow()
         if self.workers:
             self.workers.drain()
@@ -157,6 +214,11 @@ class RolloutCollector(AlgorithmPart):
     def close(self) -> None:
         if self.workers:
             self.workers.close()
+
+
+def _load_each(moments: Sequence[Moments], states: Sequence[State]) -> None:
+    for own, state in zip(moments, states, strict=True):
+        own.load_state_dict(state)
 
 
 def _side_by_side(rollouts: Sequence[Rollout]) -> Rollout:

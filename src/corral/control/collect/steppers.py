@@ -24,7 +24,9 @@ class RolloutStatistics(NamedTuple):
     """What a rollout adds to a run's statistics."""
 
     episodes: list[Episode]
-    observations: Moments
+    observations: list[Moments]
+    """For each of the policy's normalisers."""
+    steps: int
 
 
 class Acted(NamedTuple):
@@ -104,7 +106,7 @@ def finish_rollout(
     moments = policy.preprocessor.moments_of(rollout.observations, rollout.valid)
     observations = policy.preprocessor.normalize_rollout(rollout.observations)
     finished = rollout._replace(observations=observations, next_values=next_values)
-    return finished, RolloutStatistics(episodes, moments)
+    return finished, RolloutStatistics(episodes, [moments], int(rollout.valid.sum()))
 
 
 class TensorStepper:

@@ -82,6 +82,10 @@ class ControlEvalConfig(EvalConfig):
     def known_metrics(self) -> list[str]:
         return list(_EPISODE_METRICS)
 
+    def task_settings(self) -> dict[str, Any]:
+        """By key, what else a score depends on."""
+        return {}
+
     @model_validator(mode="after")
     def _check_logs(self) -> Self:
         if self.logs.path and (self.metric != "return" or not self.episodes):
@@ -140,6 +144,7 @@ class ControlConfig(RunConfig):
         return config.replace(engine="torch", env={"num_envs": 1, "compiled": False})
 
     def keys_of_policy(self, state: State) -> dict[str, Any]:
+        state = state.get("policies", [state])[0]  # A team's all have one shape.
         if not state.keys() >= {"model", "normalizer"}:  # It is of another kind, as loading it will say.
             return {}
         # A network is code, which only the user may name. The first std is no part of the shape.
@@ -168,6 +173,7 @@ class ControlConfig(RunConfig):
             "eval.max_episode_steps": self.eval.max_episode_steps,
             **{f"eval.logs.{key}": value for key, value in logs},
             "eval.logs.path": logs.path and identity.of_data(logs.path),
+            **self.eval.task_settings(),
         }
 
     def label(self) -> str:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy import ndarray
@@ -56,6 +56,8 @@ class AgentSpec(NamedTuple):
     frame_stack: int = 1
     device: Any = None
     """The torch device of an env that gives tensors."""
+    central_width: int = 0
+    """How many numbers a central critic reads after the agent's own observation."""
 
     @property
     def agent_names(self) -> list[str]:
@@ -137,6 +139,8 @@ class LocalEnvs(Envs):
     """Envs in this process, which can also be evaluated and rendered."""
 
     infos: InfoTotals | None = None
+    advice: str | None = None
+    """A warning for `describe` to give."""
 
     def track(self, wanted: Sequence[InfoConfig]) -> None:
         """Give episodes these numbers from `info`. Call it before the first step."""
@@ -155,3 +159,6 @@ class LocalEnvs(Envs):
     @abstractmethod
     def describe(self, asked_for: int) -> None:
         """Tell the user what was found out about the envs, of which `asked_for` were wanted."""
+
+
+SomeEnvs = TypeVar("SomeEnvs", bound=LocalEnvs)

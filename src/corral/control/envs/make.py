@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import filterfalse
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakValueDictionary
 
 import cloudpickle
@@ -19,7 +19,7 @@ from gymnasium.vector import VectorEnv
 
 from corral.control.config.base import ControlConfig
 from corral.control.config.env import EnvConfig
-from corral.control.envs.base import LocalEnvs
+from corral.control.envs.base import LocalEnvs, SomeEnvs
 from corral.control.envs.compiled import choice
 from corral.control.envs.serial import SerialEnvs
 from corral.control.envs.simulators import atari, maniskill
@@ -32,7 +32,6 @@ from corral.core.log import warn_once
 
 Maker = Callable[[EnvConfig, int, int], LocalEnvs]
 """Takes the config, a count and a seed."""
-SomeEnvs = TypeVar("SomeEnvs", bound=LocalEnvs)
 
 _HIDDEN_STATE = {
     "NormalizeObservation": "its statistics are not saved with the policy. Use normalize_observations",
@@ -41,6 +40,10 @@ _HIDDEN_STATE = {
 
 # The batch that holds each env, by the env's id(), so that an evaluation never resets a training env.
 _owners: WeakValueDictionary[int, SingleAgentEnvs] = WeakValueDictionary()
+
+
+class IsTeam(InputError):
+    """The env has several agents."""
 
 
 def make_local_envs(config: EnvConfig, count: int, seed: int, device: str = "cpu") -> SingleAgentEnvs:
@@ -70,12 +73,6 @@ def training_maker_for(config: ControlConfig) -> Callable[[EnvConfig, int, int],
     return partial(make_local_envs, device="cpu" if config.workers.count else config.device)
 
 
-def maker_for(config: ControlConfig) -> Callable[[EnvConfig, int, int], SingleAgentEnvs]:
-    """For evaluation, videos and recording, which play the env itself and never compiled code."""
-    make = training_maker_for(config)
-    return lambda env, count, seed: make(as_python(env), count, seed)
-
-
 def started(build: Callable[[], SomeEnvs], config: EnvConfig, seed: int) -> SomeEnvs:
     try:
         envs = build()
@@ -91,6 +88,13 @@ def started(build: Callable[[], SomeEnvs], config: EnvConfig, seed: int) -> Some
         name = references.to_text(config.id)
         raise InputError(f"Cannot start the env {name}{arguments}. {describe(error)}") from error
     return envs
+
+
+def is_tuple_team(env: Any) -> bool:
+    """Tuples alone do not tell, since one agent's observation and action may have parts."""
+    if not (isinstance(env, gymnasium.Env) and isinstance(env.action_space, gymnasium.spaces.Tuple)):
+        return False
+    return choice.is_compiled_env(env) or env.has_wrapper_attr("n_agents")
 
 
 def is_pettingzoo_name(env_id: Any) -> bool:
@@ -119,13 +123,14 @@ def register(packed: list[bytes]) -> None:
 def _wrap(make: Callable[[], Any], count: int, config: EnvConfig, seed: int) -> SingleAgentEnvs:
     first = make()
     _warn_of_hidden_state(first)
-    if not isinstance(first, gymnasium.Env | VectorEnv):
-        hint = " For a PettingZoo env, use maddpg." if hasattr(first, "possible_agents") else ""
-        raise InputError(
-            f"env.id must return a Gymnasium Env or VectorEnv, not {type(first).__name__}.{hint}"
-        )
+    is_gymnasium = isinstance(first, gymnasium.Env | VectorEnv)
+    if is_tuple_team(first) or (not is_gymnasium and hasattr(first, "possible_agents")):
+        first.close()
+        raise IsTeam("The env has several agents, and this algorithm trains one. Use ppo or maddpg.")
+    if not is_gymnasium:
+        raise InputError(f"env.id must return a Gymnasium Env or VectorEnv, not {type(first).__name__}.")
     is_robot = maniskill.is_simulator(first)
-    is_batched = isinstance(first, VectorEnv) or (is_robot and first.unwrapped.num_envs > 1)  # type: ignore[attr-defined]
+    is_batched = isinstance(first, VectorEnv) or (is_robot and first.unwrapped.num_envs > 1)
     made: list[Any] = [first, *(make() for _ in range(0 if is_batched else count - 1))]
     identities = {id(env.unwrapped) for env in made}
     if len(identities) < len(made) or any(key in _owners and _owners[key].is_open for key in identities):
@@ -202,7 +207,8 @@ def _find_spec(env_id: str) -> EnvSpec:
         raise InputError(
             f"Unknown env '{name}'.{suggest(name, gymnasium.registry)} Write an env that another package "
             "registers as package:Name-v0, and a factory as file.py:function. "
-            "Atari needs the atari extra, and ManiSkill the robot extra. For a PettingZoo env, use maddpg."
+            "Atari needs the atari extra, and ManiSkill the robot extra. "
+            "For a PettingZoo env, use ppo or maddpg."
         )
     return gymnasium.registry[name]
 

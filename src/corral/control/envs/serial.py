@@ -102,7 +102,8 @@ class SerialEnvs(SingleAgentEnvs):
             except (TypeError, ValueError) as error:
                 raise InputError(
                     "The env's step() must return (observation, reward, terminated, truncated, info), "
-                    f"with one number as the reward and a dict as info ({error})."
+                    f"with one number as the reward and a dict as info ({error}). "
+                    "An env with a reward for each of its agents needs the attribute n_agents."
                 ) from error
             if has_mask:
                 self._refuse_stray_mask(info)

@@ -67,7 +67,6 @@ class SingleAgentEnvs(LocalEnvs):
     frame_stack = 1
     """How many successive frames the env is known to put in each image."""
     bootstraps_on_success = False
-    advice: str | None = None
 
     def __init__(self, count: int, observation_space: Space, action_space: Space, obey_masks: bool) -> None:
         self.count = count

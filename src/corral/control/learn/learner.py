@@ -60,15 +60,17 @@ class Learner(AlgorithmPart):
         delays: Mapping[str, int] | None = None,
         adam_epsilon: float = 1e-8,
         kernel: Callable[[Any, "Learner"], Any] | None = None,
+        policy: Any = None,
     ) -> None:
         """Each of `networks` gets an Adam and a gradient clip of its own. By default there is the policy's.
 
         Those named in `targets` have a target network, which moves after every `target_every` updates.
         One named in `delays` steps only once in that many updates.
         `kernel` builds an object with a `gradient` like this one's, and the policy's methods for acting.
+        `policy` is one role's, where the algorithm's is a team's.
         """
         super().__init__(algorithm)
-        self._objective, self.policy = objective, algorithm.policy
+        self._objective, self.policy = objective, policy or algorithm.policy
         self.networks: dict[str, Any] = dict(networks or {"policy": self.policy.network})
         if unknown := sorted({*targets, *(delays or ())} - set(networks or ())):
             raise InputError(f"targets and delays name {unknown}, which are not among the networks.")
@@ -99,7 +101,8 @@ class Learner(AlgorithmPart):
         reason = why_not_fused(self.config, self._modules, self.policy.takes_tensors)
         reason = reason or (self._edit() if kernel else f"{type(algorithm).__name__} has no kernel")
         device = self.policy.preprocessor.device()
-        if self.config.engine != "torch" or device.type != "cpu":  # Otherwise it is what was asked for.
+        is_first = self.policy is algorithm.policy or self.policy is algorithm.policy.roles[0]
+        if is_first and (self.config.engine != "torch" or device.type != "cpu"):  # Or it is as was asked.
             log.info(f"Engine: torch on {device} ({reason})" if reason else "Engine: fused")
         self.kernel = kernel(algorithm, self) if kernel and not reason else None
         self.compiled: CompiledUpdates | None = None
@@ -115,6 +118,11 @@ class Learner(AlgorithmPart):
     def actor(self) -> Any:
         """What acts in training: the policy, or the kernel, which has the same methods."""
         return self.kernel or self.policy
+
+    @property
+    def roles(self) -> list["Learner"]:
+        """As a `TeamLearner` has them."""
+        return [self]
 
     def frozen(self, name: str) -> Any:
         """A network on the same weights, which a gradient passes through without reaching them."""

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ from corral.control.spaces.actions import ActionCodec, BoxActions, DiscreteActio
 from corral.control.spaces.observations import ObservationCodec
 from corral.core.errors import InputError
 from corral.core.log import warn_once
-from corral.functional.arrays import Array, like
+from corral.functional.arrays import Array, like, on_host
 from corral.functional.distributions import Categorical, Gaussian, Hybrid
 
 
@@ -35,13 +36,20 @@ class ActorCritic(PolicyNetwork):
     """Separate networks for the distribution over actions and for the value, on features that they share."""
 
     def __init__(
-        self, observations: ObservationCodec, actions: ActionCodec, model: ActorCriticConfig
+        self,
+        observations: ObservationCodec,
+        actions: ActionCodec,
+        model: ActorCriticConfig,
+        central_width: int = 0,
     ) -> None:
+        """A central critic reads `central_width` more numbers beside the features."""
         super().__init__(observations, model, model.lstm)
         self.sizes = actions.sizes
         # A small last layer starts the policy near uniform.
         self.actor = build_network(model, self.memory.outputs, actions.outputs, output_gain=0.01)
-        self.critic = build_network(model.for_critics(), self.memory.outputs, 1, output_gain=1.0)
+        self.critic = build_network(
+            model.for_critics(), self.memory.outputs + central_width, 1, output_gain=1.0
+        )
         self.log_std = nn.Parameter(torch.full((actions.outputs - sum(self.sizes),), model.log_std))
 
     def distribution(self, features: Tensor, masks: Tensor) -> Categorical | Gaussian | Hybrid:
@@ -57,8 +65,8 @@ class ActorCritic(PolicyNetwork):
         choices = Categorical(outputs[:, width:], self.sizes, masks_or_none(masks))
         return Hybrid(Gaussian(outputs[:, :width], self.log_std), choices)
 
-    def values(self, features: Tensor) -> Tensor:
-        return self.critic(features).squeeze(-1)
+    def values(self, features: Tensor, central: Tensor | None = None) -> Tensor:
+        return self.critic(features if central is None else torch.cat([features, central], 1)).squeeze(-1)
 
 
 class ActorCriticPolicy(ControlPolicy[ActorCritic]):
@@ -93,6 +101,16 @@ class ActorCriticPolicy(ControlPolicy[ActorCritic]):
             policy._graphed_sample = Graphed(policy._sample)
         return policy
 
+    def _new_network(self, model: Any) -> ActorCritic:
+        if not self.spec.central_width:
+            return super()._new_network(model)
+        return ActorCritic(self.spec.observation_codec, self.actions, model, self.spec.central_width)
+
+    def _parts(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The agent's own observation, and what follows it for a central critic."""
+        width = self.spec.central_width
+        return (inputs[:, :-width], inputs[:, -width:]) if width else (inputs, None)
+
     def greedy(self) -> Any:
         network = self.network
         is_built_in = type(self) is ActorCriticPolicy and type(network) is ActorCritic
@@ -110,10 +128,13 @@ class ActorCriticPolicy(ControlPolicy[ActorCritic]):
         return self.network.distribution_of(outputs, torch.from_numpy(masks)).mode().numpy()
 
     def predict(self, batch: RolloutBatch[Tensor]) -> ActorCriticPrediction:
-        features, _ = self.network.features(batch.observations, batch.recurrent_states, batch.follows)
+        own, central = self._parts(batch.observations)
+        features, _ = self.network.features(own, batch.recurrent_states, batch.follows)
         distribution = self.network.distribution(features, batch.masks)
         log_probs = distribution.log_prob(batch.actions)
-        return ActorCriticPrediction(log_probs, distribution.entropy(), self.network.values(features))
+        return ActorCriticPrediction(
+            log_probs, distribution.entropy(), self.network.values(features, central)
+        )
 
     def sample(self, observations: Array, masks: Array, noise: Array, state: Array) -> tuple[Array, ...]:
         """Sampled actions, their log-probabilities, the values, and the next recurrent state."""
@@ -128,8 +149,25 @@ class ActorCriticPolicy(ControlPolicy[ActorCritic]):
 
     @torch.no_grad()
     def values(self, observations: Array, state: Array) -> Array:
-        features, _ = self.network.features(self.preprocessor.to_tensor(observations), self._tensor(state))
-        return like(observations, self.network.values(features))
+        own, central = self._parts(self.preprocessor.to_tensor(observations))
+        features, _ = self.network.features(own, self._tensor(state))
+        return like(observations, self.network.values(features, central))
+
+    # In a team, a critic may need what the others see, so acting and valuing are apart.
+
+    @torch.no_grad()
+    def sample_actions(
+        self, raw: ndarray, masks: ndarray, noise: ndarray, state: ndarray
+    ) -> tuple[ndarray, ...]:
+        """As `sample_raw`, without the values."""
+        features, next_state = self.network.features(self.preprocessor.read(raw), self._tensor(state))
+        distribution = self.network.distribution(features, self._tensor(masks))
+        actions = distribution.sample(self._tensor(noise))
+        return checked_actions(on_host(actions)), on_host(distribution.log_prob(actions)), on_host(next_state)
+
+    def values_by_step(self, inputs: ndarray, states: ndarray) -> ndarray:
+        """Of normalised [time, rows, ...]. A step at a time bounds the memory that images take."""
+        return np.array(list(map(self.values, inputs, states)))
 
     @torch.no_grad()
     def _sample(self, inputs: Tensor, masks: Tensor, noise: Tensor, state: Tensor) -> tuple[Tensor, ...]:

@@ -49,9 +49,12 @@ class ControlPolicy(Generic[Network]):
         self.preprocessor = Preprocessor(codec, normalize_observations, lambda: self.network.device)
         self._model = model
         # With dropout or batch statistics, an update would not see the policy that acted.
-        self.network: Network = type(self).network_class(codec, self.actions, model).eval()
+        self.network: Network = self._new_network(model).eval()
         self._state: ndarray | None = None
         """The recurrent state that `act` carries from one call to the next."""
+
+    def _new_network(self, model: ModelConfig) -> Network:
+        return type(self).network_class(self.spec.observation_codec, self.actions, model)
 
     @classmethod
     def for_envs(cls, spec: AgentSpec, config: ControlConfig) -> Self:
@@ -162,6 +165,7 @@ class ControlPolicy(Generic[Network]):
             "action_space": space_to_state(self.action_space),
             "model": {**shape, "network": network},
             "mask_source": self.mask_source,
+            "central_width": self.spec.central_width,
             "normalizer": self.normalizer.state_dict() if self.normalizer else None,
             "weights": {name: weight.clone() for name, weight in self.network.state_dict().items()},
         }
@@ -177,6 +181,7 @@ class ControlPolicy(Generic[Network]):
             "the action space": (action_space, self.action_space),
             "the order of the action's parts": (paths_of(action_space), paths_of(self.action_space)),
             **{f"model.{key}": (saved_model[key], own_model[key]) for key in own_model},
+            "the central critic's number of inputs": (state.get("central_width", 0), self.spec.central_width),
             "normalize_observations": (state["normalizer"] is not None, self.normalizer is not None),
         }
         for name, (saved, wanted) in pairs.items():
@@ -200,6 +205,7 @@ class ControlPolicy(Generic[Network]):
         state = {**state, "model": {**state["model"], "network": network or saved_network}}
         observations, actions = map(space_from_state, (state["observation_space"], state["action_space"]))
         spec = AgentSpec(ObservationCodec(observations), action_codec(actions), state["mask_source"])
+        spec = spec._replace(central_width=state.get("central_width", 0))
         with torch.random.fork_rng(devices=[]):  # Loading must not move the caller's random stream.
             policy = cls(spec, cls.model_class(**state["model"]), state["normalizer"] is not None)
         policy.load_state_dict(state)

@@ -1,6 +1,7 @@
 """The policy of several agents."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -10,8 +11,11 @@ import numpy as np
 from numpy import ndarray
 from torch import Tensor, nn
 
+from corral.control.config.base import ControlConfig
 from corral.control.envs.teams.spec import TeamSpec
+from corral.control.networks.base import control_device
 from corral.control.policies.base import ControlPolicy
+from corral.control.spaces.actions import checked_actions
 from corral.control.spaces.preprocessor import Preprocessor
 from corral.core.errors import InputError, suggest
 from corral.core.protocols import State
@@ -46,22 +50,45 @@ class TeamPolicy:
 
     kind: ClassVar[str]
     agent_class: ClassVar[type[ControlPolicy[Any]]]
-    is_recurrent = takes_tensors = False
+    takes_tensors = False
 
     def __init__(
-        self, agents: Mapping[Hashable, ControlPolicy[Any]], state: Preprocessor | None = None
+        self,
+        agents: Mapping[Hashable, ControlPolicy[Any]],
+        state: Preprocessor | None = None,
+        takes_turns: bool = False,
     ) -> None:
-        """`state` reads the env's state, in a run whose critics see that."""
-        self.agents = dict(agents)
-        """Agents that share parameters have the same policy."""
-        self._distinct = list(dict.fromkeys(self.agents.values()))
-        self.network = nn.ModuleList(policy.network for policy in self._distinct)
-        self.spec = TeamSpec({name: own.spec for name, own in agents.items()}, state.codec if state else None)
+        """Agents that share parameters come with one policy. `state` is for critics that see the env's."""
+        self.roles = list(dict.fromkeys(agents.values()))
+        """The distinct policies."""
+        self.role_of = [self.roles.index(policy) for policy in agents.values()]
+        self.is_recurrent = self.roles[0].is_recurrent
+        # A shallow copy has the same weights, and a memory of its own.
+        self.agents = {name: copy(own) if self.is_recurrent else own for name, own in agents.items()}
+        self.network = nn.ModuleList(policy.network for policy in self.roles)
+        specs = {name: own.spec for name, own in agents.items()}
+        self.spec = TeamSpec(specs, state.codec if state else None, takes_turns)
         parts = [policy.preprocessor for policy in agents.values()] + ([state] if state else [])
         self.preprocessor = TeamPreprocessor(self.spec, parts)
 
+    @classmethod
+    def for_envs(cls, team: TeamSpec, config: ControlConfig, leaders: Sequence[int]) -> Self:
+        """Each agent takes the policy of its leader."""
+        built = {
+            leader: cls.agent_class.for_envs(team.agents[leader], config) for leader in dict.fromkeys(leaders)
+        }
+        state = None
+        if team.state:
+            state = Preprocessor(team.state, config.normalize_observations, built[0].preprocessor.device)
+        agents = {name: built[leader] for name, leader in zip(team.names, leaders, strict=True)}
+        policy = cls(agents, state, team.takes_turns)
+        policy.network.to(control_device(config, policy.network))
+        return policy
+
     def reset(self, ended: Any = None) -> None:
-        """There is no recurrent state to clear."""
+        """Every agent forgets the episode so far."""
+        for policy in self.agents.values():
+            policy.reset(ended)
 
     def act(
         self,
@@ -104,38 +131,47 @@ class TeamPolicy:
             policy.export(path.with_stem(f"{path.stem}.{quote(str(name), safe='')}"), merge_lora=merge_lora)
 
     def initial_state(self, count: int) -> ndarray:
-        return np.zeros((count, 0), np.float32)
+        """[envs, agents, width]"""
+        return np.stack([policy.initial_state(count) for policy in self.agents.values()], axis=1)
 
     def act_flat(
         self, observations: ndarray, masks: ndarray, state: ndarray, rng: np.random.Generator | None
-    ) -> tuple[list[dict[Any, Any]], ndarray]:
-        """For rows of a team's envs: each env's dict of actions."""
-        legal = self.spec.split_masks(masks).legal
-        parts = zip(self.agents.values(), self.spec.split(observations), legal, strict=False)
-        actions = [policy.act_flat(own, own_masks, state, rng)[0] for policy, own, own_masks in parts]
-        return self.spec.by_env(actions, masks), state
+    ) -> tuple[ndarray, ndarray]:
+        """For rows of a team's envs: the rows of actions that they take, and the next recurrent state."""
+        flags, parts = self.spec.split_masks(masks), self.spec.split(observations)
+        actions = np.zeros((len(masks), self.spec.action_spans[-1].stop), np.float32)
+        state = state.copy() if self.spec.takes_turns else state * flags.present[..., None]
+        for agent, policy in enumerate(self.agents.values()):
+            if len(envs := flags.present[:, agent].nonzero()[0]):
+                inputs = parts[agent][envs], flags.legal[agent][envs], state[envs, agent]
+                actions[envs, self.spec.action_spans[agent]], state[envs, agent] = policy.action_rows(
+                    *inputs, rng
+                )
+        return checked_actions(actions), state
 
     def state_dict(self) -> State:
         return {
-            "agents": {name: self._distinct.index(policy) for name, policy in self.agents.items()},
-            "policies": [policy.state_dict() for policy in self._distinct],
+            "agents": dict(zip(self.agents, self.role_of, strict=True)),
+            "policies": [policy.state_dict() for policy in self.roles],
+            "takes_turns": self.spec.takes_turns,
         }
 
     def load_state_dict(self, state: State) -> None:
-        own = {name: self._distinct.index(policy) for name, policy in self.agents.items()}
+        own = dict(zip(self.agents, self.role_of, strict=True))
         if list(state["agents"].items()) != list(own.items()):
             raise InputError(
                 f"The saved policy does not fit: its agents, each with the number of its actor, were "
                 f"{state['agents']}, and here are {own}. Check env and share_parameters."
             )
-        for policy, saved in zip(self._distinct, state["policies"], strict=True):
+        for policy, saved in zip(self.roles, state["policies"], strict=True):
             policy.load_state_dict(saved)
 
     @classmethod
     def from_state(cls, state: State, *, trust_code: bool, network: Any = None) -> Self:
         load = partial(cls.agent_class.from_state, trust_code=trust_code, network=network)
         policies = [load(saved) for saved in state["policies"]]
-        return cls({name: policies[index] for name, index in state["agents"].items()})
+        agents = {name: policies[index] for name, index in state["agents"].items()}
+        return cls(agents, takes_turns=state.get("takes_turns", False))
 
     def _by_agent(self, values: ByAgent, what: str) -> ByAgent:
         if not isinstance(values, Mapping):

@@ -49,6 +49,11 @@ class DiscreteActions:
         choices = np.split(scores, self._first_options[1:], axis=1)
         return np.stack([choice.argmax(axis=1) for choice in choices], axis=1).astype(np.float32)
 
+    def one_hot(self, rows: ndarray) -> ndarray:
+        flags = np.zeros((len(rows), self.outputs), np.float32)
+        flags[np.arange(len(rows))[:, None], rows.astype(np.int64) + self._first_options] = 1
+        return flags
+
     def uniform(self, rng: np.random.Generator, masks: ndarray) -> ndarray:
         """A random legal action for each mask."""
         draws = 1 + rng.random((len(masks), self.outputs))

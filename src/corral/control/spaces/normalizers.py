@@ -153,7 +153,7 @@ class RewardScaler(Moments):
         _kernels().load()
 
     def start_episodes(self) -> None:
-        self._sums: Any = 0.0
+        self.sums: Any = 0.0
 
     def update_and_scale(self, rewards: Array, ended: Array, valid: Array) -> Array:
         """Each argument is [time, envs]. What they add to the statistics is kept as `latest`."""
@@ -164,13 +164,13 @@ class RewardScaler(Moments):
 
     def _discounted_sums(self, rewards: Array, ended: Array) -> Array:
         if isinstance(rewards, ndarray):
-            sums, self._sums = np.empty(rewards.shape), np.full(rewards.shape[1], self._sums)
-            _kernels().discounted_sums(rewards, ended, float(self._gamma), self._sums, sums)
+            sums, self.sums = np.empty(rewards.shape), np.full(rewards.shape[1], self.sums)
+            _kernels().discounted_sums(rewards, ended, float(self._gamma), self.sums, sums)
             return sums
         sums, decays = torch.empty_like(rewards), self._gamma * (~ended).to(rewards.dtype)
         for t in range(len(rewards)):
-            sums[t] = self._sums + rewards[t]
-            self._sums = sums[t] * decays[t]
+            sums[t] = self.sums + rewards[t]
+            self.sums = sums[t] * decays[t]
         return sums
 
     def _add(self, count: int, mean: Any, variance: Any) -> None:

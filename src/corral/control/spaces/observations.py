@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy import ndarray
 
-from corral.control.spaces.images import Image, as_image, channels_last
+from corral.control.spaces.images import Image, as_image, channels_last, height_axis
 from corral.control.spaces.storage import space_to_state
 from corral.core.errors import InputError
 
@@ -48,7 +48,9 @@ class ObservationCodec:
             span = slice(start, start + spaces.flatdim(part))
             if isinstance(part, spaces.Discrete):
                 slots.append(_Slot(path, span, None, int(part.start)))
-            elif isinstance(part, spaces.Box | spaces.MultiBinary) and not image:
+            elif isinstance(part, spaces.Box | spaces.MultiBinary) and (
+                not image or _is_as_stored(part, image)
+            ):
                 slots.append(_Slot(path, span, part.shape, 0))
             self.images += [image._replace(start=start)] if image else []
             if not isinstance(part, spaces.Box):
@@ -122,6 +124,11 @@ def leaf_of(observations: Any, path: tuple[Any, ...]) -> Any:
     for key in path:
         observations = observations[key]
     return observations
+
+
+def _is_as_stored(space: Space, image: Image) -> bool:
+    """Whether its numbers need no reordering, and are kept as floats."""
+    return not image.brightest and height_axis(space.shape or ()) == 0
 
 
 def _fill(row: ndarray, slots: Sequence[_Slot], observation: Any) -> bool:

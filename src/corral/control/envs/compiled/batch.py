@@ -17,6 +17,7 @@ from corral.control.envs.compiled.env import (
     Unsuitable,
     check_declarations,
     has_mask,
+    parts_of,
     stand_at,
 )
 from corral.control.envs.compiled.generator import first_counter
@@ -24,12 +25,13 @@ from corral.control.envs.compiled.program import Program
 from corral.control.envs.compiled.stepping import BAD_ACTION, BAD_VALUE, INTACT, STARTING
 from corral.control.envs.conventions import MASK_KEY, check_finite
 from corral.control.envs.single import SingleAgentEnvs
-from corral.control.spaces.actions import BoxActions, DiscreteActions, checked_actions
+from corral.control.spaces.actions import checked_actions
 from corral.core.errors import CorralError, InputError, suggest
 from corral.core.log import log, warn_once
 from corral.core.protocols import State
 from corral.fused.envs import ENDED, REWARD, TERMINATED, EnvTable
 from corral.fused.native import aligned_zeros
+from corral.fused.tasks import Task
 
 STATE_KEY = "compiled_envs"
 
@@ -58,10 +60,11 @@ class CompiledEnvs(SingleAgentEnvs):
         self.program = Program(envs, bool(self.mask_source))
         self._identity = f"{self.program.digest} {identity}"
         self._info_columns: dict[str, int] = {}
+        self._reward_columns = stepping.reward_columns(first)
         self._settings = stepping.settings_for(first, limit)
 
         count, codec, size = self.count, self.action_codec, self.observation_codec.size
-        options = codec.outputs if self.mask_source else 0
+        options = sum(codec.sizes) if self.mask_source else 0
         self._rows = rows = aligned_zeros((count,), stepping.row_dtype(first, options))
         self.returns, self.lengths, self.succeeded = rows["return"], rows["length"], rows["succeeded"]
         self._observations = aligned_zeros((count, size), np.float32)
@@ -123,6 +126,15 @@ class CompiledEnvs(SingleAgentEnvs):
     def step(self, actions: ndarray) -> Step:
         return self._step(actions)[0]  # The compiled step has done the base's checks and bookkeeping.
 
+    def step_rows(self, rows: ndarray) -> Step:
+        """As `step`, with actions as a policy samples them."""
+        self.table.actions[:] = rows
+        return self._run(self.table.step)
+
+    def shares(self) -> ndarray:
+        """Each agent's reward in the latest step: [envs, agents]."""
+        return self.table.outcomes[:, self._reward_columns].copy()
+
     def episodes(self, indices: ndarray, outcomes: ndarray) -> list[Episode]:
         """From the numbers of envs, and their rows of `table.outcomes` at steps that ended an episode."""
         counts = outcomes[:, stepping.LENGTH : stepping.SUCCESS_ONCE + 1].astype(np.int64).T.tolist()
@@ -176,8 +188,10 @@ class CompiledEnvs(SingleAgentEnvs):
             is_still = is_still and not is_one_step_episode and np.array_equal(env.state, before)
             if table.outcomes[0, ENDED]:
                 env.reset()
-            _check_same(env, "reward", table.outcomes[0, REWARD], reward)
-            _check_same(env, "observation", table.next_observations[0], observation.ravel())
+            _check_same(env, "reward", self.shares()[0], reward)
+            _check_same(
+                env, "observation", table.next_observations[0], self.observation_codec.flatten(observation)
+            )
             _check_same(env, "state", row["state"], env.state)
         if is_still:
             warn_once(
@@ -269,33 +283,40 @@ class CompiledEnvs(SingleAgentEnvs):
             self.raise_failure()
 
     def _step(self, actions: ndarray) -> tuple[Step, dict[int, bool | None]]:
-        table = self.table
         self._rows["flat_action"] = actions.reshape(self.count, -1)
-        if not stepping.run_all(self._step_given.address, self.count):
+        return self._run(self._step_given), {}
+
+    def _run(self, step: Task) -> Step:
+        table = self.table
+        if not stepping.run_all(step.address, self.count):
             self.raise_failure()
         outcomes = table.outcomes
         terminated, ended = outcomes[:, TERMINATED] != 0, outcomes[:, ENDED] != 0
         indices = ended.nonzero()[0]
         episodes = self.episodes(indices, outcomes[indices]) if len(indices) else []
         following = table.next_observations.copy(), table.next_masks.copy()
-        return Step(outcomes[:, REWARD].copy(), terminated, ended, *following, self._all_valid, episodes), {}
+        return Step(outcomes[:, REWARD].copy(), terminated, ended, *following, self._all_valid, episodes)
 
     def _refuse_if_unsuitable(self) -> None:
         first = self._envs[0]
         if self.observation_codec.images:
             raise Unsuitable("its observations are images")
-        if np.float16 in (first.observation_space.dtype, first.action_space.dtype):
+        if any(
+            part.dtype == np.float16
+            for part in parts_of(first.observation_space) + parts_of(first.action_space)
+        ):
             raise Unsuitable("it has a space of float16")
+        if self.action_codec.box and self.action_codec.choices:
+            raise Unsuitable("some of its agents have discrete actions, and others a Box")
         for name in _DECLARATIONS:
             own = getattr(first, name)
             if any((other := getattr(env, name)) is not own and other != own for env in self._envs):
                 raise Unsuitable(f"its copies differ in {name}")
 
     def _scaling(self) -> ndarray:
-        codec = self.action_codec
-        if isinstance(codec, BoxActions):
-            return np.array([codec.center, codec.scale, codec.low, codec.high])
-        assert isinstance(codec, DiscreteActions)
+        if box := self.action_codec.box:
+            return np.array([box.center, box.scale, box.low, box.high])
+        codec = self._choices
         return np.array([codec.starts, np.ones(codec.width), codec.starts, codec.starts + codec.sizes - 1.0])
 
     def _repeat(self, index: int, is_start: bool) -> None:
@@ -309,7 +330,8 @@ class CompiledEnvs(SingleAgentEnvs):
         env = self._envs[0]
         info = env.reset(seed=0)[1]
         mask = self._choices.flatten_mask(info[MASK_KEY]) if self.mask_source else np.ones(0, bool)
-        env.step(self.action_codec.to_env(self.action_codec.uniform(np.random.default_rng(0), mask[None]))[0])
+        codec = self.action_codec
+        env.step(codec.split(codec.to_env(codec.uniform(np.random.default_rng(0), mask[None])))[0])
 
 
 def _check_same(env: CompiledEnv, name: str, compiled: Any, expected: Any) -> None:

@@ -10,10 +10,10 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from corral.control.config.env import EnvConfig
+from corral.control.envs.base import SomeEnvs
 from corral.control.envs.compiled.env import CompiledEnv, Unsuitable, has_mask
 from corral.control.envs.compiled.twins.base import Twin, difference
 from corral.control.envs.conventions import MASK_METHOD
-from corral.control.envs.single import SingleAgentEnvs
 from corral.core import references
 from corral.core.errors import InputError, describe
 
@@ -44,13 +44,18 @@ TWINS = {
     "Walker2d-v5": _Entry("runners:Walker2d", "mujoco.walker2d_v5:Walker2dEnv"),
 }
 
+TEAM_TWINS = {
+    "mpe/simple_spread-v4": "particles:Spread",
+    "mpe/simple_speaker_listener-v4": "particles:SpeakerListener",
+}
+
 _CHECKED_STATES = 50
 _OF_MAKE = ("max_episode_steps", "disable_env_checker")  # Arguments that never reach the env.
 
 
 def compiled_or(
-    as_python: Callable[[], SingleAgentEnvs], compiled: Callable[[], SingleAgentEnvs], config: EnvConfig
-) -> SingleAgentEnvs:
+    as_python: Callable[[], SomeEnvs], compiled: Callable[[], SomeEnvs], config: EnvConfig
+) -> SomeEnvs:
     try:
         return compiled()
     except Unsuitable as reason:
@@ -65,7 +70,7 @@ def compiled_or(
 
 
 def twin_class(env_id: str) -> type[Twin]:
-    module, _, name = TWINS[env_id].twin.partition(":")
+    module, _, name = (TEAM_TWINS.get(env_id) or TWINS[env_id].twin).partition(":")
     return getattr(import_module(f"{__package__}.twins.{module}"), name)
 
 
@@ -73,24 +78,46 @@ def twins_of(spec: EnvSpec, config: EnvConfig, count: int) -> "CompiledEnvs":
     """Raises `Unsuitable` unless the twin is known to behave as the env that the config names."""
     if spec.entry_point != f"gymnasium.envs.{TWINS[spec.id].entry_point}" or spec.kwargs:
         raise Unsuitable("it is not registered as Gymnasium registers it")
+
+    def made() -> tuple[Any, int | None]:
+        return _unwrapped(gymnasium.make(spec, **config.arguments()))
+
+    return _checked_twins(spec.id, made, _OF_MAKE, config, count)
+
+
+def team_twins_of(key: str, make: Callable[[], Any], config: EnvConfig, count: int) -> "CompiledEnvs":
+    """As `twins_of`, for a key of `TEAM_TWINS`."""
+    from corral.control.envs.compiled.twins.particles import Joint
+
+    return _checked_twins(key, lambda: (Joint(make()), None), (), config, count)
+
+
+def _checked_twins(
+    name: str,
+    made: Callable[[], tuple[Any, int | None]],
+    others: Sequence[str],
+    config: EnvConfig,
+    count: int,
+) -> "CompiledEnvs":
+    """`made` gives the real env and its time limit. `others` are arguments that never reach the env."""
     if keys := config.changed_keys("wrappers", "schedule"):
         raise Unsuitable(f"it has env.{keys[0]}")
     try:
-        twin = twin_class(spec.id)
+        twin = twin_class(name)
         for key, value in config.kwargs.items():
-            if key not in (*twin.arguments, *_OF_MAKE) and not (key == "render_mode" and value is None):
+            if key not in (*twin.arguments, *others) and not (key == "render_mode" and value is None):
                 raise Unsuitable(f"its twin does not take env.kwargs.{key}")
-        with closing(gymnasium.make(spec, **config.arguments())) as made:
-            real, limit = _unwrapped(made)
+        real, limit = made()
+        with closing(real):
             twins = [twin(real) for _ in range(count)]
             if found := difference(twins[0], real, _CHECKED_STATES):
                 raise Unsuitable(f"its twin gives another {found} than the installed env")
     except Unsuitable:
         raise
-    except Exception as error:  # Another version of Gymnasium or MuJoCo, or arguments that the env refuses.
+    except Exception as error:  # Another version of the env's package, or arguments that the env refuses.
         raise Unsuitable(f"its twin could not be checked against it ({describe(error)})") from error
     envs = _batch(twins, config, limit)
-    envs.twin_of = spec.id
+    envs.twin_of = name
     return envs
 
 

@@ -12,6 +12,7 @@ from numpy import ndarray
 
 from corral.control.envs.compiled.generator import Generator, first_counter
 from corral.control.envs.conventions import MASK_KEY
+from corral.control.spaces.actions import action_codec
 from corral.core.errors import InputError
 
 
@@ -31,6 +32,8 @@ class CompiledEnv(gymnasium.Env, ABC):
     """The time limit."""
     info_keys: tuple[str, ...] = ()
     """The names of the numbers that `info` gives."""
+    agents: tuple[str, ...] = ()
+    """The names of a team's agents, whose spaces are Tuples with a part for each. By default agent_N."""
     state: ndarray
     """The state that `reset` and `step` work on, for `render` and for debugging."""
 
@@ -39,7 +42,7 @@ class CompiledEnv(gymnasium.Env, ABC):
         """Fill in the first state of an episode. `state` comes as zeros."""
 
     @abstractmethod
-    def advance(self, state: ndarray, action: Any, rng: Any) -> tuple[float, bool]:
+    def advance(self, state: ndarray, action: Any, rng: Any) -> tuple[Any, bool]:
         """Change `state` in place by one step. Return the reward, and whether the episode has terminated."""
 
     def observe(self, state: ndarray) -> Any:
@@ -54,7 +57,7 @@ class CompiledEnv(gymnasium.Env, ABC):
         """A number for each of `info_keys`."""
         return ()
 
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[ndarray, dict]:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
         if seed is not None or not hasattr(self, "_corral_rng"):
             check_declarations(self)
@@ -65,24 +68,61 @@ class CompiledEnv(gymnasium.Env, ABC):
             raise InputError(f"{_name(self)}.start must fill in `state` in place, and return nothing.")
         return _observation(self), _info(self)
 
-    def step(self, action: Any) -> tuple[ndarray, float, bool, bool, dict]:
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         if not hasattr(self, "_corral_rng"):
             raise gymnasium.error.ResetNeeded("Call reset() before step().")
-        given: ndarray = np.array(action, action_dtype(self)).reshape(self.action_space.shape or ())
+        given = as_given(self, action)
         returned = self.advance(self.state, given if given.ndim else given.item(), self._corral_rng)
-        if not (isinstance(returned, tuple) and len(returned) == 2 and all(map(np.isscalar, returned))):
+        agents = len(parts_of(self.action_space))
+        shapes = (agents,) if is_team(self) else (), ()
+        if not (
+            isinstance(returned, tuple) and len(returned) == 2 and all(map(_has_shape, returned, shapes))
+        ):
+            reward = f"a tuple or array of {agents} numbers" if is_team(self) else "a number"
             raise InputError(
-                f"{_name(self)}.advance must return (reward, terminated), a number and a bool, "
+                f"{_name(self)}.advance must return (reward, terminated), {reward} and a bool, "
                 f"not {returned!r}."
             )
         self._corral_steps += 1
         truncated = self.max_episode_steps is not None and self._corral_steps >= self.max_episode_steps
-        return _observation(self), float(returned[0]), bool(returned[1]), bool(truncated), _info(self)
+        rewards = np.array(returned[0], float).tolist()
+        return _observation(self), rewards, bool(returned[1]), bool(truncated), _info(self)
+
+
+def _has_shape(value: Any, shape: tuple[int, ...]) -> bool:
+    if not shape:
+        return np.isscalar(value)
+    return isinstance(value, tuple | list | ndarray) and np.shape(value) == shape
+
+
+def is_team(env: CompiledEnv) -> bool:
+    return isinstance(env.action_space, spaces.Tuple)
+
+
+def parts_of(space: spaces.Space) -> list[spaces.Space]:
+    """One for each agent."""
+    return list(space) if isinstance(space, spaces.Tuple) else [space]
+
+
+def joined_dtype(space: spaces.Space) -> np.dtype:
+    """How the env's own methods hold a member of the space, with a team's parts in one flat array."""
+    base = np.result_type(*(part.dtype for part in parts_of(space)))
+    if isinstance(space, spaces.Tuple):
+        return np.dtype((base, (sum(math.prod(part.shape or ()) for part in space),)))
+    return np.dtype((base, space.shape or ()))
 
 
 def action_dtype(env: CompiledEnv) -> type:
     """Always 64 bits, since NumPy and Numba round a product of float32 and a plain float differently."""
-    return np.float64 if isinstance(env.action_space, spaces.Box) else np.int64
+    return (
+        np.float64 if any(isinstance(part, spaces.Box) for part in parts_of(env.action_space)) else np.int64
+    )
+
+
+def as_given(env: CompiledEnv, action: Any) -> ndarray:
+    """An action as `advance` gets it."""
+    numbers = np.concatenate(list(map(np.ravel, action))) if is_team(env) else action
+    return np.array(numbers, action_dtype(env)).reshape(joined_dtype(env.action_space).shape)
 
 
 def has_mask(env: CompiledEnv) -> bool:
@@ -94,13 +134,19 @@ def check_declarations(env: CompiledEnv) -> None:
     for key in ("observation_space", "action_space", "state_size"):
         if not hasattr(env, key):
             raise InputError(f"{name} must set {key}, on the class or in __init__.")
-    if not isinstance(env.observation_space, spaces.Box):
+    observed, acted = parts_of(env.observation_space), parts_of(env.action_space)
+    if is_team(env) != isinstance(env.observation_space, spaces.Tuple) or len(observed) != len(acted):
+        raise InputError(f"For a team, both of {name}'s spaces must be Tuples, with a part for each agent.")
+    if env.agents and not (is_team(env) and len(set(env.agents)) == len(env.agents) == len(acted)):
+        raise InputError(f"{name}.agents must have another name for each part of its Tuple of actions.")
+    if odd := [space for space in observed if not isinstance(space, spaces.Box)]:
         raise InputError(
-            f"{name}.observation_space must be a Box, not {env.observation_space}. "
-            "Observe a category as a 1 among zeros."
+            f"{name}.observation_space must be a Box, not {odd[0]}. Observe a category as a 1 among zeros."
         )
-    if isinstance(env.action_space, spaces.Dict | spaces.Tuple):
-        raise InputError(f"{name}.action_space cannot be a Dict or Tuple. Use a Box or a MultiDiscrete.")
+    if any(isinstance(space, spaces.Dict | spaces.Tuple) for space in acted):
+        raise InputError(
+            f"An agent of {name} cannot have a Dict or Tuple of actions. Use a Box or MultiDiscrete."
+        )
     for key in ("state_size",) if env.max_episode_steps is None else ("state_size", "max_episode_steps"):
         value = getattr(env, key)
         if not isinstance(value, Integral) or value < 1:
@@ -135,10 +181,14 @@ def _numbers(env: CompiledEnv, method: str, count: int | None = None, source: st
     return numbers.ravel()
 
 
-def _observation(env: CompiledEnv) -> ndarray:
-    shape = env.observation_space.shape or ()
-    numbers = _numbers(env, "observe", math.prod(shape), "observation_space")
-    return numbers.astype(env.observation_space.dtype).reshape(shape)
+def _observation(env: CompiledEnv) -> Any:
+    parts = parts_of(env.observation_space)
+    edges = np.cumsum([spaces.flatdim(part) for part in parts])
+    numbers = np.split(_numbers(env, "observe", edges[-1], "observation_space"), edges[:-1])
+    observed = [
+        own.astype(part.dtype).reshape(part.shape or ()) for own, part in zip(numbers, parts, strict=True)
+    ]
+    return tuple(observed) if is_team(env) else observed[0]
 
 
 def _info(env: CompiledEnv) -> dict[str, Any]:
@@ -148,4 +198,7 @@ def _info(env: CompiledEnv) -> dict[str, Any]:
         mask = _numbers(env, "mask")
         is_flags = mask.dtype == bool or ((mask == 0) | (mask == 1)).all()
         info[MASK_KEY] = mask.astype(np.int8) if is_flags else mask  # Anything else is refused later.
+        if is_team(env):
+            edges = np.cumsum([sum(action_codec(part).sizes) for part in parts_of(env.action_space)])
+            info[MASK_KEY] = tuple(np.split(info[MASK_KEY], edges[:-1]))
     return info

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import flatdim
 from numpy import ndarray
 
-from corral.control.envs.compiled.env import CompiledEnv, action_dtype
+from corral.control.envs.compiled.env import CompiledEnv, action_dtype, joined_dtype, parts_of
 from corral.control.envs.compiled.lowering import generator_at, plain, store
 from corral.control.envs.conventions import SUCCESS_KEYS
 from corral.fused.envs import ENDED, REWARD, TERMINATED
@@ -18,7 +18,7 @@ from corral.fused.tasks import Task, run, task
 # The further columns of `EnvTable.outcomes`, which sum up an episode that has ended.
 RETURN, LENGTH, SUCCESS, SUCCESS_ONCE = range(ENDED + 1, ENDED + 5)
 FIRST_INFO = SUCCESS_ONCE + 1
-"""From here on, the sum and the latest value of each number of `info`."""
+"""From here on, the sum and the latest value of each number of `info`, and then each agent's reward."""
 UNSAID = -1
 """The success of an env that has no such `info`."""
 
@@ -32,14 +32,19 @@ CACHE_LINE = 64
 _NO_LIMIT = 2**62
 
 
+def reward_columns(env: CompiledEnv) -> slice:
+    first = FIRST_INFO + 2 * len(env.info_keys)
+    return slice(first, first + len(parts_of(env.action_space)))
+
+
 def outcome_columns(env: CompiledEnv) -> int:
     per_line = CACHE_LINE // 8
-    return math.ceil((FIRST_INFO + 2 * len(env.info_keys)) / per_line) * per_line
+    return math.ceil(reward_columns(env).stop / per_line) * per_line
 
 
 def row_dtype(env: CompiledEnv, options: int) -> np.dtype:
     """All that one env keeps between steps, and its scratch space, in whole cache lines."""
-    action = np.dtype((action_dtype(env), env.action_space.shape or ()))
+    action = np.dtype((action_dtype(env), joined_dtype(env.action_space).shape))
     width, state_size = math.prod(action.shape), env.state_size
     fields = np.dtype(
         [
@@ -54,9 +59,9 @@ def row_dtype(env: CompiledEnv, options: int) -> np.dtype:
             ("state_before", np.float64, (state_size,)),
             ("counter_before", np.uint64, (1,)),
             ("flat_action", action.base, (width,)),
-            ("rounded_action", env.action_space.dtype, (width,)),
+            ("rounded_action", joined_dtype(env.action_space).base, (width,)),
             ("scratch_action", action.base, (width,)),
-            ("observation", env.observation_space.dtype, (flatdim(env.observation_space),)),
+            ("observation", joined_dtype(env.observation_space).base, (flatdim(env.observation_space),)),
             ("mask", np.float64, (max(options, 1),)),
             ("info", np.float64, (max(len(env.info_keys), 1),)),
         ],
@@ -77,6 +82,7 @@ def settings_for(env: CompiledEnv, limit: int | None) -> ndarray:
     settings = {
         "limit": min(limit or _NO_LIMIT, env.max_episode_steps or _NO_LIMIT),
         "infos": len(keys),
+        "agents": len(parts_of(env.action_space)),
         "success": next((keys.index(key) for key in SUCCESS_KEYS if key in keys), UNSAID),
         "bootstraps_on_success": 0,
     }
@@ -116,9 +122,12 @@ def step_env(
         _copy(action, plain(row["scratch_action"]))  # The env may edit its action.
         _copy(state, plain(row["state_before"]))
         row["counter_before"][0], row["status"] = row["counter"][0], ADVANCING
-        reward, terminated = env.advance(state, plain(row["action"]), rng)
-        outcome[REWARD] = reward
-        if not _look(env, row, masks.shape[1], rules["infos"]):
+        first = FIRST_INFO + 2 * rules["infos"]
+        fits, terminated = _advance(env, row, rng, outcome[first : first + rules["agents"]])
+        outcome[REWARD] = outcome[first]
+        for agent in range(1, rules["agents"]):
+            outcome[REWARD] += outcome[first + agent]
+        if not fits or not _look(env, row, masks.shape[1], rules["infos"]):
             return 1
         if not _are_flags(plain(row["mask"]), next_masks[index]):
             return 1
@@ -160,6 +169,13 @@ def step_env(
 
 
 @partial(subkernel, _nrt=True, fastmath=False)  # It frees the arrays that the env returns.
+def _advance(env: Any, row: Any, rng: Any, rewards: ndarray) -> tuple[bool, bool]:
+    """Whether there was a reward for each agent, and whether the episode has terminated."""
+    reward, terminated = env.advance(plain(row["state"]), plain(row["action"]), rng)
+    return store(rewards, reward) == len(rewards), bool(terminated)
+
+
+@partial(subkernel, _nrt=True, fastmath=False)
 def _look(env: Any, row: Any, masks: int, infos: int) -> bool:
     """Ask the env about its state. False if an answer has the wrong size."""
     state, observation = plain(row["state"]), plain(row["observation"])

@@ -1,6 +1,5 @@
-"""PettingZoo Parallel envs, stepped one after another. A row holds a whole team."""
+"""Envs with PettingZoo's Parallel API, stepped one after another. A row holds a whole team."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,11 +9,12 @@ from numpy import ndarray
 
 from corral.control.envs.base import AgentSpec, Episode, LocalEnvs, Step
 from corral.control.envs.conventions import MASK_KEY, STRAY_MASK, check_finite, success_in
+from corral.control.envs.teams.adapters import Turns
 from corral.control.envs.teams.spec import TeamSpec
-from corral.control.spaces.actions import DiscreteActions, action_codec
+from corral.control.spaces.actions import action_codec
 from corral.control.spaces.observations import ObservationCodec
 from corral.core.errors import CorralError, InputError, describe
-from corral.core.log import log, warn_once
+from corral.core.log import warn_once
 
 
 class TeamEnvs(LocalEnvs):
@@ -28,6 +28,10 @@ class TeamEnvs(LocalEnvs):
         self._index = {name: index for index, name in enumerate(envs[0].possible_agents)}
         self._returns = np.zeros((self.count, len(self._index)))
         self._lengths = np.zeros(self.count, np.int64)
+        self._takes_turns = isinstance(envs[0], Turns)
+        self._live: list[set[Any]] = [set() for _ in envs]
+        self.latest: list[Mapping[Any, Any]] = [{} for _ in envs]
+        """Each env's own observations, by agent."""
 
     def reset(self, seed: int) -> None:
         results = [env.reset(seed=seed + index) for index, env in enumerate(self._envs)]
@@ -42,21 +46,22 @@ class TeamEnvs(LocalEnvs):
             self._observe(rows, index, *result)
         self._show(rows)
 
-    def step(self, actions: Sequence[Mapping[Any, Any]]) -> Step:
-        """`actions` has a dict for each env, of the agents that are present there."""
+    def step(self, actions: ndarray) -> Step:
         step, following, starts = self.no_step(), _Rows(self.spec, self.count), {}
-        for index, env in enumerate(self._envs):
-            owned = {name: copy.copy(action) for name, action in actions[index].items()}
-            observations, rewards, terminations, truncations, infos = env.step(owned)
+        by_env = self.spec.by_env(actions, self.masks)
+        for index, (env, live) in enumerate(zip(self._envs, self._live, strict=True)):
+            observations, rewards, terminations, truncations, infos = env.step(by_env[index])
             for name, reward in rewards.items():
-                step.rewards[index, self._place(name)] = np.asarray(reward).item()
-                if reward and name not in actions[index]:
+                step.rewards[index, self._place(name)] = (
+                    reward if type(reward) is float else np.asarray(reward).item()
+                )
+                if reward and name not in live:
                     warn_once(
                         "The env pays an agent for a step that it did not act in. That counts in its return, "
                         "but is not learned from: pay it while it is present, or keep it in env.agents."
                     )
             staying = {name for name in env.agents if not (terminations.get(name) or truncations.get(name))}
-            leaving = actions[index].keys() - staying
+            leaving = live - staying
             timed_out = {name for name in leaving if truncations.get(name) and not terminations.get(name)}
             truncated = timed_out & observations.keys()
             for name in leaving - truncated:
@@ -102,7 +107,9 @@ class TeamEnvs(LocalEnvs):
             self._envs.pop().close()
 
     def describe(self, asked_for: int) -> None:
-        log.info(f"Agents: {', '.join(self.spec.agent_names)}")
+        if self.advice:
+            warn_once(self.advice)
+        self.spec.describe()
 
     def _find_spec(self, infos: Mapping[Any, Any]) -> TeamSpec:
         env, agents = self._envs[0], {}
@@ -112,10 +119,10 @@ class TeamEnvs(LocalEnvs):
             space, actions = env.observation_space(name), action_codec(env.action_space(name))
             has_own = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
             source = "observation" if has_own else "info" if has_info_masks else None
-            may_mask = self._obey_masks and isinstance(actions, DiscreteActions)
+            may_mask = self._obey_masks and bool(actions.choices)
             agents[name] = AgentSpec(ObservationCodec(space), actions, source if may_mask else None)
         if not self._with_state:
-            return TeamSpec(agents, None)
+            return TeamSpec(agents, None, self._takes_turns)
         try:
             state = env.state()
         except Exception as error:
@@ -123,7 +130,7 @@ class TeamEnvs(LocalEnvs):
                 f"The env has no state() that works ({describe(error)}). Set critic_input=observations."
             ) from error
         space = getattr(env, "state_space", None) or spaces.Box(-np.inf, np.inf, np.shape(state))
-        return TeamSpec(agents, ObservationCodec(space))
+        return TeamSpec(agents, ObservationCodec(space), self._takes_turns)
 
     def _observe(
         self,
@@ -131,12 +138,14 @@ class TeamEnvs(LocalEnvs):
         env: int,
         observations: Mapping[Any, Any],
         infos: Mapping[Any, Any],
-        present: set[Any] | None = None,
+        live: set[Any] | None = None,
         truncated: set[Any] | frozenset[Any] = frozenset(),
     ) -> None:
-        """Write one env's row. Without `present`, the env has just been reset."""
-        if present is None and not (present := set(self._envs[env].agents)):
+        """Write one env's row. Without `live`, the agents who stay, the env has just been reset."""
+        if live is None and not (live := set(self._envs[env].agents)):
             raise CorralError("The env has no agents after reset(), so its episode cannot start.")
+        self._live[env], self.latest[env] = live, observations
+        present = live & observations.keys() if self._takes_turns else live
         for name in present | truncated:
             place = self._place(name)
             agent = self.spec.agents[place]
@@ -144,13 +153,13 @@ class TeamEnvs(LocalEnvs):
                 raise InputError(f"The env lists {name} among its agents, but gave it no observation.")
             rows.flags.present[env, place] = name in present
             rows.flags.truncated[env, place] = name not in present
-            rows.parts[place][env] = agent.observation_codec.flatten(observations[name])
+            agent.observation_codec.flatten_into(rows.parts[place][env], observations[name])
             holder = observations[name] if agent.mask_source == "observation" else infos.get(name) or {}
-            if isinstance(agent.action_codec, DiscreteActions) and self._obey_masks and MASK_KEY in holder:
+            if (choices := agent.action_codec.choices) and self._obey_masks and MASK_KEY in holder:
                 if not agent.mask_source:
                     raise InputError(STRAY_MASK)
-                mask = agent.action_codec.flatten_mask(holder[MASK_KEY])
-                if agent.action_codec.has_legal_action(mask[None])[0]:
+                mask = choices.flatten_mask(holder[MASK_KEY])
+                if choices.has_legal_action(mask[None])[0]:
                     rows.flags.legal[place][env] = mask
                 elif name in present:
                     raise CorralError(f"Env {env} allows {name} no action: its action mask is all zero.")

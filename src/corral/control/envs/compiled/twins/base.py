@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from corral.control.envs.compiled.env import CompiledEnv, action_dtype
+from corral.control.envs.compiled.env import CompiledEnv, as_given
 
 
 class Twin(CompiledEnv):
@@ -40,7 +40,7 @@ def difference(twin: Twin, real: Any, trials: int) -> str | None:
         twin.impose(state, real)
         action = space.sample()
         observation, reward, terminated, truncated, _ = real.step(action)
-        own_reward, own_terminated = twin.advance(state, action.astype(action_dtype(twin)), None)
+        own_reward, own_terminated = twin.advance(state, as_given(twin, action), None)
         if not _is_close(twin.observe(state), observation):
             return "observation"
         if not _is_close(own_reward, reward):

@@ -1,0 +1,69 @@
+"""The keys for envs with several agents."""
+
+import re
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, BeforeValidator, model_validator
+
+from corral.control.config.base import ControlEvalConfig
+from corral.core import identity, references
+from corral.core.errors import expanded
+from corral.core.fields import Count, Fraction, NameOrCode, between
+from corral.core.section import Section
+
+RANDOM = "random"
+
+
+def _agents(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) and not isinstance(value, bool) else value
+
+
+Agents = Annotated[bool | tuple[str, ...], BeforeValidator(_agents)]
+
+
+def _listed(value: Any) -> Any:
+    listed = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return [entry.__fspath__() if hasattr(entry, "__fspath__") else entry for entry in listed]
+
+
+def _anchored(opponent: Any) -> Any:
+    is_run = opponent != RANDOM and not references.is_code(opponent)
+    return str(expanded(opponent).resolve()) if is_run else opponent
+
+
+Opponent = Annotated[NameOrCode, AfterValidator(_anchored)]
+
+
+class TeamEvalConfig(ControlEvalConfig):
+    metric: str = "return"
+    """What picks the best checkpoint: return, success_at_end, a key of log.info, return_AGENT or win."""
+    opponents: Annotated[tuple[Opponent, ...], BeforeValidator(_listed)] = ()
+    """For a game: play each seat against these. Each is random, a run's folder, or file.py:function."""
+
+    def known_metrics(self) -> list[str]:
+        """Only the env can tell which agents there are."""
+        of_agents = [self.metric] if re.fullmatch("return_.+", self.metric) else []
+        return [*super().known_metrics(), "win", *of_agents]
+
+    def task_settings(self) -> dict[str, Any]:
+        known = [identity.of_code(own).digest if references.is_code(own) else own for own in self.opponents]
+        return {"eval.opponents": known}
+
+
+class SelfPlayConfig(Section):
+    shorthand: ClassVar[str] = "enabled"
+
+    enabled: bool = False
+    """Also train against frozen past policies, as in self_play=true."""
+    pool_size: Annotated[int, between(1, 1000)] = 20
+    """The most past policies to keep. They are an even sample of the whole run."""
+    every_steps: Count = 20_000
+    """Steps between two policies that are offered to the pool."""
+    past_share: Fraction = 0.5
+    """The share of episodes against a past policy. In the others, the present one takes every seat."""
+
+    @model_validator(mode="after")
+    def _check_enabled(self) -> Self:
+        if not self.enabled and self.changed_keys():
+            raise ValueError("has settings, but is off. Add self_play=true")
+        return self
