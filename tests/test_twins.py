@@ -179,7 +179,6 @@ def test_a_twin_is_used_only_for_an_id_and_is_announced(env, is_twin, capsys):
         ("ppo env=CartPole-v1 env.compiled=fast", "must be auto, true or false"),
         ("ppo env=CartPole-v1 env.compiled=true env.kwargs.nope=1", "unexpected keyword argument 'nope'"),
         ("ppo env=CartPole-v1 env.partial_resets=false", "is for ManiSkill"),
-        pytest.param("maddpg-spread env.compiled=true", "for envs of one agent", marks=needs("multiagent")),
     ],
 )
 def test_bad_keys_are_refused(words, message, cli):

@@ -99,6 +99,9 @@ def evaluate(
             if hasattr(part, "recall_run"):
                 part.recall_run(RunFolder.open(run).stored_config())
         outcomes = algorithm.evaluate(episodes, seed)
+        for part in parts_of(algorithm):
+            if hasattr(part, "point_out_sampling"):
+                part.point_out_sampling(outcomes, seed)
     metric = config.eval.metric
     low, high = mean_interval(outcomes_of(metric, outcomes))
     means = {name: fmean(values) for name, values in outcomes.items()}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json as json_format
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -150,9 +151,9 @@ def evaluate(
         print(across_seeds(score.metric, score.mean, score.low, score.high, len(score.seeds)))
     else:
         print(_in_words(score))
-    returns = [name for name in score.means if name.startswith("return")]
-    if len(returns) > 1 and not json:
-        print(", ".join(f"{name} {rounded(score.means[name])}" for name in returns if name != score.metric))
+    if not json:
+        for line in _by_agent_or_side(score):
+            print(line)
 
 
 def export(
@@ -180,6 +181,16 @@ def export(
             run, out, checkpoint=checkpoint, merge_lora=merge_lora, trust_code=not no_trust_code
         )
     print(*paths, sep="\n")
+
+
+def _by_agent_or_side(score: "Score") -> Iterator[str]:
+    means = score.means
+    returns = [name for name in means if name.startswith("return")]
+    if len(returns) > 1:
+        yield ", ".join(f"{name} {rounded(means[name])}" for name in returns if name != score.metric)
+    for side in (name.removeprefix("win_as_") for name in means if name.startswith("win_as_")):
+        shares = (f"{ending} {means[f'{ending}_as_{side}']:.1%}" for ending in ("win", "draw", "loss"))
+        yield f"as {side}: {', '.join(shares)}"
 
 
 def _in_words(score: "Score") -> str:

@@ -9,6 +9,7 @@ from corral.fused import distributions, mlp
 from corral.fused.distributions import Head
 from corral.fused.jit import subkernel
 from corral.fused.mlp import Pass, Scaling
+from corral.fused.native import prefetch
 from corral.fused.tasks import run, task
 
 NOT_FINITE = -2
@@ -16,6 +17,8 @@ NOT_FINITE = -2
 
 ROWS_AT_ONCE = 1024
 """Between two chances to see a Ctrl-C."""
+
+_ROWS_AHEAD = 8
 
 
 class Actor(NamedTuple):
@@ -70,6 +73,8 @@ def evaluate(stretch: int, critic: Pass, scaling: Scaling, observations: ndarray
 def forward(network: Pass, observations: ndarray, rows: ndarray) -> None:
     """Over those `rows` of a batch. An actor leaves out the last columns, which are a central critic's."""
     for lane in range(len(rows)):
+        if lane + _ROWS_AHEAD < len(rows):  # Shuffled rows of a large batch are not in the cache.
+            prefetch(observations[rows[lane + _ROWS_AHEAD]])
         for feature in range(len(network.inputs)):
             network.inputs[feature, lane] = observations[rows[lane], feature]
     run(network.forward, len(rows))

@@ -6,7 +6,7 @@ env:
 critic: central
 share_parameters: true
 stop:
-  steps: 4_000_000
+  steps: 3_000_000
 eval:
   every_steps: 500_000
   episodes: 50

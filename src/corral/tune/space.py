@@ -122,16 +122,16 @@ def _default_space(config: RunConfig, fixed: list[str]) -> Space:
 
 def _uses_log_std(config: Any) -> bool:
     """Discrete actions have no std, and `init_from` brings its own."""
-    from gymnasium import spaces
-
-    from corral.control.envs.make import maker_for
+    from corral.control.envs.make import as_python
+    from corral.control.envs.teams.make import any_maker_for
 
     if config.init_from:
         return False
     on_cpu = config.model_copy(update={"device": "cpu"})  # The GPU is for the trials.
-    with suppress(InputError), closing(maker_for(on_cpu)(config.env, 1, config.seed)) as envs:
-        discrete = spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
-        return not isinstance(envs.action_codec.space, discrete)
+    make = any_maker_for(on_cpu, with_state=False)
+    with suppress(InputError), closing(make(as_python(config.env), 1, config.seed)) as envs:
+        agents = envs.spec.agents if envs.spec.agent_names else [envs.spec]
+        return any(agent.action_codec.box for agent in agents)
     return True  # The trials will say why the env does not start.
 
 

@@ -73,6 +73,12 @@ def training_maker_for(config: ControlConfig) -> Callable[[EnvConfig, int, int],
     return partial(make_local_envs, device="cpu" if config.workers.count else config.device)
 
 
+def maker_for(config: ControlConfig) -> Callable[[EnvConfig, int, int], SingleAgentEnvs]:
+    """For a look at the env itself, which is never compiled."""
+    make = training_maker_for(config)
+    return lambda env, count, seed: make(as_python(env), count, seed)
+
+
 def started(build: Callable[[], SomeEnvs], config: EnvConfig, seed: int) -> SomeEnvs:
     try:
         envs = build()

@@ -29,12 +29,18 @@ cases:
     overrides: {local_critics: true}
     episodes: 500
     pass: {reward: -36}
-  - {name: maddpg-spread, recipe: maddpg-spread, episodes: 500, pass: {reward: -46}}
+  - {name: maddpg-spread, recipe: maddpg-spread, episodes: 500, pass: {reward: -35}}
   - name: maddpg-spread-independent
     recipe: maddpg-spread
     overrides: {local_critics: true}
     episodes: 500
     pass: {reward: -51}
+  - {name: maddpg-adversary, recipe: maddpg-adversary, episodes: 500, pass: {reward: 0}}
+  - {name: mappo-spread, recipe: mappo-spread, episodes: 500, pass: {reward: -28}}
+  - {name: mappo-speaker-listener, recipe: mappo-speaker-listener, episodes: 500, pass: {reward: -18}}
+  - {name: mappo-foraging, recipe: mappo-foraging, episodes: 500, pass: {reward: 0.9}}
+  - {name: ppo-tic-tac-toe, recipe: ppo-tic-tac-toe, episodes: 1000, pass: {reward: 0.8}}
+  - {name: ppo-connect-four, recipe: ppo-connect-four, seeds: [0], episodes: 1000, pass: {reward: 0.94}}
   - {name: ppo-pushcube, recipe: ppo-pushcube, seeds: [0], timeout_seconds: 30_000, pass: {reward: 0.8}}
   - {name: grpo-arithmetic, recipe: grpo-arithmetic, seeds: [0, 1], pass: {reward: 0.7}}
   - {name: lm-ppo-arithmetic, recipe: lm-ppo-arithmetic, seeds: [0, 1], pass: {reward: 0.7}}
