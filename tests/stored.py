@@ -55,7 +55,12 @@ MEMBERS = {
     "corral.control.batches:Rollout": "to_batch",
     "corral.control.batches:RolloutBatch": "minibatches",
 }
-PRIVATE_PARAMETERS = {"Learner.__init__(kernel)", "kit.make_envs(make)", "EnvEvaluator.__init__(make)"}
+PRIVATE_PARAMETERS = {
+    "Learner.__init__(kernel)",
+    "Learner.__init__(policy)",
+    "kit.make_envs(make)",
+    "EnvEvaluator.__init__(make)",
+}
 ON_POLICY_LOSS = {
     "batch": "observations masks actions advantages returns log_probs values",
     "prediction": "log_probs entropies values",

@@ -123,7 +123,8 @@ def test_both_engines_train_alike_and_send_actions_of_the_space(make, space):
 
 @pytest.fixture(scope="module")
 def workshop_run(tmp_path_factory):
-    config = corral.PPOConfig(env=env("Workshop"), rollout_steps=64, lr=3e-3, stop={"steps": 12_000})
+    lr = {"start": 3e-3, "end": 0}  # At a constant rate, a narrow Gaussian can be thrown off its target.
+    config = corral.PPOConfig(env=env("Workshop"), rollout_steps=64, lr=lr, stop={"steps": 12_000})
     return corral.train(config, tmp_path_factory.mktemp("workshop") / "run")
 
 

@@ -29,7 +29,7 @@ def simulator():
 
 
 def put_cube_on_goal(envs, index):
-    task = envs.first_env()._simulators[index].unwrapped
+    task = envs.first_env().simulators[index].unwrapped
     position = task.goal_region.pose.p.clone()
     position[:, 2] = task.cube_half_size
     task.obj.set_pose(type(task.obj.pose).create_from_pq(position))
@@ -56,7 +56,7 @@ def test_success_resets_only_its_own_env(simulator, keys, ends, terminates):
 def test_evaluation_plays_on_after_success_and_tells_the_two_kinds_apart(simulator):
     with closing(make_local_envs(EnvConfig(id="PushCube-v1", kwargs={"max_episode_steps": 4}), 3, 0)) as envs:
         envs.prepare_to_evaluate()
-        task = envs.first_env()._simulators[1].unwrapped
+        task = envs.first_env().simulators[1].unwrapped
         start, still = (
             type(task.obj.pose).create(task.obj.pose.raw_pose.clone()),
             np.zeros((3, 8), np.float32),

@@ -113,7 +113,7 @@ def test_pixels_lose_their_own_mean_and_share_one_scale():
     algorithm = small(env=toy("Spot", flip=True), model={"image_features": 4}).build()
     rollout, sightings = algorithm.collector.sample()
     algorithm.collector.record(sightings)
-    algorithm.collector._update_normalizer()
+    algorithm.collector._update_normalizers()
     rows = rollout.observations.reshape(32, -1)
     inputs, pixels = algorithm.policy.preprocessor.to_tensor(rows).numpy(), rows[:, 4:] / 255
     expected = (pixels - pixels.mean(axis=0)) / np.sqrt(pixels.var(axis=0).mean() + 1e-4)

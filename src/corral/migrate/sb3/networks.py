@@ -79,7 +79,7 @@ def _load_actor_critic(built: Any, model: SavedModel, columns: list[int], statis
     factor = 1.0
     if returns := statistics.returns:
         # VecNormalize divides rewards by the returns' std, and Corral by their root mean square.
-        built.collector.reward_scaler.load_state_dict(returns)
+        built.collector.reward_scalers[0].load_state_dict(returns)
         factor = statistics.reward_unit() / math.hypot(statistics.reward_unit(), returns["mean"])
     critic = [*_sequence(model, "mlp_extractor.value_net"), _layer(model, "value_net")]
     _fill(network.critic, _scaled(critic, factor), columns)
