@@ -220,7 +220,7 @@ def test_vecnormalize_is_missed_and_then_carried_over(cli, imported, protocol):
     assert "warning" not in imported(*keys, "--vecnormalize", "stats.pkl").err
     policy, _, inputs, theirs = compare_actions(model)
     with restored() as ppo, torch.no_grad():
-        scaler = ppo.collector.reward_scaler
+        scaler = ppo.collector.reward_scalers[0]
         assert ppo.config.normalize_rewards and scaler.count == 32
         ours = policy.network.values(inputs).numpy() * np.sqrt(scaler.variance + scaler.mean**2)
         assert_close(ours, env.unnormalize_reward(model.policy.predict_values(theirs).numpy()))
