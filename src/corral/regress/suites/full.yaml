@@ -1,8 +1,10 @@
-# Every score in docs/benchmarks.md. It takes many hours on a small machine.
+# The scores in docs/benchmarks.md, and MADDPG beside independent DDPG. It takes many hours on a small machine.
 cases:
   - {name: ppo-cartpole, recipe: ppo-cartpole, pass: {reward: 475}}
   - {name: ppo-pendulum, recipe: ppo-pendulum, pass: {reward: -200}}
   - {name: ppo-halfcheetah, recipe: ppo-halfcheetah, pass: {reward: 4_500}}
+  - {name: ppo-lunarlander, recipe: ppo-lunarlander, pass: {reward: 200}}
+  - {name: ppo-minigrid, recipe: ppo-minigrid, pass: {reward: 0.9}}
   - name: ppo-acrobot-defaults
     recipe: ppo
     overrides: {env: Acrobot-v1, stop.steps: 198_656}
@@ -35,7 +37,7 @@ cases:
     overrides: {local_critics: true}
     episodes: 500
     pass: {reward: -51}
-  - {name: maddpg-adversary, recipe: maddpg-adversary, episodes: 500, pass: {reward: 0}}
+  - {name: maddpg-adversary, recipe: maddpg-adversary, episodes: 500, pass: {reward: 7}}
   - {name: mappo-spread, recipe: mappo-spread, episodes: 500, pass: {reward: -28}}
   - {name: mappo-speaker-listener, recipe: mappo-speaker-listener, episodes: 500, pass: {reward: -18}}
   - {name: mappo-foraging, recipe: mappo-foraging, episodes: 500, pass: {reward: 0.9}}
