@@ -46,6 +46,35 @@ class Handshake(Bids):
         return observations, dict.fromkeys(rewards, abs(rewards["player_0"])), *rest
 
 
+class EmptySeat(Bids):
+    """A third player never comes, and the two who do both pay to play."""
+
+    possible_agents = ["player_0", "player_1", "player_2"]
+
+    def reset(self, seed=None, options=None):
+        self.agents = ["player_0", "player_1"]
+        return dict.fromkeys(self.agents, 0), {}
+
+    def step(self, actions):
+        observations, rewards, *rest = super().step(actions)
+        return observations, {name: reward - 5 for name, reward in rewards.items()}, *rest
+
+
+class Tie(Bids):
+    possible_agents = ["red_0", "red_1", "red_2", "blue_0"]
+
+    def reset(self, seed=None, options=None):
+        return dict.fromkeys(self.possible_agents, 0), super().reset()[1]
+
+    def step(self, actions):
+        self.agents = []
+        return *(dict.fromkeys(actions, value) for value in (0, 0.1, True, False)), {}
+
+
+def lowest(observation, mask, rng):
+    return 4
+
+
 def by_seat(observation, mask, rng):
     return 4 if observation == 0 else 6
 
@@ -120,6 +149,30 @@ def test_results_are_by_seat_and_of_the_policys_own_side():
     assert np.mean(ppo.evaluate(600, 0)["win"]) == pytest.approx(2 / 3, abs=0.06)
     with pytest.raises(corral.InputError, match=r"cheat\(observation, mask, rng\) gave 7"):
         bids(eval={"opponents": cheat}).build().evaluate(2, 0)
+
+
+def test_an_empty_seat_plays_no_game_and_rounding_decides_none():
+    ppo = small(env=f"{HERE}:EmptySeat", eval={"opponents": lowest}).build()
+    always(ppo.policy, 6)
+    outcomes = ppo.evaluate(9, 0)
+    assert outcomes["win"] == [1] * 6 and outcomes["return"] == [-4] * 6 and "win_as_player_2" not in outcomes
+    assert small(env=f"{HERE}:Tie", eval={"opponents": "random"}).build().evaluate(4, 0)["draw"] == [1] * 4
+
+
+def test_scores_are_compared_only_against_the_same_opponents(cli):
+    implied, stated = bids(self_play=True), bids(eval={"opponents": "random"})
+    assert implied.to_dict()["eval"] == stated.to_dict()["eval"]
+    assert implied.task_identities() == stated.task_identities() != bids().task_identities()
+    refusal = cli("tune", "ppo", f"env={HERE}:Bids", "--search", "self_play.enabled=true,false", "--out", "s")
+    assert "changes how trials are evaluated" in refusal.err
+
+    rival = corral.train(bids(stop={"steps": 64}), "rival")
+    before = bids(eval={"opponents": rival}).task_identities()["eval.opponents.0"]
+    Path("rival").rename("moved")
+    config = bids(eval={"opponents": "moved"})
+    assert config.task_identities()["eval.opponents.0"].matches(before)
+    corral.resume("moved", stop={"steps": 512})
+    assert not config.task_identities()["eval.opponents.0"].matches(before)
 
 
 def test_one_run_plays_another(cli):

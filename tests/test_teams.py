@@ -75,6 +75,7 @@ class Relay(AECEnv):
             return self._was_dead_step(action)
         assert action in (0, 1)
         self.rewards = {"a": 10**self.t, "b": 2 * 10**self.t}
+        self.infos[self.agent_selection] = {"moves": 1}
         self.t += 1
         self.agent_selection = "aabbab"[self.t]
         setattr(self, self.ending, dict.fromkeys("ab", self.t == 5))
@@ -194,6 +195,11 @@ def test_a_transition_runs_to_the_players_next_turn_across_rollouts(ending, step
         wanted = np.array([value(ppo.policy.agents[name], time) for time in next_times] * 6)
         counts = ~found["terminated"]
         np.testing.assert_allclose(found["next_values"][counts], wanted[counts], atol=1e-5)
+
+
+def test_an_info_that_stays_from_move_to_move_counts_once():
+    ppo = small(env=here("Relay"), log={"info": ["moves"]}).build()
+    assert ppo.step()["info_moves"] == 5 and ppo.evaluate(2, 0)["moves"] == [5, 5]
 
 
 def test_values_approach_the_returns_of_a_players_own_turns():
@@ -342,6 +348,7 @@ def test_logs_hold_each_agents_own_transitions():
         ({"env": "simple_sprad_v4"}, "Did you mean 'simple_spread-v4'"),
         ({"env": here("Relay"), "critic": "central"}, "no observations to join"),
         ({"env": here("Pair"), "critic": "central", "critic_input": "state"}, r"no state\(\)"),
+        ({"env": here("Pair"), "self_play": True, "log": {"info": ["win"]}}, "Take it out of log.info"),
         ({"env": here("Pair"), "eval": {"metric": "win"}}, "needs eval.opponents"),
         ({"env": here("Pair"), "eval": {"metric": "return_ghost"}}, "names 'ghost'"),
         ({"env": here("Pair"), "eval": {"metric": "success_once"}}, "is for envs of one agent"),

@@ -100,6 +100,18 @@ class EnvEvaluator(AlgorithmPart):
         after_step: Callable[[EvaluationStep], None] | None = None,
     ) -> Outcomes:
         """`policy` is one agent's or a team's. It needs only `initial_state` and `act_flat`."""
+        played = self._episodes(policy, config, episodes, seed, before_step, after_step)
+        return tabulated(played, config.eval.metric)
+
+    def _episodes(
+        self,
+        policy: Any,
+        config: ControlConfig,
+        episodes: int,
+        seed: int,
+        before_step: Callable[[LocalEnvs], None] | None = None,
+        after_step: Callable[[EvaluationStep], None] | None = None,
+    ) -> list[Episode]:
         rng = None if config.eval.deterministic else np.random.default_rng(derive_seed(seed, "actions"))
         if rng is None and isinstance(policy, ControlPolicy):
             policy = policy.greedy()
@@ -136,7 +148,7 @@ class EnvEvaluator(AlgorithmPart):
                         "has no time limit, give it one: in Gymnasium, env.kwargs.max_episode_steps=N."
                     )
                     played += [envs.episode_so_far(env, None) for env in sorted(waiting)]
-        return _outcomes(played, config.eval.metric)
+        return played
 
 
 def _spaces(spec: Any) -> dict[str, Any]:
@@ -159,7 +171,7 @@ def _pause(envs: LocalEnvs, indices: Iterable[int]) -> None:
             envs.pause(index)
 
 
-def _outcomes(played: list[Episode], metric: str) -> dict[str, list[float]]:
+def tabulated(played: list[Episode], metric: str) -> dict[str, list[float]]:
     outcomes = {"return": [e.reward for e in played], "length": [float(e.length) for e in played]}
     for name in played[0].shares:
         outcomes[f"return_{name}"] = [episode.shares[name] for episode in played]

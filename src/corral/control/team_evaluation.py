@@ -1,19 +1,21 @@
 """Judging a team: playing among itself, or seat by seat against fixed opponents."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import product
+from math import isclose
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from corral.control.envs.base import Episode
 from corral.control.envs.make import Maker
 from corral.control.envs.teams.spec import choose, sides_of
-from corral.control.evaluation import EnvEvaluator
+from corral.control.evaluation import EnvEvaluator, tabulated
 from corral.control.networks.base import thread_count
 from corral.control.policies.opponents import Match, opponent_for
-from corral.core.errors import InputError
+from corral.core.errors import CorralError, InputError
 from corral.core.log import log, rounded
 from corral.core.protocols import Outcomes
 from corral.functional.intervals import difference_interval
@@ -21,16 +23,20 @@ from corral.runtime.hardware import limit_threads
 from corral.runtime.seeds import derive_seed
 
 _SAMPLED_EPISODES = 50
+_ENDINGS = {"win": 1, "draw": 0, "loss": -1}
 
 
 class TeamEvaluator(EnvEvaluator):
-    def __init__(self, algorithm: Any, make: Maker, opponents: Sequence[Any]) -> None:
+    def __init__(self, algorithm: Any, make: Maker) -> None:
         super().__init__(algorithm, make)
         config, self._spec = self.config, algorithm.policy.spec
+        opponents = config.eval.opponents
         self._opponents = [opponent_for(own, algorithm.policy, config.model.network) for own in opponents]
         self._sides = sides_of(self._spec.names)
         if opponents and len(self._sides) < 2:
             raise InputError("eval.opponents needs at least two agents.")
+        if opponents and (key := next((own.key for own in config.log.info if own.key in _ENDINGS), None)):
+            raise InputError(f"With opponents, '{key}' is a metric already. Take it out of log.info.")
         if config.eval.logs.path or config.eval.metric == "success_once":
             key = "eval.logs" if config.eval.logs.path else "eval.metric=success_once"
             raise InputError(f"{key} is for envs of one agent. Leave it out.")
@@ -90,19 +96,35 @@ class TeamEvaluator(EnvEvaluator):
             # Rounded up, since a seat or an opponent with fewer games would tilt the score.
             count, own_seed = -(-episodes // len(pairings)), derive_seed(seed, index)
             match = Match(self._algorithm.policy, self._sides[seat], opponent, own_seed)
-            outcomes = self.play(match, config, count, own_seed, before_step=match.watch)
-            returns = {side: self._returns(outcomes, agents) for side, agents in self._sides.items()}
-            own = returns.pop(seat)
-            lead = own.mean(0) - np.max([other.mean(0) for other in returns.values()], axis=0)
-            endings = {"win": lead > 0, "draw": lead == 0, "loss": lead < 0}
+            played = self._episodes(match, config, count, own_seed, before_step=match.watch)
+            games = [(game, sign) for game in played if (sign := self._ending(game, seat)) is not None]
+            if not games:
+                continue
+            outcomes = tabulated([game for game, _ in games], config.eval.metric)
+            endings = {name: [sign == own for _, sign in games] for name, own in _ENDINGS.items()}
             figures: dict[str, Any] = {
                 name: values for name, values in outcomes.items() if name not in of_agents
             }
-            figures |= {"return": own.sum(0), **endings}
+            figures |= {"return": self._returns(outcomes, self._sides[seat]).sum(0), **endings}
             figures |= {f"{name}_as_{seat}": flags for name, flags in endings.items()}
             for name, values in figures.items():
                 results[name] += map(float, values)
+        if not results:
+            raise CorralError("In no game of the evaluation did the policy's side meet another.")
         return results
+
+    def _ending(self, game: Episode, seat: str) -> int | None:
+        """The sign of this side's lead in mean return. None if it was absent, or every other side was."""
+        means = {}
+        for side, agents in self._sides.items():
+            names = [name for agent in agents if (name := self._spec.agent_names[agent]) not in game.absent]
+            if names:
+                means[side] = fmean(game.shares[name] for name in names)
+        if seat not in means or len(means) == 1:
+            return None
+        own = means.pop(seat)
+        best = max(means.values())
+        return 0 if isclose(own, best) else 1 if own > best else -1
 
     def _returns(self, outcomes: Mapping[str, Any], agents: list[int]) -> np.ndarray:
         return np.array([outcomes[f"return_{self._spec.names[agent]}"] for agent in agents])

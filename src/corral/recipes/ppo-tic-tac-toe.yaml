@@ -6,7 +6,7 @@ env:
 share_parameters: true
 self_play: true
 stop:
-  steps: 400_000
+  steps: 600_000
 eval:
   every_steps: 100_000
   episodes: 200
@@ -22,4 +22,4 @@ minibatch_size: 256
 lr: {start: 2e-3, end: 0}
 gamma: 1
 gae_lambda: 0.8
-entropy_coef: {start: 0.2, end: 0.05}
+entropy_coef: {start: 0.4, end: 0.15}  # With less, some seeds never learn to answer a rare opening.

@@ -143,6 +143,8 @@ def _checked(config: RunConfig, key: str, space: Space) -> Range | Choices:
     """Refuse a value that no trial could have. A range takes the type of its key."""
     dimension = space[key]
     valid = [_valid_with(config, key, value, space) for value in dimension.extremes]
+    if any(own.eval != config.eval for own in valid):
+        raise InputError(f"{key} changes how trials are evaluated. Set eval.opponents, to judge them alike.")
     if isinstance(dimension, Choices):
         return dimension
     low, high = (dict(leaves(own)).get(key, end) for own, end in zip(valid, dimension.extremes, strict=True))

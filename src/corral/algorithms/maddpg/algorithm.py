@@ -91,7 +91,7 @@ class MADDPG(Algorithm):
         )
         self._frozen_critics = self.learner.frozen("critics")
         self.collector = TransitionCollector(self, self.envs, self.replay, self._explore)
-        self.evaluator = TeamEvaluator(self, make, config.eval.opponents)
+        self.evaluator = TeamEvaluator(self, make)
 
     def step(self) -> Metrics:
         """Act and learn in turns, for `report_steps` steps."""

@@ -40,7 +40,7 @@ class PPO(Algorithm):
         if isinstance(self.envs.spec, TeamSpec):
             self.policy = ActorCriticTeam.for_team(self.envs.spec, config)
             self.learner = TeamLearner([self._new_learner(role) for role in self.policy.roles])
-            self.evaluator: EnvEvaluator = TeamEvaluator(self, make, config.opponents())
+            self.evaluator: EnvEvaluator = TeamEvaluator(self, make)
         elif keys := config.team_keys_set():
             raise InputError(f"{keys[0]} is for an env with several agents, and this has one. Leave it out.")
         else:

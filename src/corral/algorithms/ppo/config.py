@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -61,13 +61,16 @@ class PPOConfig(OnPolicyConfig):
             raise ValueError("critic_input=state needs critic=central.")
         return self
 
-    def opponents(self) -> tuple[Any, ...]:
+    @model_validator(mode="after")
+    def _fill_in_opponents(self) -> Self:
         """Against itself, a policy scores the same however well it plays."""
-        return self.eval.opponents or ((RANDOM,) if self.self_play.enabled else ())
+        if self.self_play.enabled and not self.eval.opponents:
+            vars(self)["eval"] = self.eval.model_copy(update={"opponents": (RANDOM,)})
+        return self
 
     def team_keys_set(self) -> list[str]:
         keys = self.changed_keys("critic", "share_parameters", "self_play")
-        if self.eval.opponents:
+        if self.eval.opponents and not self.self_play.enabled:
             keys.append("eval.opponents")
         if self.eval.metric not in [
             *ControlEvalConfig().known_metrics(),

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from numpy import ndarray
 
-from corral.control.config.env import EvalEnvConfig
 from corral.control.envs.make import register, registrations
 from corral.core import registry
 from corral.core.config import WorkersConfig
@@ -55,7 +54,7 @@ def start_replicas(algorithm: Algorithm, collector: type[Part]) -> Workers:
         algorithm=type(algorithm),
         workers=WorkersConfig(),
         init_from=None,
-        eval={"env": EvalEnvConfig()},  # The run has checked it, and only the run evaluates.
+        eval=config.eval.for_workers(),
         device="cpu",
         cuda_graphs=False,
         threads=config.threads or 1,

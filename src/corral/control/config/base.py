@@ -86,6 +86,10 @@ class ControlEvalConfig(EvalConfig):
         """By key, what else a score depends on."""
         return {}
 
+    def for_workers(self) -> dict[str, Any]:
+        """Overrides that spare a worker the user's files. Only the run evaluates, and it has checked them."""
+        return {"env": EvalEnvConfig()}
+
     @model_validator(mode="after")
     def _check_logs(self) -> Self:
         if self.logs.path and (self.metric != "return" or not self.episodes):

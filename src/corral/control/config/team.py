@@ -1,5 +1,6 @@
 """The keys for envs with several agents."""
 
+import glob
 import re
 from typing import Annotated, Any, ClassVar, Self
 
@@ -34,6 +35,13 @@ def _anchored(opponent: Any) -> Any:
 Opponent = Annotated[NameOrCode, AfterValidator(_anchored)]
 
 
+def _identity(opponent: Any) -> identity.Identity:
+    """A run is known by its checkpoints, since one that has trained on is another opponent."""
+    if opponent == RANDOM or references.is_code(opponent):
+        return identity.of_code(opponent)
+    return identity.of_data(f"{glob.escape(opponent)}/**/manifest.json")._replace(name=opponent)
+
+
 class TeamEvalConfig(ControlEvalConfig):
     metric: str = "return"
     """What picks the best checkpoint: return, success_at_end, a key of log.info, return_AGENT or win."""
@@ -46,8 +54,11 @@ class TeamEvalConfig(ControlEvalConfig):
         return [*super().known_metrics(), "win", *of_agents]
 
     def task_settings(self) -> dict[str, Any]:
-        known = [identity.of_code(own).digest if references.is_code(own) else own for own in self.opponents]
-        return {"eval.opponents": known}
+        each = {f"eval.opponents.{index}": _identity(own) for index, own in enumerate(self.opponents)}
+        return {"eval.opponents": len(each), **each}
+
+    def for_workers(self) -> dict[str, Any]:
+        return super().for_workers() | {"opponents": [RANDOM for _ in self.opponents]}
 
 
 class SelfPlayConfig(Section):
@@ -65,5 +76,7 @@ class SelfPlayConfig(Section):
     @model_validator(mode="after")
     def _check_enabled(self) -> Self:
         if not self.enabled and self.changed_keys():
-            raise ValueError("has settings, but is off. Add self_play=true")
+            raise ValueError(
+                "has settings, but is off. Add self_play=true. past_share=0 plays no past policy"
+            )
         return self

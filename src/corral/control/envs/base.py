@@ -29,6 +29,8 @@ class Episode(NamedTuple):
     success_once: bool = False
     info: Mapping[str, float] = {}
     """Its figure for each key of `log.info`."""
+    absent: tuple[str, ...] = ()
+    """The agents that were never in it."""
 
 
 class Step(NamedTuple):

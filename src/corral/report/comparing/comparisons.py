@@ -72,7 +72,8 @@ def of_groups(task: str, groups: Sequence[Group]) -> list[Panel]:
         text.append(
             "The intervals cover the luck of the seeds, but not that of a fixed set of held-out prompts."
         )
-    if any(key.startswith("episode_return_") for group in groups for key in group.runs[0].numeric_keys()):
+    keys = [key for group in groups for key in group.runs[0].numeric_keys()]
+    if any(key.startswith("episode_return_") for key in keys) and "eval_win" not in keys:
         warnings.append(
             "Each run's agents played among themselves. Where they compete, a higher score may only mean "
             "weaker opponents."

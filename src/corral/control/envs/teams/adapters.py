@@ -41,17 +41,22 @@ class Turns(_Adapter):
 
     def reset(self, seed: int | None = None) -> tuple[ByAgent, ByAgent]:
         self.env.reset(seed=seed)
+        self._have_moved: set[Any] = set()
         return self._next_turn(), self.env.infos
 
     def step(self, actions: Mapping[Any, Any]) -> tuple[ByAgent, ...]:
         env, (action,) = self.env, actions.values()
+        self._have_moved.update(actions)
         env.step(action)
         # Copies, since the env drops an agent from these as it removes it.
         rewards, terminations, truncations, infos = map(
             dict, (env.rewards, env.terminations, env.truncations, env.infos)
         )
         finals = {name: env.observe(name) for name, is_over in truncations.items() if is_over}
-        return finals | self._next_turn(), rewards, terminations, truncations, infos
+        turn = self._next_turn()
+        shown = [name for name in infos if name in turn or name not in self.agents]
+        self.ended_transitions = [name for name in shown if name in self._have_moved or name not in turn]
+        return finals | turn, rewards, terminations, truncations, infos
 
     def _next_turn(self) -> ByAgent:
         """Remove those whose game is over, until it is the turn of one who plays on."""

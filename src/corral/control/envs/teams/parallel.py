@@ -30,6 +30,7 @@ class TeamEnvs(LocalEnvs):
         self._lengths = np.zeros(self.count, np.int64)
         self._takes_turns = isinstance(envs[0], Turns)
         self._live: list[set[Any]] = [set() for _ in envs]
+        self._seen: list[set[Any]] = [set() for _ in envs]
         self.latest: list[Mapping[Any, Any]] = [{} for _ in envs]
         """Each env's own observations, by agent."""
 
@@ -70,7 +71,10 @@ class TeamEnvs(LocalEnvs):
             self._returns[index] += step.rewards[index]
             self._lengths[index] += 1
             if self.infos:
-                self.infos.add(index, [info for info in infos.values() if isinstance(info, Mapping)])
+                # With turns, an info stays from move to move. It counts as its agent's transition ends.
+                counted = env.ended_transitions if self._takes_turns else infos
+                own = [infos.get(name) for name in counted]
+                self.infos.add(index, [info for info in own if isinstance(info, Mapping)])
             if not staying:
                 step.ended[index] = True
                 step.episodes.append(self.episode_so_far(index, _success(infos)))
@@ -94,7 +98,8 @@ class TeamEnvs(LocalEnvs):
     def episode_so_far(self, env: int, success: bool | None) -> Episode:
         shares = dict(zip(map(str, self._index), self._returns[env].tolist(), strict=True))
         length, info = int(self._lengths[env]), self.infos.so_far(env) if self.infos else {}
-        return Episode(env, sum(shares.values()), length, success, shares, bool(success), info)
+        absent = tuple(str(name) for name in self._index if name not in self._seen[env])
+        return Episode(env, sum(shares.values()), length, success, shares, bool(success), info, absent)
 
     def _members(self) -> Sequence[Any]:
         return self._envs
@@ -142,8 +147,11 @@ class TeamEnvs(LocalEnvs):
         truncated: set[Any] | frozenset[Any] = frozenset(),
     ) -> None:
         """Write one env's row. Without `live`, the agents who stay, the env has just been reset."""
-        if live is None and not (live := set(self._envs[env].agents)):
-            raise CorralError("The env has no agents after reset(), so its episode cannot start.")
+        if live is None:
+            self._seen[env] = set()
+            if not (live := set(self._envs[env].agents)):
+                raise CorralError("The env has no agents after reset(), so its episode cannot start.")
+        self._seen[env] |= live
         self._live[env], self.latest[env] = live, observations
         present = live & observations.keys() if self._takes_turns else live
         for name in present | truncated:
