@@ -20,7 +20,7 @@ import corral
 from corral import kit
 from corral.cli import app, main
 from corral.core import recipes, registry
-from corral.language.config import BUILT_IN_REWARDS
+from corral.language.config.data import BUILT_IN_REWARDS
 from corral.regress import suite, tiny
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -35,6 +35,7 @@ OBSERVATIONS = {
     "maddpg": None,
     "grpo": "abcda",
     "lm_ppo": "abcda",
+    "sft": "abcda",
 }
 MEMBERS = {
     "corral:Algorithm": "step evaluate state_dict load_state_dict close",
@@ -87,6 +88,7 @@ LOSSES = {
         "self": "config policy.network",
     },
     "grpo": LANGUAGE_LOSS,
+    "sft": {"batch": "token_mask token_weights", "prediction": "log_probs", "self": "config"},
     "lm_ppo": LANGUAGE_LOSS | {"prediction": "log_probs values", "self": "config kl_coef clip"},
 }
 """What the docs promise to a `loss` of the user's own."""
@@ -118,7 +120,7 @@ def loss_contract(name, config):
                     kind = kind_of(attrgetter(field)(arguments[argument]))
                     found.add(f"loss {name} {argument}.{field}: {kind}")
             terms = super().loss(batch, prediction)
-            found.update(f"loss {name} term {term}" for term in terms)
+            found.update(f"loss {name} term {term}" for term in (terms if isinstance(terms, dict) else ()))
             return terms
 
     with closing(config.replace(algorithm=Watching).build()) as algorithm:
@@ -144,6 +146,7 @@ def tiny_configs():
         "maddpg": small_replay("maddpg", env="two_step"),
         "grpo": corral.load_config("grpo", **language),
         "lm_ppo": corral.load_config("lm_ppo", **language).replace(model={"lora": 2}),
+        "sft": corral.load_config("sft", **language | tiny.setup_demonstrations(Path.cwd())),
     }
 
 

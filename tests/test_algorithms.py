@@ -33,7 +33,7 @@ def on_toy(name, toy_name, **kwargs):
 
 
 def test_the_suite_covers_every_algorithm():
-    assert {*NAMES, "grpo", "lm_ppo"} == set(registry.ALGORITHMS)
+    assert {*NAMES, "grpo", "lm_ppo", "sft"} == set(registry.ALGORITHMS)
 
 
 @every_algorithm

@@ -29,10 +29,11 @@ def unpacked(request):
 
 @pytest.mark.parametrize("name", stored.OBSERVATIONS)
 def test_a_stored_run_acts_as_it_did_and_resumes(unpacked, name):
-    expected = json.loads(Path("expected.json").read_text())[name]
+    if (expected := json.loads(Path("expected.json").read_text()).get(name)) is None:
+        pytest.skip(f"That release had no {name}.")
     assert stored.behaviour(name) == pytest.approx(expected, rel=1e-4, abs=1e-6)
     before = corral.Run(name).metrics()
-    moved = {"model": "./tiny"} if name in ("grpo", "lm_ppo") else {}
+    moved = {"model": "./tiny"} if name in ("grpo", "lm_ppo", "sft") else {}
     after = corral.resume(name, stop={"steps": before[-1]["steps"] + (1 if moved else 8)}, **moved).metrics()
     assert after[: len(before)] == before and after[-1]["updates"] > before[-1]["updates"]
     assert after[-1].keys() >= {key for key in before[-1] if not key.startswith("eval")}

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from corral.algorithms.ppo.config import PPOConfig as PPOConfig
     from corral.algorithms.sac.algorithm import SAC as SAC
     from corral.algorithms.sac.config import SACConfig as SACConfig
+    from corral.algorithms.sft.algorithm import SFT as SFT
+    from corral.algorithms.sft.config import SFTConfig as SFTConfig
     from corral.control.envs.compiled.env import CompiledEnv as CompiledEnv
     from corral.core.config import RunConfig as RunConfig
     from corral.core.errors import CorralError as CorralError

@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from corral.core.config import RunConfig
 from corral.core.errors import CorralError, InputError, Interrupted, exits_as_failures
 from corral.core.log import log, rounded, warn_once
 from corral.core.protocols import Metrics, Outcomes, outcomes_of
+from corral.core.recipes import CONFIG
 from corral.runtime import ranks
 from corral.runtime.monitoring.callbacks import Callback, named_callback
 from corral.runtime.monitoring.progress import Progress
@@ -24,7 +26,7 @@ from corral.runtime.monitoring.recorder import Recorder
 from corral.runtime.monitoring.trackers import trackers
 from corral.runtime.signals import StopSignals
 from corral.runtime.storage.checkpoints import Checkpoint
-from corral.runtime.storage.run import MovedRun, PathLike, Run, RunFolder, unused_path
+from corral.runtime.storage.run import WARM_START, MovedRun, PathLike, Run, RunFolder, unused_path
 from corral.runtime.storage.seeds import SeedsFolder
 from corral.runtime.storage.tasks import Tasks
 from corral.scoring import training_evaluator
@@ -46,18 +48,25 @@ def train(config: RunConfig, out: PathLike | None = None, *, callbacks: Sequence
         ranks.on_leader(RunFolder(out).refuse_if_occupied)
     hooks = _hooks(config, callbacks)
     tasks = ranks.on_leader(lambda: Tasks.at_start(config))
-    # Building comes first, so that bad input leaves no folder behind.
-    with StopSignals() as signals, closing(_build(config)) as algorithm, ExitStack() as lock:
+    with StopSignals() as signals, ExitStack() as held:
+
+        def create(config: RunConfig) -> RunFolder:
+            folder = RunFolder(ranks.on_leader(lambda: unused_path(config.label())) if out is None else out)
+
+            def write() -> None:
+                held.enter_context(folder.locked())
+                folder.refuse_if_occupied()
+                folder.write_start(config, tasks, steps=0)
+
+            ranks.on_leader(write)
+            return folder
+
+        # Building comes first, so that bad input leaves no folder behind. But a warm start needs the folder.
+        folder = create(_checked(config)) if config.warm_start_config() else None
+        algorithm = held.enter_context(closing(_build(_warm_started(config, folder) if folder else config)))
         config = config.replace(**algorithm.inherited_keys)
         evaluate = training_evaluator(config, algorithm)
-        folder = RunFolder(ranks.on_leader(lambda: unused_path(config.label())) if out is None else out)
-
-        def create() -> None:
-            lock.enter_context(folder.locked())
-            folder.refuse_if_occupied()
-            folder.write_start(config, tasks, steps=0)
-
-        ranks.on_leader(create)
+        folder = folder or create(config)
         log.info(f"Training {config.label()} in {folder.path}")
         _Loop(folder, config, algorithm, evaluate, hooks, signals, None, tasks.label).run()
     return Run(folder.path)
@@ -85,7 +94,8 @@ def resume(
                 log.info(f"{folder.path} has already reached {reason}. Raise that to train on.")
                 return Run(run, trust_code=trust_code)
         hooks = _hooks(config, callbacks)
-        with closing(_build(config.replace(init_from=None) if start else config)) as algorithm:
+        to_build = config.starting_from(None) if start else _warm_started(config, folder)
+        with closing(_build(to_build)) as algorithm:
             if start:
                 ranks.gather(lambda: _restore(algorithm, start, tasks))
             evaluate = training_evaluator(config, algorithm)
@@ -95,6 +105,39 @@ def resume(
             log.info(f"Resuming {folder.path} from {origin}")
             _Loop(folder, config, algorithm, evaluate, hooks, signals, start, tasks.label).run()
     return Run(run, trust_code=trust_code)
+
+
+@exits_as_failures()
+def _checked(config: Any) -> RunConfig:
+    """So that bad input shows before the warm start, and not after it."""
+    _import_algorithm(config)
+    from corral.language.task import check_warm_start
+
+    check_warm_start(config)
+    return config
+
+
+def _warm_started(config: RunConfig, folder: RunFolder) -> RunConfig:
+    """Train the config's warm start, if it has one, or what is left of that. Gives the config to build."""
+    if not (first := config.warm_start_config()):
+        return config
+    path = folder.path / WARM_START
+    if is_begun := ranks.on_leader((path / CONFIG).is_file):
+        stored, wanted = RunFolder(path).stored_config(), first.to_dict()
+        for key in "data", "tools", "lr", "prompts_per_step", "stop", "seed":
+            if stored[key] != wanted[key]:
+                raise InputError(
+                    f"The warm start began with other settings in {key}. To redo it, delete {path}."
+                )
+    try:
+        if is_begun:
+            resume(path, **dict(first))
+        else:
+            train(first, path)
+    except BaseException:
+        log.info(f"That was the warm start. To finish it and go on: corral resume {folder.shell_path}")
+        raise
+    return config.starting_from(str(path))
 
 
 @exits_as_failures()
@@ -175,17 +218,32 @@ class _Loop:
                 reason = self._conclude(self._row({self.config.headline: None}), None, is_due=True)
             while not reason and not self._is_signalled():
                 reason = self._advance()
-        except BaseException:
-            if self.algorithm.failed_intact and ranks.is_leader():
-                with self.signals.saving():
-                    self.recorder.save()
+        except BaseException as error:
+            if self.algorithm.failed_intact:
+                self._save_after(error)
             # Ctrl-C also kills an env's own processes. The error that follows is then no failure.
             if self.algorithm.failed_intact and self.signals.received:
                 return None
             raise
         with self.signals.saving():
-            ranks.on_leader(self.recorder.save)
+            self._save()
         return reason
+
+    def _save(self, score: float | None = None) -> None:
+        if not self.algorithm._is_sharded:
+            ranks.on_leader(lambda: self.recorder.save(score))
+        elif ranks.on_leader(self.recorder.has_unsaved_steps):
+            from corral.runtime.shards import save_together  # It imports torch.
+
+            save_together(self.algorithm.state_dict(), partial(self.recorder.save, score))
+
+    def _save_after(self, error: BaseException) -> None:
+        with self.signals.saving():
+            if self.algorithm._is_sharded:
+                if isinstance(error, Exception):  # An interrupt finds each rank in another place.
+                    self._save()
+            elif ranks.is_leader():
+                self.recorder.save()
 
     def _advance(self) -> str | None:
         algorithm, every_steps = self.algorithm, self.config.eval.every_steps
@@ -215,7 +273,8 @@ class _Loop:
             raise
         reason = reason or self.config.stop.reached(self.algorithm.steps, self.seconds, score)
         with self.signals.saving():
-            ranks.on_leader(lambda: self.recorder.record(row, score, is_last=reason is not None))
+            if ranks.on_leader(lambda: self.recorder.record(row, score, is_last=reason is not None)):
+                self._save(score)
         return reason
 
     def _evaluate(self, row: Metrics) -> float:
@@ -267,7 +326,7 @@ def _hooks(config: RunConfig, callbacks: Sequence[Callback]) -> list[Callback]:
             warnings.warn(
                 f"The code in `{key}` cannot be imported by another process, so resuming or evaluating this "
                 "run needs it passed again. Define it at the top level of a file (a script also needs a "
-                "__main__ guard).",
+                "__main__ guard). A table in memory counts as code: save it as a file.",
                 stacklevel=3,
             )
     return [*callbacks, *map(named_callback, config.log.callbacks), *trackers(config.log)]

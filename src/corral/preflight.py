@@ -7,7 +7,7 @@ from corral.control.config.base import ControlConfig
 from corral.core import references, registry
 from corral.core.config import RunConfig, WorkersConfig
 from corral.core.errors import require_extra
-from corral.language.config import LanguageConfig
+from corral.language.config.base import LanguageConfig
 from corral.runtime.monitoring.callbacks import named_callback
 from corral.scoring import training_evaluator
 

@@ -1,7 +1,8 @@
 """Scoring a policy: during training, and afterwards on fresh episodes, with an interval."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -9,15 +10,20 @@ from statistics import fmean
 from typing import Any
 
 from corral.control.config.base import ControlConfig
+from corral.core import registry
 from corral.core.config import RunConfig
-from corral.core.errors import InputError, expanded, require_extra
+from corral.core.errors import InputError, exits_as_failures, expanded, require_extra
 from corral.core.log import log
 from corral.core.protocols import Outcomes, outcomes_of
+from corral.core.recipes import built_in_recipes, load_config
 from corral.functional.intervals import mean_interval
+from corral.language.config.base import LanguageConfig
+from corral.runtime import ranks
 from corral.runtime.parts import parts_of
 from corral.runtime.seeds import derive_seed
+from corral.runtime.storage import files
 from corral.runtime.storage.policies import restored
-from corral.runtime.storage.run import PathLike, RunFolder
+from corral.runtime.storage.run import WARM_START, PathLike, RunFolder
 from corral.runtime.storage.seeds import SeedsFolder
 from corral.runtime.storage.settings import Settings
 
@@ -51,22 +57,29 @@ class SeedsScore(Score):
 
 
 def evaluate(
-    run: PathLike,
+    run: PathLike | RunConfig,
     /,
     *,
     episodes: int | None = None,
     checkpoint: PathLike = "best",
     video: PathLike | None = None,
     render: bool = False,
+    completions: PathLike | None = None,
     trust_code: bool = True,
     **overrides: Any,
 ) -> Score:
     """Score a run on episodes (100 by default) that played no part in training or in choosing the best.
 
-    Given a folder of seeds, it scores each, and the interval is across them.
+    Given a folder of seeds, it scores each, and the interval is across them. Given a language model's config
+    or recipe, it scores that model as it is, on every prompt. `completions` is a new file for those.
     """
+    is_drawn = render or video is not None
+    if isinstance(run, RunConfig) or _is_recipe(run):
+        if is_drawn or checkpoint != "best":
+            raise InputError("A checkpoint, a video or a window needs a run's folder, and not a recipe.")
+        return _score_model(run, episodes, completions, trust_code, overrides)
     if (folder := SeedsFolder(run)).exists():
-        _refuse_what_needs_one_run(folder, checkpoint, is_drawn=render or video is not None)
+        _refuse_what_needs_one_run(folder, checkpoint, is_drawn, completions)
         return _across_seeds(
             {
                 seed: evaluate(
@@ -82,14 +95,14 @@ def evaluate(
             raise InputError(
                 f"env.{key} would change nothing, as eval.env.{key} replaces it. Set that instead."
             )
-    if episodes is None:
-        asked = type(config).layered(overrides).get("eval", {})
-        episodes = config.eval.episodes if "episodes" in asked else DEFAULT_EPISODES
-    if not isinstance(episodes, Integral) or episodes < 1:
-        raise InputError(f"episodes must be a whole number, at least 1 (got {episodes}).")
+    episodes = _episodes_asked(config, episodes, overrides) or DEFAULT_EPISODES
     if render and video is not None:
         raise InputError("A video is drawn off screen. Give either --render or --video.")
-    with _rendering(video), restored(config, run, checkpoint) as (algorithm, found):
+    with (
+        _completions_file(completions, config) as file,
+        _rendering(video),
+        restored(config, run, checkpoint) as (algorithm, found),
+    ):
         seed = derive_seed(config.seed, "held out")
         if video is not None:
             _env_evaluator(algorithm, "make a video of").record_video(expanded(video), seed)
@@ -98,20 +111,93 @@ def evaluate(
         for part in parts_of(algorithm):
             if hasattr(part, "recall_run"):
                 part.recall_run(RunFolder.open(run).stored_config())
+                part.completions_file = file
         outcomes = algorithm.evaluate(episodes, seed)
         for part in parts_of(algorithm):
             if hasattr(part, "point_out_sampling"):
                 part.point_out_sampling(outcomes, seed)
-    metric = config.eval.metric
+    return _score(config.eval.metric, outcomes, str(found.path), found.manifest.steps)
+
+
+def _is_recipe(run: PathLike) -> bool:
+    name, path = os.fspath(run), expanded(run)
+    is_built_in = name in built_in_recipes() or name in registry.ALGORITHMS
+    is_file = path.suffix in (".yaml", ".yml") and path.is_file()
+    return is_file or (is_built_in and not path.is_dir())
+
+
+def _score_model(
+    recipe: PathLike | RunConfig,
+    episodes: int | None,
+    completions: PathLike | None,
+    trust_code: bool,
+    overrides: dict[str, Any],
+) -> Score:
+    if isinstance(recipe, RunConfig):
+        config = recipe.replace(**overrides)
+    else:
+        config = load_config(recipe, trust_code=trust_code, **overrides)
+    if not isinstance(config, LanguageConfig):
+        raise InputError(
+            f"{config.label()} is a recipe, and has no policy yet. Train it, and give the run's folder."
+        )
+    episodes = _episodes_asked(config, episodes, overrides)
+    registry.require_extra_of("language")
+    from corral.language.benchmark import score_model
+
+    with _completions_file(completions, config) as file, exits_as_failures():
+        outcomes = score_model(config, episodes, file)
+    return _score(config.eval.metric, outcomes, config.init_from or config.model.name, steps=0)
+
+
+def _episodes_asked(config: RunConfig, episodes: int | None, overrides: dict[str, Any]) -> int | None:
+    if episodes is None and "episodes" in type(config).layered(overrides).get("eval", {}):
+        episodes = config.eval.episodes
+    if episodes is not None and (not isinstance(episodes, Integral) or episodes < 1):
+        raise InputError(f"episodes must be a whole number, at least 1 (got {episodes}).")
+    return episodes
+
+
+@contextmanager
+def _completions_file(path: PathLike | None, config: RunConfig) -> Iterator[Path | None]:
+    """It is written as scoring goes, so that a failure loses none that were done."""
+    if path is None:
+        yield None
+        return
+    if not (isinstance(config, LanguageConfig) and config.is_rewarded()):
+        raise InputError("Only a language model that has rewards gives completions to save.")
+    file = expanded(path)
+
+    def create() -> None:
+        if file.exists():
+            raise InputError(f"{file} already exists. Give the completions a new path.")
+        with files.writing(file):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.touch()
+
+    ranks.on_leader(create)
+    try:
+        yield file
+    finally:
+        if ranks.is_leader() and not file.stat().st_size:
+            file.unlink()
+
+
+def _score(metric: str, outcomes: Outcomes, checkpoint: str, steps: int) -> Score:
     low, high = mean_interval(outcomes_of(metric, outcomes))
     means = {name: fmean(values) for name, values in outcomes.items()}
-    count, steps = len(outcomes[metric]), found.manifest.steps
-    return Score(means[metric], low, high, count, metric, means, str(found.path), steps)
+    return Score(means[metric], low, high, len(outcomes[metric]), metric, means, checkpoint, steps)
 
 
-def _refuse_what_needs_one_run(folder: SeedsFolder, checkpoint: PathLike, is_drawn: bool) -> None:
-    if is_drawn or checkpoint not in ("best", "latest"):
-        wanted = "a video or a window" if is_drawn else "a checkpoint other than best or latest"
+def _refuse_what_needs_one_run(
+    folder: SeedsFolder, checkpoint: PathLike, is_drawn: bool, completions: PathLike | None
+) -> None:
+    needs = {
+        "a video or a window": is_drawn,
+        "a file of completions": completions is not None,
+        "a checkpoint other than best or latest": checkpoint not in ("best", "latest", WARM_START),
+    }
+    for wanted in (name for name, is_asked in needs.items() if is_asked):
         example = folder.run_path([*folder.begun(), *folder.waiting()][0])
         raise InputError(f"{folder.path} holds several seeds. For {wanted}, give one, such as {example}.")
 

@@ -17,7 +17,8 @@ from tiny import rows, small, write_lines
 
 from corral import InputError, load_policy, train
 from corral.data.records import read_records
-from corral.language.config import DataConfig, RewardConfig
+from corral.language.config.data import DataConfig, RewardConfig
+from corral.language.data.chat import Chat
 from corral.language.data.prompt_set import Completion, PromptSet
 from corral.language.data.prompts import PromptFormat
 from corral.language.rewards.judge import Reward, score_groups
@@ -296,11 +297,11 @@ def test_the_chat_templates_options_reach_training_and_the_stored_policy(llama):
 def test_prompts_take_about_their_size_in_memory(name, llama):
     frame = pandas.DataFrame({"prompt": [f"{n} " + "add one " * 60 for n in range(500)], "answer": 1})
     frame.to_csv(name) if name == "a.csv" else frame.to_json(name, orient="records", lines=name == "a.jsonl")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
-    prompt_set().tokenize(tokenizer, 1000)
+    chat = Chat(transformers.AutoTokenizer.from_pretrained(llama), {}, frozenset())
+    prompt_set().tokenize(chat, 1000)
     tracemalloc.start()
     prompts = prompt_set(path=name, template="Solve: {prompt}")
-    prompts.tokenize(tokenizer, 1000)
+    prompts.tokenize(chat, 1000)
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert len(prompts.training) == 450 and held < 1.5 * Path(name).stat().st_size

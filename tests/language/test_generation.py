@@ -5,14 +5,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import END, START, TURN_END, make_model, plain_sample, small
+from tiny import END, START, TURN_END, make_model, plain_log_probs, plain_sample, small
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from corral import InputError
 from corral.functional.tokens import pass_at_k, sample_tokens
 from corral.language.data.prompts import encode
-from corral.language.model.generation import Request
+from corral.language.generate.base import Request
 
 
 @pytest.mark.parametrize("budget", [1, 70, 10_000])
@@ -20,10 +20,14 @@ from corral.language.model.generation import Request
 def test_batched_generation_is_plain_sampling(model_of, architecture, budget):
     policy = small(model_of(architecture), generation_tokens=budget).build().policy
     prompts = [[START, 5, 6, 7, 8, 9, 10], [START], [START, 20, END]]
-    requests = [Request(prompts[seed // 6], seed) for seed in range(18)]
-    generated = policy.generator.generate(requests, 14, 1.3)
-    assert generated == [plain_sample(policy.model, request, 14, 1.3) for request in requests]
-    assert len(set(map(len, generated))) > 2
+    histories = [()] * 8 + [(7, END, 8), (9,), (), (10, 11, 12, 13)] + [(), (5, 6)] * 3
+    requests = [Request(prompts[seed // 6], seed, 14 - len(own), own) for seed, own in enumerate(histories)]
+    samples = policy.generator.generate(requests, 1.3)
+    for request, (tokens, log_probs) in zip(requests, samples, strict=True):
+        assert tokens == plain_sample(policy.model, request, 1.3)
+        expected = plain_log_probs(policy.model, [*request.prompt, *request.history], tokens, 1.3)
+        assert log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert len({len(sample.tokens) for sample in samples}) > 2
 
 
 def test_every_end_token_stops_a_row_and_is_kept_for_training(llama):

@@ -211,7 +211,7 @@ def test_log_probs_are_the_same_alone_and_in_a_batch(model_of, architecture):
 def test_the_first_ratio_is_1_and_the_first_kl_is_0(model_of, algorithm, changes):
     config = small(model_of("gpt2"), algorithm, temperature=0.6, kl_coef=0.1, epochs=2, lr=0, **changes)
     metrics = config.build().step()
-    assert metrics["kl"] < 1e-9 and abs(metrics.get("reference_kl", metrics.get("kl_loss"))) < 1e-6
+    assert metrics["kl"] < 1e-9 and abs(metrics.get("kl_loss", metrics["reference_kl"])) < 1e-6
 
 
 def test_bf16_keeps_float32_weights_so_that_tiny_updates_land(llama):

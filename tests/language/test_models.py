@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import corral
 from corral import InputError
-from corral.language.model.generation import Request
+from corral.language.generate.base import Request
 from corral.language.model.rows import Row
 from corral.runtime import ranks
 
@@ -21,9 +21,9 @@ from corral.runtime import ranks
 def test_a_row_is_sampled_in_a_batch_as_it_is_alone(model_of, architecture):
     policy = small(model_of(architecture)).build().policy
     prompts = [[START, 5, 6, 7, 8, 9, 10], [START, 11], [START, 20, 21], [START, 22, 23]]
-    requests = [Request(prompts[seed // 2], seed) for seed in range(8)]
-    expected = [plain_sample(policy.model, request, 5, 1.0) for request in requests]
-    assert policy.generator.generate(requests, 5, 1.0) == expected
+    requests = [Request(prompts[seed // 2], seed, 5) for seed in range(8)]
+    expected = [plain_sample(policy.model, request, 1.0) for request in requests]
+    assert [sample.tokens for sample in policy.generator.generate(requests, 1.0)] == expected
     assert policy.language_model.ignores_left_padding == (architecture == "mistral")
 
 

@@ -1,10 +1,7 @@
 """Two real gloo ranks under torchrun, on loopback."""
 
 import json
-import os
 import signal
-import socket
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -12,24 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from tiny import TINY, small, weights
+from tiny import TINY, small, torchrun, weights
 
 import corral
 from corral import InputError
-
-
-def torchrun(*arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    return subprocess.Popen(
-        [*launcher, "--master-addr=127.0.0.1", f"--master-port={port}", *arguments],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    )
 
 
 def logged_steps():

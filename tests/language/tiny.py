@@ -1,7 +1,11 @@
 """Tiny models of real architectures with a real tokenizer, and rewards for them."""
 
 import json
+import os
+import socket
 import string
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -112,12 +116,15 @@ def plain_log_probs(module, prompt, tokens, temperature=1.0):
     return (logits / temperature).log_softmax(-1)[range(len(tokens)), tokens]
 
 
-def plain_sample(module, request, limit, temperature):
+def plain_sample(module, request, temperature):
     """No cache, no batch, and none of the model's own generation settings."""
     tokens = []
-    for uniform in np.random.default_rng(request.seed).random(limit, np.float32):
+    for uniform in np.random.default_rng(request.seed).random(request.limit, np.float32):
         logits = (
-            module(torch.tensor([request.prompt + tokens]), use_cache=False).logits[0, -1].detach().double()
+            module(torch.tensor([[*request.prompt, *request.history, *tokens]]), use_cache=False)
+            .logits[0, -1]
+            .detach()
+            .double()
         )
         tokens.append(int(((logits / temperature).softmax(-1).cumsum(-1) <= uniform).sum()))
         if tokens[-1] in (END, TURN_END):
@@ -132,3 +139,17 @@ def weights(policy):
 def write_lines(name, records):
     Path(name).write_text("".join(json.dumps(record) + "\n" for record in records))
     return name
+
+
+def torchrun(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    return subprocess.Popen(
+        [*launcher, "--master-addr=127.0.0.1", f"--master-port={port}", *arguments],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )

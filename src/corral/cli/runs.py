@@ -114,23 +114,25 @@ def evaluate(
     json: bool = False,
     video: Path | None = None,
     render: bool = False,
+    completions: Path | None = None,
     no_trust_code: bool = False,
 ) -> None:
     """Score a run's policy on fresh episodes.
 
     Args:
-        run: The run's folder, or a folder of seeds, for an interval across them.
+        run: The run's folder, a folder of seeds, or a language model's recipe, to score it untrained.
         overrides: Config keys to change for this evaluation, as in env.kwargs.g=5.
-        episodes: How many to play. By default 100.
-        checkpoint: best, latest, or a checkpoint's folder.
+        episodes: How many to play. By default 100, or for a recipe every prompt.
+        checkpoint: best, latest, warm_start, or a checkpoint's folder.
         json: Print one JSON object.
         video: Also write one episode to this new .mp4 or .gif.
         render: First show episodes in a window, until you close it.
+        completions: Also write a language model's completions and their scores to this new .jsonl.
         no_trust_code: Refuse a run that names code, instead of importing it.
     """
     from corral import scoring
 
-    changes = config_changes(overrides, reserved=["episodes", "checkpoint", "video", "render"])
+    changes = config_changes(overrides, reserved=["episodes", "checkpoint", "video", "render", "completions"])
     with stdout_to_stderr():
         score = scoring.evaluate(
             run,
@@ -138,6 +140,7 @@ def evaluate(
             checkpoint=checkpoint,
             video=video,
             render=render,
+            completions=completions,
             trust_code=not no_trust_code,
             **changes,
         )
@@ -152,7 +155,7 @@ def evaluate(
     else:
         print(_in_words(score))
     if not json:
-        for line in _by_agent_or_side(score):
+        for line in _details(score):
             print(line)
 
 
@@ -183,11 +186,13 @@ def export(
     print(*paths, sep="\n")
 
 
-def _by_agent_or_side(score: "Score") -> Iterator[str]:
+def _details(score: "Score") -> Iterator[str]:
     means = score.means
     returns = [name for name in means if name.startswith("return")]
     if len(returns) > 1:
         yield ", ".join(f"{name} {rounded(means[name])}" for name in returns if name != score.metric)
+    if "completion_length" in means:
+        yield ", ".join(f"{name} {rounded(mean)}" for name, mean in means.items() if name != score.metric)
     for side in (name.removeprefix("win_as_") for name in means if name.startswith("win_as_")):
         shares = (f"{ending} {means[f'{ending}_as_{side}']:.1%}" for ending in ("win", "draw", "loss"))
         yield f"as {side}: {', '.join(shares)}"

@@ -46,7 +46,7 @@ def tune(
     """
     require_extra("tune", "corral tune")
     from corral.core.recipes import load_config
-    from corral.language.config import LanguageConfig
+    from corral.language.config.base import LanguageConfig
     from corral.parallel.pool import Pool
     from corral.parallel.seeds import pool_size
     from corral.tune.folder import BEST, SearchFolder

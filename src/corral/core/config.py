@@ -232,7 +232,15 @@ class RunConfig(Section):
 
     def for_evaluation(self) -> Self:
         """The same policy and task, without the cost of what only training needs."""
-        return self.replace(init_from=None)
+        return self.starting_from(None)
+
+    def warm_start_config(self) -> "RunConfig | None":
+        """Of a run that trains first, and whose policy this one starts from."""
+        return None
+
+    def starting_from(self, init_from: str | None) -> Self:
+        """In place of the config's own `init_from` and warm start."""
+        return self.replace(init_from=init_from)
 
     def keys_of_policy(self, state: State) -> dict[str, Any]:
         """By dotted key, what this config leaves at its default and a saved policy needs otherwise."""

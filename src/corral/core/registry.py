@@ -16,6 +16,7 @@ ALGORITHMS = {
     "maddpg": "MADDPG",
     "grpo": "GRPO",
     "lm_ppo": "LMPPO",
+    "sft": "SFT",
 }
 """Name to class. `algorithms/<name>/` holds the class in algorithm.py and `<class>Config` in config.py."""
 
@@ -34,11 +35,17 @@ BUILT_IN_CODE = {
     *(f"corral.algorithms.{folder}.algorithm:{name}" for folder, name in ALGORITHMS.items()),
     *(f"corral.language.rewards:{name}" for name in ("exact_match", "length", "math_answer", "pattern")),
     *("corral.language.arithmetic:problems", "corral.language.arithmetic:solved"),
-    *("corral.regress.tiny:prompts", "corral.regress.tiny:echoes"),
+    *(f"corral.language.calculator:{name}" for name in ("problems", "demonstrations", "multiply")),
+    "corral.language.turns.environment:numbered_games",
+    *(f"corral.regress.tiny:{name}" for name in ("prompts", "demonstrations", "echoes")),
 }
 """The references that need no `trust_code`. Any other name in Corral might lead to any function."""
 
-EXTRA_OF = {"maddpg": "multiagent", "grpo": "llm", "lm_ppo": "llm", "language": "llm", "ope": "ope"}
+EXTRA_OF = {
+    "maddpg": "multiagent",
+    "ope": "ope",
+    **dict.fromkeys(("grpo", "lm_ppo", "sft", "language"), "llm"),
+}
 """What an algorithm, a kind of policy or a package needs."""
 
 

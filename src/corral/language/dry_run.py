@@ -6,9 +6,12 @@ from pathlib import Path
 from corral.core.errors import InputError, suggest
 from corral.core.log import log
 from corral.data.records import is_remote
-from corral.language.config import DataConfig, LanguageConfig
-from corral.language.data.prompt_set import PromptSet, prompt_format
+from corral.language.config.base import LanguageConfig
+from corral.language.data.prompt_set import PromptSet, task_format
 from corral.language.rewards.judge import Reward
+from corral.language.turns.environment import Environment
+from corral.language.turns.tools import Tools
+from corral.runtime.concurrency import Caller
 from corral.runtime.storage.policies import find_init_from
 
 _HUB_MODEL = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -20,7 +23,14 @@ def check(config: LanguageConfig) -> None:
 
         choose_device(config.device)
     find_init_from(config)
-    prompts = _prompts(config.data, config.seed)
+    if isinstance(first := config.warm_start_config(), LanguageConfig):
+        check(first)
+    if config.generation.backend == "vllm":
+        log.info(f"Not checked: the vLLM server at {config.generation.url}.")
+    tools = Tools(config.tools)
+    if config.environment.name:
+        Environment(config.environment, Caller(1, config.call_timeout_seconds))
+    prompts = _prompts(config)
     if prompts and config.eval.episodes and not prompts.held_out:
         raise InputError("No prompt is held out. Set data.holdout or data.eval_path, or eval.episodes=0.")
     for entry, label in zip(config.rewards, config.reward_labels(), strict=True):
@@ -32,15 +42,15 @@ def check(config: LanguageConfig) -> None:
 
             output_index(entry.model, load_config(entry.model, "rewards"), entry.kwargs)
     if _is_local_model(config.model.name, "model.name"):
-        _check_model(config, prompts)
+        _check_model(config, prompts, tools)
 
 
-def _prompts(data: DataConfig, seed: int) -> PromptSet | None:
+def _prompts(config: LanguageConfig) -> PromptSet | None:
     """None if some are on the hub. The others are read all the same."""
-    prompt_format(data)
+    data, seed, own_format = config.data, config.seed, task_format(config)
     sources = [(data.path, data.split), (data.eval_path, data.eval_split or "train")]
     if not any(source and is_remote(source) for source, _ in sources):
-        return PromptSet(data, seed)
+        return PromptSet(data, seed, own_format)
     for source, split in sources:
         if source and is_remote(source):
             log.info(
@@ -52,6 +62,7 @@ def _prompts(data: DataConfig, seed: int) -> PromptSet | None:
             PromptSet(
                 data.model_copy(update=alone if is_folder else alone | {"subset": None, "split": "train"}),
                 seed,
+                own_format,
             )
     return None
 
@@ -73,18 +84,19 @@ def _is_local_model(name: str, key: str) -> bool:
     return True
 
 
-def _check_model(config: LanguageConfig, prompts: PromptSet | None) -> None:
+def _check_model(config: LanguageConfig, prompts: PromptSet | None, tools: Tools) -> None:
     import torch
     from transformers import AutoModelForCausalLM
 
-    from corral.language.collector import prompt_limit, tokenize_prompts
     from corral.language.model import loading
+    from corral.language.task import describe_prompts, load_chat, prompt_limit, tokenize_prompts
 
     name = config.model.name
-    tokenizer, architecture = loading.load_tokenizer(name), loading.load_config(name)
+    chat, architecture = load_chat(config), loading.load_config(name)
     prompt_limit(config)
     if prompts:
-        tokenize_prompts(config, prompts, tokenizer)
+        tokenize_prompts(config, prompts, chat, tools)
+        describe_prompts(config, prompts)
     with torch.device("meta"):  # Layers without weights.
         try:
             model = AutoModelForCausalLM.from_config(architecture, trust_remote_code=False)

@@ -24,6 +24,14 @@ class PromptHistory:
         self._selecting: set[int] = set()
         self._former_templates: list[str | None] = []
 
+    @property
+    def has_trained(self) -> bool:
+        return bool(self._trained) or not self.is_whole
+
+    @property
+    def has_selected(self) -> bool:
+        return bool(self._selecting)
+
     def add_trained(self, prompts: Iterable[Prompt], prompt_format: PromptFormat) -> None:
         self._trained.update(_key(prompt, prompt_format) for prompt in prompts)
 
@@ -52,11 +60,14 @@ class PromptHistory:
         elif len(pool) < min(count, len(held_out)):
             warn_once(f"Only {len(pool):,} held-out prompts played no part in choosing the best checkpoint.")
         drawn = [pool[index] for index in np.random.default_rng(seed).permutation(len(pool))[:count]]
-        if trained := sum(bool(self._keys(prompt, prompt_format) & self._trained) for prompt in drawn):
-            warn_once(
-                f"{trained:,} of these {len(drawn):,} prompts were trained on, which flatters the score."
-            )
+        self.warn_of_trained(drawn, prompt_format)
         return drawn
+
+    def warn_of_trained(self, prompts: Sequence[Prompt], prompt_format: PromptFormat) -> None:
+        if trained := sum(bool(self._keys(prompt, prompt_format) & self._trained) for prompt in prompts):
+            warn_once(
+                f"{trained:,} of these {len(prompts):,} prompts were trained on, which flatters the score."
+            )
 
     def _keys(self, prompt: Prompt, prompt_format: PromptFormat) -> set[int]:
         keys = {_key(prompt, prompt_format)}

@@ -1,7 +1,8 @@
 """The policy of a language-model algorithm."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, ClassVar, Self
@@ -9,24 +10,33 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 import transformers
-from torch import Tensor, nn
 
+from corral.core import references, registry
 from corral.core.errors import InputError
 from corral.core.log import log
 from corral.core.protocols import State
-from corral.language.config import LanguageConfig, LanguageModelConfig, LoraConfig
-from corral.language.data.prompt_set import prompt_format
-from corral.language.data.prompts import PromptFormat, Tokens, encode
+from corral.language.config.base import LanguageConfig
+from corral.language.config.model import LanguageModelConfig, LoraConfig
+from corral.language.data.chat import Chat
+from corral.language.data.prompt_set import Prompt, task_format
+from corral.language.data.prompts import PromptFormat, Tokens
+from corral.language.generate.base import Generator
+from corral.language.generate.local import GatheredGenerator, LocalGenerator
 from corral.language.history import PromptHistory
 from corral.language.model import loading
+from corral.language.model.build import build_model
 from corral.language.model.causal import LanguageModel
-from corral.language.model.generation import Generator, LocalGenerator, Request
+from corral.language.model.weights import load_trained_weights, trained_weights
+from corral.language.turns.rollouts import Player, Start
+from corral.language.turns.tools import Tools
+from corral.runtime.concurrency import Caller
 from corral.runtime.hardware import choose_device
 from corral.runtime.storage.checkpoints import save_policy
 from corral.runtime.storage.run import PathLike
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _MOVED_BASE = "The adapters need their base model (in Python, pass model= if it has moved)"
+_ONE_TURN = {"tools": (), "max_turns": 1, "call_timeout_seconds": 30.0, "max_concurrent_calls": 1}
 
 
 class LanguagePolicy:
@@ -49,11 +59,15 @@ class LanguagePolicy:
         self._config, self._format = config, prompt_format
         self._export_dtype = "float32"
         self._history = PromptHistory()
+        self._turns: dict[str, Any] = _ONE_TURN
+        self._trusts_tools = True
         inner = language_model.inner
-        sources = inner.generation_config, inner.config.get_text_config(), tokenizer
-        ends = (getattr(source, "eos_token_id", None) for source in sources)
-        self.end_tokens = frozenset(int(token) for end in ends if end is not None for token in np.ravel(end))
-        self.generator: Generator = LocalGenerator(language_model, self.end_tokens, generation_tokens)
+        self.end_tokens = loading.end_tokens_of(
+            inner.generation_config, inner.config.get_text_config(), tokenizer
+        )
+        self._chat = Chat(tokenizer, prompt_format.chat_template_kwargs, self.end_tokens)
+        kind = GatheredGenerator if language_model.is_sharded else LocalGenerator
+        self.generator: Generator = kind(language_model, self.end_tokens, generation_tokens)
 
     @classmethod
     def for_training(cls, config: LanguageConfig, tokenizer: Any) -> Self:
@@ -61,8 +75,8 @@ class LanguagePolicy:
         if not model.shares_prompts:
             log.info(f"{type(model.inner).__name__} cannot share a prompt between rows, so it runs slower")
         sampling = {"max_new_tokens": config.longest_completion(), "temperature": config.temperature}
-        template = prompt_format(config.data)
-        policy = cls(model, tokenizer, config.model, template, sampling, config.generation_tokens)
+        policy = cls(model, tokenizer, config.model, task_format(config), sampling, config.generation_tokens)
+        policy._turns = {key: getattr(config, key) for key in _ONE_TURN}
         stored = torch.bfloat16 if config.model.bf16 else loading.load_config(config.model.name).dtype
         policy._export_dtype = next((name for name, dtype in _DTYPES.items() if dtype == stored), "float32")
         return policy
@@ -75,24 +89,38 @@ class LanguagePolicy:
         max_new_tokens: int | None = None,
         rng: np.random.Generator | None = None,
     ) -> str:
-        """Complete text, a chat or a row of columns, with the run's template and system prompt."""
+        """Complete text, a chat or a row of columns, with the run's template and system prompt.
+
+        With tools, the model calls them as it likes, and this is the text of its last turn.
+        """
         columns = observation if isinstance(observation, Mapping) else {self._format.column: observation}
-        prompt = encode(self.tokenizer, self._format.content(columns), self._format.chat_template_kwargs)
-        room = context_length(self.language_model.inner.config) - len(prompt)
+        content = self._format.content(columns)
+        tokens = self._chat.prompt(content, self._tools.schemas)
+        room = loading.context_length(self.language_model.inner.config) - len(tokens)
         if room < 1:
-            raise InputError(f"The prompt has {len(prompt):,} tokens, which fill the model's context.")
+            raise InputError(f"The prompt has {len(tokens):,} tokens, which fill the model's context.")
         if max_new_tokens is not None and max_new_tokens < 1:
             raise InputError(f"max_new_tokens must be at least 1 (got {max_new_tokens}).")
-        request = Request(prompt, int(np.random.default_rng(rng).integers(2**63)))
+        start = Start(Prompt("", {}, content, b"", tokens), int(np.random.default_rng(rng).integers(2**63)))
         limit = min(max_new_tokens or self.max_new_tokens, room)
-        temperature = 0 if deterministic else self.temperature
-        return self.decode(self.generator.generate([request], limit, temperature)[0])
+        caller = Caller(self._turns["max_concurrent_calls"], self._turns["call_timeout_seconds"])
+        player = Player(self._chat, self._tools, caller, self._turns["max_turns"])
+        return player.play(self.generator, [start], limit, 0 if deterministic else self.temperature)[0].text
+
+    @cached_property
+    def _tools(self) -> Tools:
+        codes = self._turns["tools"]
+        if not self._trusts_tools and (
+            named := [code for code in codes if code not in registry.BUILT_IN_CODE]
+        ):
+            raise InputError(
+                f"This policy calls tools, which are code: {', '.join(named)}. "
+                "Give load_policy the functions as tools=[...], or trust_code=True."
+            )
+        return Tools(codes)
 
     def decode(self, tokens: Tokens) -> str:
-        """Other special tokens stay, since a reward may look for a tag such as </think>."""
-        hidden = {*self.end_tokens, self.tokenizer.pad_token_id}
-        text = [token for token in tokens if token not in hidden]
-        return self.tokenizer.decode(text, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        return self._chat.decode(tokens)
 
     def save(self, path: PathLike) -> None:
         """Write a new folder, for `load_policy`, `export` or `init_from`."""
@@ -130,6 +158,7 @@ class LanguagePolicy:
             "lora": dict(self._config.lora),
             "format": asdict(self._format),
             "sampling": {"max_new_tokens": self.max_new_tokens, "temperature": self.temperature},
+            "turns": {**self._turns, "tools": list(map(references.to_text, self._turns["tools"]))},
             "export_dtype": self._export_dtype,
             "history": self._history.state_dict(),
             "files": files,
@@ -149,7 +178,14 @@ class LanguagePolicy:
         self._history = PromptHistory.from_state(state.get("history"))
 
     @classmethod
-    def from_state(cls, state: State, *, trust_code: bool, model: str | None = None) -> Self:
+    def from_state(
+        cls,
+        state: State,
+        *,
+        trust_code: bool,
+        model: str | None = None,
+        tools: Sequence[Callable[..., Any]] | None = None,
+    ) -> Self:
         """`model` says where a LoRA run's base model is now, if it has moved."""
         config = LanguageModelConfig(name=model or state["name"], lora=state["lora"])
         with TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]), loading.quietly():
@@ -166,42 +202,9 @@ class LanguagePolicy:
         load_trained_weights(module, state["weights"])
         template = PromptFormat(**state["format"])
         policy = cls(LanguageModel(module), tokenizer, config, template, state["sampling"])
+        tools = [tools] if callable(tools) else tools
+        policy._turns = state.get("turns", _ONE_TURN) | ({} if tools is None else {"tools": tools})
+        policy._trusts_tools = trust_code or tools is not None
         policy._export_dtype = state.get("export_dtype", "float32")
         policy._history = PromptHistory.from_state(state.get("history"))
         return policy
-
-
-def build_model(config: LanguageModelConfig, device: torch.device) -> LanguageModel:
-    # Weights that train stay in float32, where a small update does not round away. Frozen ones need not.
-    dtype = torch.bfloat16 if config.bf16 and config.lora.rank else torch.float32
-    module = loading.load_model(config.name, dtype)
-    if config.lora.rank:
-        module = loading.add_lora(module, config.lora)
-    module = module.to(device)
-    return LanguageModel(module, bf16=config.bf16, gradient_checkpointing=config.gradient_checkpointing)
-
-
-def context_length(config: Any) -> int:
-    text = config.get_text_config()
-    rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # Past this, a long row changes the positions of its whole batch.
-        return rope["original_max_position_embeddings"]
-    return getattr(text, "max_position_embeddings", None) or 2**31
-
-
-def trained_weights(module: nn.Module) -> dict[str, Tensor]:
-    """Tied weights once, and no frozen base under LoRA."""
-    if hasattr(module, "peft_config"):
-        return {name: weight.detach() for name, weight in module.named_parameters() if "lora_" in name}
-    stored = module.state_dict().keys()
-    tensors = *module.named_parameters(), *module.named_buffers()
-    return {name: tensor.detach() for name, tensor in tensors if name in stored}
-
-
-def load_trained_weights(module: nn.Module, saved: Mapping[str, Tensor]) -> None:
-    own = trained_weights(module)
-    for name in sorted(own.keys() | saved.keys()):
-        if name not in own or name not in saved or own[name].shape != saved[name].shape:
-            raise InputError(f"The saved weights are of another model than model.name: {name} differs.")
-    for name, weight in own.items():
-        weight.copy_(saved[name])

@@ -13,7 +13,7 @@ from corral.core.config import RunConfig
 from corral.core.errors import InputError
 from corral.core.log import log
 from corral.core.recipes import read_layer, reviewed_config
-from corral.language.config import LanguageConfig
+from corral.language.config.base import LanguageConfig
 from corral.parallel.jobs import Failure, Job, Result, perform
 from corral.parallel.pool import Pool, core_count
 from corral.runtime import ranks

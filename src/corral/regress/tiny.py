@@ -35,6 +35,15 @@ def setup(folder: Path) -> dict[str, Any]:
     }
 
 
+def setup_demonstrations(folder: Path) -> dict[str, Any]:
+    """The same, learned from the right answers."""
+    return setup(folder) | {"data": {"path": f"{__name__}:demonstrations", "holdout": 132}}
+
+
+def demonstrations() -> list[dict[str, str]]:
+    return [row | {"completion": row["prompt"][-1] * 2} for row in prompts()]
+
+
 def prompts() -> list[dict[str, str]]:
     return [{"prompt": "".join(letters)} for letters in product(LETTERS, repeat=5)]
 

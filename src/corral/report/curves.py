@@ -81,8 +81,11 @@ class Group:
 
     @property
     def training_key(self) -> str:
-        # A callback may add a `reward` to the rows of an env's run.
-        return "reward" if self.finals("reward") and not self.finals("episode_return") else "episode_return"
+        if self.finals("episode_return"):  # A callback may add a `reward` to the rows of an env's run.
+            return "episode_return"
+        if self.finals("reward"):
+            return "reward"
+        return "loss" if "data.completion_column" in self.config else "episode_return"
 
     @property
     def evaluation_key(self) -> str:

@@ -11,8 +11,9 @@ _CHARTS_IN_PANEL = 12
 _CHARTS_IN_PAGE = 120
 
 _SUCCESS = ("episode_success", "eval_success_at_end", "eval_success_once")
+_TURNS = ("turns", "tool_calls", "tool_errors")
 _BEFORE_LOSS_TERMS = ("loss", "entropy")
-_AFTER_LOSS_TERMS = ("q", "explained_variance", "grad_norm")
+_AFTER_LOSS_TERMS = ("q", "explained_variance", "grad_norm", "group_reward_std", "sampling_gap")
 _SHOWN_ELSEWHERE = {
     "steps", "seconds", "rollout_seconds", "update_seconds", "evaluation_seconds", "kl", "early_stop",
     "reference_kl", "samples",
@@ -23,7 +24,8 @@ _NOT_DRAWN = {
     "staleness_counts", "dropped_gradients", "worker_gradients", "epsilon", "noise", "replay_transitions",
     "completion_length", "truncated_fraction", "unscored_fraction", "overlong_prompts", "groups",
     "skipped_rows", "kl_coef", "max_new_tokens", "group_size", "data_passes", "eval_completion_length",
-    "eval_truncated_fraction",
+    "eval_truncated_fraction", "equal_groups_fraction", "sync_gap", "sync_seconds", "tokens", "eval_turns",
+    "eval_tool_calls", "eval_tool_errors",
 }  # fmt: skip
 """The rest of the built-in algorithms' keys. Any other key is taken for the user's own."""
 
@@ -65,15 +67,17 @@ def _topics(task: str, members: Members) -> list[_Topic]:
     own = _info_charts(members)
     taken = {chart.key for chart in own} | _SHOWN_ELSEWHERE
     success = [key for key in _SUCCESS if key in keys]
+    turns = [key for key in _TURNS if key in keys]
     agents = _agent_keys([key for key in keys if key not in taken])
     terms = [key for key in keys if key.endswith("_loss") and key not in taken and key not in agents]
     optimisation = [*_BEFORE_LOSS_TERMS, *terms, *_AFTER_LOSS_TERMS]
-    taken |= {*success, *agents, *optimisation, *learning_keys(members), *_NOT_DRAWN}
+    taken |= {*success, *turns, *agents, *optimisation, *learning_keys(members), *_NOT_DRAWN}
     own += [_Chart(key, key, members) for key in keys if key not in taken]
     others = dict.fromkeys(key for group in members.values() for run in group.runs for key in run.other_keys)
     no_numbers = [key for key in others if key not in taken and key not in keys]
     topics = [
         _Topic(f"Success: {task}", [_Chart(key, key, members) for key in success]),
+        _Topic(f"Turns: {task}", [_Chart(key, key, members) for key in turns]),
         _Topic(f"Agents: {task}", [_Chart(key, key, members) for key in agents]),
         _Topic(f"Your own metrics: {task}", own, no_numbers),
     ]

@@ -1,5 +1,6 @@
 """The sections for runs."""
 
+import json
 from collections.abc import Sequence
 from itertools import compress
 from statistics import median
@@ -139,11 +140,13 @@ def _samples(group: Group) -> Panel:
         return Panel("Completions")  # Being empty, it is not shown.
     wanted = {logged[0], logged[(len(logged) - 1) // 2], logged[-1]}
     rows = [row for index, row in enumerate(RunFolder(group.paths[0]).metrics.rows()) if index in wanted]
-    table = [["Step", "Prompt", "Completion", "Reward"]]
+    table = [["Step", "Prompt", "Completion", "Reward", "Advantage"]]
     for row in rows:
         for sample in row["samples"][:_SAMPLES]:
             prompt, completion = _text(sample.get("prompt")), _text(sample.get("completion"))
-            table.append([rounded(row["steps"]), prompt, completion, rounded(sample.get("reward"))])
+            advantage = sample.get("advantage")  # In an older run, a reward may have logged text as this.
+            shown = rounded(advantage if isinstance(advantage, float) else None)
+            table.append([rounded(row["steps"]), prompt, completion, _rewards(sample), shown])
     return Panel(f"Completions: {group.label}", table=table)
 
 
@@ -152,7 +155,25 @@ def _spread(values: Sequence[float]) -> str:
     return rounded(median(values)) + extremes if values else ""
 
 
+def _rewards(sample: dict[str, Any]) -> str:
+    """The total and, if there are several, each."""
+    scores = sample.get("rewards")
+    each = scores.items() if isinstance(scores, dict) and len(scores) > 1 else ()
+    return "\n".join([rounded(sample.get("reward")), *(f"{name}: {rounded(score)}" for name, score in each)])
+
+
 def _text(content: Any) -> str:
-    if isinstance(content, list):
-        return "\n".join(f"{message.get('role')}: {message.get('content')}" for message in content)
-    return str(content)
+    if not isinstance(content, list):
+        return str(content)
+    lines = []
+    for message in content:
+        calls = message.get("tool_calls")
+        functions = [call.get("function", call) for call in calls] if isinstance(calls, list) else []
+        if message.get("content") or not functions:
+            lines.append(f"{message.get('role')}: {message.get('content')}")
+        for function in functions:
+            arguments = json.dumps(function.get("arguments"), ensure_ascii=False)
+            lines.append(
+                f"{message.get('role')} calls {function.get('name') or 'in no valid form'}: {arguments}"
+            )
+    return "\n".join(lines)

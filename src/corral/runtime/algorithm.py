@@ -34,6 +34,8 @@ class Algorithm(ABC):
     """What is being trained. It changes with every `step`."""
     inherited_keys: Mapping[str, Any] = {}
     """Those that `build` changed in the config, to fit the policy of `init_from`."""
+    _is_sharded = False
+    """Whether each rank holds only a share of the state, so that all must take part in saving it."""
 
     def __init__(self, config: Any) -> None:
         if ranks.world_size() > 1 and not self.is_data_parallel:

@@ -100,6 +100,13 @@ def on_leader(work: Callable[[], Result]) -> Result:
     return results[0]
 
 
+def on_each(work: Callable[[], Result]) -> Result:
+    """Each rank keeps its own result, but none goes on if one fails."""
+    results: list[Result] = []
+    gather(lambda: results.append(work()))
+    return results[0]
+
+
 def own_share(items: Sequence[Item]) -> Sequence[Item]:
     return items[len(items) * rank() // world_size() : len(items) * (rank() + 1) // world_size()]
 

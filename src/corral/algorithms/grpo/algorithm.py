@@ -13,9 +13,11 @@ from corral.functional.losses import approximate_kl, clipped_surrogate_loss, is_
 from corral.functional.returns import group_advantages
 from corral.language.collector import GroupCollector
 from corral.language.data.prompt_set import Completion, Group
-from corral.language.learner import LanguageLearner
+from corral.language.evaluation import PromptEvaluator
 from corral.language.model.rows import Row, TokenBatch, TokenPrediction, padded
 from corral.language.policy import LanguagePolicy
+from corral.language.rl_learner import RLLearner, row_of
+from corral.language.task import Task
 from corral.runtime.algorithm import Algorithm
 from corral.runtime.hardware import limit_threads
 from corral.runtime.updates import LossTerms
@@ -30,15 +32,18 @@ class GRPO(Algorithm):
     def __init__(self, config: GRPOConfig) -> None:
         super().__init__(config)
         self._follow_schedules()
-        self.collector = GroupCollector(self)
-        self.policy = LanguagePolicy.for_training(config, self.collector.tokenizer)
-        self.learner = LanguageLearner(self)
+        self.task = Task(config)
+        self.collector = GroupCollector(self, self.task)
+        self.policy = LanguagePolicy.for_training(config, self.task.chat.tokenizer)
+        self.learner = RLLearner(self)
+        self.evaluator = PromptEvaluator(self, self.task)
 
     def step(self) -> Metrics:
         """Generate a batch and learn from it."""
         self._follow_schedules()
         with limit_threads(self.config.threads):
-            sampled, kept = self._collect()
+            with self.collector.generating():
+                sampled, kept = self._collect()
             learning = self._learn(kept)
         sampling = self.collector.finish_step(sampled)
         self.steps += 1
@@ -85,14 +90,15 @@ class GRPO(Algorithm):
 
     def _learn(self, groups: list[Group]) -> Metrics:
         grouped = list(map(self._rows, groups))
-        needed = [row for rows in grouped for row in rows if self._has_gradient(row)]
+        every = [row for rows in grouped for row in rows]
+        needed = list(filter(self._has_gradient, every))
         minibatches = self.learner.minibatches(grouped)
-        if len(minibatches) > 1:  # With one update, the policy that trains is still the one that sampled.
-            self.learner.record_predictions(needed)
-        if self.kl_coef:
-            self.learner.record_reference(needed)
-        learning = self.learner.fit(map(self._weighted, minibatches), self.lr)
-        return {**learning, "groups": len(groups), "skipped_rows": sum(map(len, groups)) - len(needed)}
+        # With one update, the policy that trains is still the one that sampled.
+        is_off_policy = len(minibatches) > 1 or self.learner.is_sampled_elsewhere
+        metrics = self.learner.record_predictions(needed) if is_off_policy else {}
+        metrics |= self.learner.record_reference(every)
+        metrics |= self.learner.fit(map(self._weighted, minibatches), self.lr)
+        return {**metrics, "groups": len(groups), "skipped_rows": len(every) - len(needed)}
 
     def _rows(self, group: Group) -> list[Row]:
         settings = self._settings
@@ -101,10 +107,10 @@ class GRPO(Algorithm):
             leave_one_out=settings.baseline == "leave_one_out",
             normalize=settings.normalize_advantages,
         )
-        return [
-            Row(item.prompt.tokens, item.tokens, advantages=torch.full((len(item.tokens),), advantage))
-            for item, advantage in zip(group, advantages.tolist(), strict=True)
-        ]
+        rows = list(map(row_of, group))
+        for item, row, advantage in zip(group, rows, advantages.tolist(), strict=True):
+            item.advantage, row.advantages = advantage, torch.full((len(row.targets),), advantage)
+        return rows
 
     def _shaped_reward(self, item: Completion) -> float:
         """With DAPO's soft penalty on the last tokens before the limit."""
@@ -116,9 +122,9 @@ class GRPO(Algorithm):
 
     def _weighted(self, rows: list[Row]) -> list[Row]:
         """Weight each row's tokens, and drop the rows without a gradient. Those still count in each mean."""
-        average, total_tokens = self._settings.loss_average, sum(len(row.tokens) for row in rows)
+        average, total_tokens = self._settings.loss_average, sum(len(row.targets) for row in rows)
         for row in rows:
-            length = len(row.tokens) if average == "sequence" else self.max_new_tokens
+            length = len(row.targets) if average == "sequence" else self.max_new_tokens
             row.weight = 1 / (total_tokens if average == "token" else len(rows) * length)
         return list(filter(self._has_gradient, rows))
 

@@ -5,7 +5,7 @@ from pydantic import model_validator
 
 from corral.core.fields import NameOrCode, NonNegative, at_least, between
 from corral.core.schedule import stages
-from corral.language.config import LanguageConfig
+from corral.language.config.rl import LanguageRLConfig
 
 
 class VariantSettings(NamedTuple):
@@ -21,7 +21,7 @@ class VariantSettings(NamedTuple):
     overlong_tokens: int = 0
 
 
-class GRPOConfig(LanguageConfig):
+class GRPOConfig(LanguageRLConfig):
     """Group Relative Policy Optimization."""
 
     search_space: ClassVar[Mapping[str, str]] = {"lr": "log:1e-6:3e-4"}

@@ -11,9 +11,21 @@ from corral.functional.losses import clipped_surrogate_loss, is_clipped, value_l
 from corral.functional.returns import explained_variance, generalized_advantages, standardized
 from corral.language.collector import GroupCollector
 from corral.language.data.prompt_set import Group
-from corral.language.learner import LanguageLearner, trainable
-from corral.language.model.rows import Row, TokenBatch, TokenPrediction, column, padded, token_mask
-from corral.language.policy import LanguagePolicy, build_model, load_trained_weights, trained_weights
+from corral.language.evaluation import PromptEvaluator
+from corral.language.model.build import build_model
+from corral.language.model.rows import (
+    Row,
+    TokenBatch,
+    TokenPrediction,
+    column,
+    padded,
+    token_mask,
+    weigh_tokens_alike,
+)
+from corral.language.model.weights import load_trained_weights, trainable, trained_weights
+from corral.language.policy import LanguagePolicy
+from corral.language.rl_learner import RLLearner, row_of
+from corral.language.task import Task
 from corral.runtime.algorithm import Algorithm
 from corral.runtime.hardware import limit_threads
 from corral.runtime.updates import LossTerms
@@ -28,9 +40,11 @@ class LMPPO(Algorithm):
     def __init__(self, config: LMPPOConfig) -> None:
         super().__init__(config)
         self._follow_schedules()
-        self.collector = GroupCollector(self)
-        self.policy = LanguagePolicy.for_training(config, self.collector.tokenizer)
-        self.learner = LanguageLearner(self)
+        self.task = Task(config)
+        self.collector = GroupCollector(self, self.task)
+        self.policy = LanguagePolicy.for_training(config, self.task.chat.tokenizer)
+        self.learner = RLLearner(self)
+        self.evaluator = PromptEvaluator(self, self.task)
         model, optimizer = self.policy.language_model, self.learner.optimizer
         self._critic = build_model(config.model, model.device) if config.critic == "separate" else None
         if self._critic:  # It follows the policy's learning rate.
@@ -44,7 +58,8 @@ class LMPPO(Algorithm):
         """Generate a batch and learn from it."""
         self._follow_schedules()
         with limit_threads(self.config.threads):
-            groups = self.collector.collect()
+            with self.collector.generating():
+                groups = self.collector.collect()
             learning = self._learn(groups)
         sampling = self.collector.finish_step(groups)
         self.steps += 1
@@ -71,25 +86,24 @@ class LMPPO(Algorithm):
     def _learn(self, groups: list[Group]) -> Metrics:
         # A completion without a reward has no return to learn.
         scored = [[item for item in group if item.reward is not None] for group in groups]
-        grouped = [[Row(item.prompt.tokens, item.tokens) for item in group] for group in scored if group]
+        grouped = [list(map(row_of, group)) for group in scored if group]
         rows = [row for group in grouped for row in group]
         if not rows:
             return self.learner.fit([], self.lr)
-        self.learner.record_predictions(rows)
-        if self.kl_coef:
-            self.learner.record_reference(rows)
-        rewards = torch.tensor([item.reward for group in scored for item in group])
-        metrics = self._estimate_advantages(rows, rewards)
-        minibatches = map(_weighted, self.learner.minibatches(grouped))
+        metrics = self.learner.record_predictions(rows) | self.learner.record_reference(rows)
+        items = [item for group in scored for item in group]
+        metrics |= self._estimate_advantages(rows, torch.tensor([item.reward for item in items]))
+        for item, own in zip(items, column(rows, "advantages").sum(1) / token_mask(rows).sum(1), strict=True):
+            item.advantage = own.item()
+        minibatches = map(weigh_tokens_alike, self.learner.minibatches(grouped))
         return {**self.learner.fit(minibatches, self.lr, self.config.target_kl), **metrics}
 
     def _estimate_advantages(self, rows: list[Row], final_rewards: Tensor) -> Metrics:
         config, mask, values = self.config, token_mask(rows), column(rows, "values")
         is_last = torch.arange(mask.shape[1]) == mask.sum(1, keepdim=True) - 1
         rewards = is_last * final_rewards[:, None]
-        drift = column(rows, "log_probs") - column(rows, "reference_log_probs")
         if self.kl_coef:
-            rewards -= self.kl_coef * drift
+            rewards -= self.kl_coef * (column(rows, "log_probs") - column(rows, "reference_log_probs"))
         # A truncated completion has had its whole reward too, so nothing follows its last token.
         ended = (is_last | ~mask).T
         by_time = rewards.T, values.T, values.roll(-1, 1).T, ended, ended
@@ -99,10 +113,7 @@ class LMPPO(Algorithm):
             advantages[mask] = standardized(advantages[mask])
         for index, row in enumerate(rows):
             row.advantages, row.returns = advantages[index, mask[index]], returns[index, mask[index]]
-        return {
-            "explained_variance": explained_variance(values[mask], returns[mask]),
-            "reference_kl": drift[mask].mean().item() if self.kl_coef else None,
-        }
+        return {"explained_variance": explained_variance(values[mask], returns[mask])}
 
     def _follow_schedules(self) -> None:
         self.lr = self.config.scheduled(self.config.lr, self.steps)
@@ -126,11 +137,3 @@ class LMPPO(Algorithm):
             self._value_head.load_state_dict(state["value_head"])
             if self._critic:
                 load_trained_weights(self._critic.module, state["critic"])
-
-
-def _weighted(rows: list[Row]) -> list[Row]:
-    """Every token of the minibatch counts alike."""
-    total_tokens = sum(len(row.tokens) for row in rows)
-    for row in rows:
-        row.weight = 1 / total_tokens
-    return rows

@@ -3,13 +3,13 @@ from typing import ClassVar, Literal, Self
 
 from corral.core.fields import Fraction, NameOrCode, NonNegative, Positive
 from corral.core.schedule import Scheduled, Staged
-from corral.language.config import LanguageConfig
+from corral.language.config.rl import LanguageRLConfig
 
 
-class LMPPOConfig(LanguageConfig):
+class LMPPOConfig(LanguageRLConfig):
     """Proximal Policy Optimization for language models."""
 
-    fixed_keys: ClassVar[tuple[str, ...]] = (*LanguageConfig.fixed_keys, "critic")
+    fixed_keys: ClassVar[tuple[str, ...]] = (*LanguageRLConfig.fixed_keys, "critic")
 
     search_space: ClassVar[Mapping[str, str]] = {
         "lr": "log:1e-6:3e-4",

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
 import numpy as np
@@ -14,9 +14,17 @@ from numpy import ndarray
 from corral.core.errors import InputError
 from corral.core.log import log
 from corral.data.records import Records, is_dataset, read_records
-from corral.language.config import DataConfig
-from corral.language.data.prompts import Content, PromptFormat, Tokens, encode
+from corral.language.config.base import LanguageConfig
+from corral.language.config.data import DataConfig, DemonstrationsConfig
+from corral.language.data import demonstrations
+from corral.language.data.calls import Schemas
+from corral.language.data.chat import Chat
+from corral.language.data.demonstrations import Demonstration
+from corral.language.data.prompts import Content, Messages, PromptFormat, Tokens
 from corral.runtime.seeds import derive_seed
+
+ENVIRONMENT = "environment"
+"""The label of the score that an environment pays."""
 
 
 @dataclass(frozen=True)
@@ -27,15 +35,26 @@ class Prompt:
     digest: bytes
     """A hash of the cells that the prompt uses, so that a reworded template holds out the same rows."""
     tokens: Tokens = field(default_factory=list)
+    demonstration: Demonstration | None = None
 
 
 @dataclass
 class Completion:
     prompt: Prompt
     tokens: Tokens
-    """As sampled, with the end token if there was one."""
+    """As sampled, with each end token, and with the replies between the turns."""
     text: str
+    """Of the last turn."""
     is_truncated: bool
+    is_sampled: list[bool] = field(default_factory=list)
+    """For each token, whether it is the model's."""
+    log_probs: list[float] = field(default_factory=list)
+    """Of the model's tokens, from whatever sampled them."""
+    messages: Messages = field(default_factory=list)
+    """The model's turns and the replies between them. The last is the model's."""
+    tool_calls: int = 0
+    tool_errors: int = 0
+    advantage: float | None = None
     scores: dict[str, float | None] = field(default_factory=dict)
     """From each reward."""
     reward: float | None = None
@@ -43,6 +62,12 @@ class Completion:
     metrics: dict[str, float] = field(default_factory=dict)
     extras: dict[str, Any] = field(default_factory=dict)
     """What the reward functions logged, for the batch and for this completion."""
+
+    def content(self) -> Content:
+        """In its prompt's form: text for text, and messages for a chat."""
+        if isinstance(self.prompt.content, str):
+            return self.text
+        return self.messages or [{"role": "assistant", "content": self.text}]
 
 
 Group = list[Completion]
@@ -53,6 +78,11 @@ def prompt_format(config: DataConfig) -> PromptFormat:
     options = config.chat_template_kwargs
     chat = bool(config.system_prompt or options) if config.chat is None else config.chat
     return PromptFormat(config.prompt_column, config.template, config.system_prompt, chat, options)
+
+
+def task_format(config: LanguageConfig) -> PromptFormat:
+    own = prompt_format(config.data)
+    return replace(own, chat=own.chat or config.has_many_turns(), is_game=bool(config.environment.name))
 
 
 @dataclass(frozen=True)
@@ -84,10 +114,11 @@ class Prompts(Sequence[Prompt]):
 class _Rows:
     """The rows of the training data, and then any of the evaluation data."""
 
-    def __init__(self, config: DataConfig) -> None:
-        self._config, self.format = config, prompt_format(config)
+    def __init__(self, config: DataConfig, prompt_format: PromptFormat) -> None:
+        self._config, self.format = config, prompt_format
         self._tables: list[Records] = []
-        self.tokenizer: Any = None
+        self.chat: Chat | None = None
+        self.schemas: Schemas = ()
         self.digests = np.zeros(0, "V32")
         self.example: dict[str, Any] = {}
         """A value of each column and field that any row has."""
@@ -97,9 +128,10 @@ class _Rows:
         """Check each row of one more source, and give their numbers."""
         records = read_records(source, self._config.subset, split, self._config.prompt_column)
         digests = bytearray()
-        for place, columns in records:
+        for place, stored in records:
             with _errors_at(place):
-                self.has_chats |= not isinstance(self.format.content(columns), str)
+                columns = self._columns(stored)
+                self.has_chats |= self.format.is_game or not isinstance(self.format.content(columns), str)
             raw = json.dumps(self.format.source(columns), default=str)
             digests += hashlib.sha256(raw.encode()).digest()
             _merge(self.example, columns)
@@ -113,24 +145,41 @@ class _Rows:
 
     def prompt(self, row: int) -> Prompt:
         first = self._tables[0]
-        place, columns = first[row] if row < len(first) else self._tables[1][row - len(first)]
-        content, tokens = self.format.content(columns), []
-        if self.tokenizer is not None:
-            with _errors_at(place):
-                if not (tokens := encode(self.tokenizer, content, self.format.chat_template_kwargs)):
-                    raise InputError("the prompt has no tokens.")
-        return Prompt(place, columns, content, self.digests[row].tobytes(), tokens)
+        place, stored = first[row] if row < len(first) else self._tables[1][row - len(first)]
+        columns, digest = self._columns(stored), self.digests[row].tobytes()
+        if self.format.is_game:
+            return Prompt(place, columns, "", digest)
+        with _errors_at(place):
+            return self.with_tokens(Prompt(place, columns, self.format.content(columns), digest))
+
+    def with_tokens(self, prompt: Prompt) -> Prompt:
+        if self.chat is None:
+            return prompt
+        schemas, shown = self.schemas, None
+        if isinstance(self._config, DemonstrationsConfig):
+            schemas = schemas or demonstrations.schemas_in(prompt.columns)
+            completion = prompt.columns[self._config.completion_column]
+            shown = demonstrations.tokens_of(self.chat, prompt.content, completion, schemas)
+        if not (tokens := self.chat.prompt(prompt.content, schemas)):
+            raise InputError("the prompt has no tokens.")
+        return replace(prompt, tokens=tokens, demonstration=shown)
+
+    def _columns(self, stored: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(self._config, DemonstrationsConfig):
+            return demonstrations.split(self._config, stored)
+        return stored
 
 
 class PromptSet:
-    def __init__(self, config: DataConfig, seed: int) -> None:
+    def __init__(self, config: DataConfig, seed: int, own_format: PromptFormat | None = None) -> None:
+        self.format = own_format or prompt_format(config)
         self._seed = seed
         self._orders: dict[int, ndarray] = {}
         self.overlong = 0
         needs_hub = config.subset or config.split != "train" or (config.eval_split and not config.eval_path)
         if not is_dataset(config.path) and needs_hub:
             raise InputError("data.subset, data.split and data.eval_split apply only to a hub dataset.")
-        self._rows = rows = _Rows(config)
+        self._rows = rows = _Rows(config, self.format)
         prompts = rows.read(config.path, config.split)
         has_eval_data = config.eval_path or config.eval_split
         if has_eval_data:
@@ -141,6 +190,7 @@ class PromptSet:
             held_out = distinct[: max(count, 1) if config.holdout > 0 else 0]
         self.held_out = Prompts(held_out, rows.prompt)
         self.training = Prompts(prompts[~np.isin(rows.digests[prompts], rows.digests[held_out])], rows.prompt)
+        self.has_chats = rows.has_chats
         if config.chat_template_kwargs and not rows.has_chats:
             raise InputError("data.chat_template_kwargs needs the chat template: leave data.chat at null.")
         if not self.training:
@@ -155,8 +205,14 @@ class PromptSet:
         """With a value for each, in which the fields of a struct can be found."""
         return self._rows.example
 
-    def tokenize(self, tokenizer: Any, limit: int) -> None:
-        """Prompts of more than `limit` tokens are left out, and never cut."""
+    def tokenize(self, chat: Chat, limit: int, context: int = 2**31, schemas: Schemas = ()) -> None:
+        """Prompts past `limit` tokens, and demonstrations past `context`, are left out and never cut."""
+
+        def is_overlong(prompt: Prompt) -> bool:
+            shown = len(prompt.demonstration.tokens) if prompt.demonstration else 0
+            return len(prompt.tokens) > limit or len(prompt.tokens) + shown > context
+
+        tokenizer, self._limit = chat.tokenizer, limit
         for name in self._rows.format.chat_template_kwargs:
             if tokenizer.chat_template and not re.search(
                 rf"\b{re.escape(name)}\b", str(tokenizer.chat_template)
@@ -164,25 +220,41 @@ class PromptSet:
                 raise InputError(
                     f"data.chat_template_kwargs: the model's chat template never reads '{name}'."
                 )
-        self._rows.tokenizer = tokenizer
+        self._rows.chat, self._rows.schemas = chat, schemas
         every = self.training + self.held_out
-        overlong = every.rows[np.fromiter((len(prompt.tokens) > limit for prompt in every), bool)]
+        overlong = every.rows[np.fromiter(map(is_overlong, every), bool)]
         self.overlong = len(overlong)
         self.training, self.held_out = (
             Prompts(own.rows[~np.isin(own.rows, overlong)], own.make)
             for own in (self.training, self.held_out)
         )
         if self.overlong:
-            first = self._rows.prompt(int(overlong[0])).place
+            first = self._rows.prompt(int(overlong[0]))
+            too = (
+                f"or with their completions more than the model's {context:,}, "
+                if first.demonstration
+                else ""
+            )
             message = (
-                f"{len(overlong):,} of {len(every):,} prompts have more than {limit:,} tokens, "
-                f"and are left out (the first: {first}). The limit is data.max_prompt_tokens, "
+                f"{len(overlong):,} of {len(every):,} prompts have more than {limit:,} tokens, {too}"
+                f"and are left out (the first: {first.place}). The limit is data.max_prompt_tokens, "
                 "or else the model's context less max_new_tokens."
             )
             if not self.training:
                 raise InputError(message)
             log.warning(message)
-        log.info(f"Prompts: {len(self.training):,} to train on, {len(self.held_out):,} held out")
+
+    def opened(self, row: Prompt, first: Content | None) -> Prompt:
+        """A game's prompt: what the environment said first, or else the row's own."""
+        columns = row.columns if first is None else {**row.columns, self.format.column: first}
+        with _errors_at(f"The environment's start, on {row.place}"):
+            prompt = self._rows.with_tokens(replace(row, content=self.format.content(columns)))
+            if len(prompt.tokens) > self._limit:
+                raise InputError(
+                    f"it has {len(prompt.tokens):,} tokens, and the limit is {self._limit:,}: "
+                    "data.max_prompt_tokens, or else the model's context less max_new_tokens."
+                )
+        return prompt
 
     def at(self, position: int) -> Prompt:
         """The prompt at a place in the endless stream of shuffled epochs. Resuming needs only the place."""

@@ -1,7 +1,7 @@
 """From a row of data to the text or chat that the model sees, and on to its tokens."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,9 @@ from corral.data.names import cell, fields_of, find_column, listed
 Tokens = list[int]
 Messages = list[dict[str, Any]]
 Content = str | Messages
+
+FOLLOW_UPS = "follow-up messages"
+"""A demonstration's column for what the user says later, which tells apart chats that open alike."""
 
 # The first branch swallows LaTeX, so that \boxed{answer} never gives the answer away.
 _PLACEHOLDER = re.compile(r"\\[A-Za-z]+(?:\{[^{}]*\})+|\{([^\W\d][\w -]*(?:\.[^\W\d][\w -]*)*)\}")
@@ -34,6 +37,8 @@ class PromptFormat:
     system_prompt: str | None
     chat: bool
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    is_game: bool = False
+    """Whether an environment makes the prompt, from any of the row's cells."""
 
     def __post_init__(self) -> None:
         if self.template and re.search(r"\\n(?![a-z])", self.template):
@@ -45,17 +50,21 @@ class PromptFormat:
 
     def source(self, columns: Mapping[str, Any]) -> Any:
         """The cells of a row that go into its prompt."""
+        if self.is_game:
+            return sorted(columns.items())
         prompt = self._prompt(columns)
+        prompt = [prompt, columns[FOLLOW_UPS]] if FOLLOW_UPS in columns else prompt
         found = set(_PLACEHOLDER.findall(self.template or "")) - {"", "prompt", self.column}
         names = sorted(name for name in found if _is_placeholder(name, columns))
-        return [prompt, *(_value(columns, name, "data.template") for name in names)] if names else prompt
+        return [prompt, *(value_in(columns, name, "data.template") for name in names)] if names else prompt
 
     def content(self, columns: Mapping[str, Any]) -> Content:
         prompt = self._prompt(columns)
         if isinstance(prompt, list):
             messages = prompt
             if user_turns := [message for message in messages if message["role"] == "user"]:
-                user_turns[-1]["content"] = self._fill(user_turns[-1]["content"], columns)
+                turn = user_turns[0 if self.is_game else -1]  # A game's later messages are its replies.
+                turn["content"] = self._fill(turn["content"], columns)
         elif isinstance(prompt, str | int | float) and str(prompt).strip():
             text = self._fill(str(prompt), columns)
             if not self.chat:
@@ -68,8 +77,18 @@ class PromptFormat:
         return messages
 
     def _prompt(self, columns: Mapping[str, Any]) -> Any:
-        prompt = _value(columns, self.column, "data.prompt_column")
-        return _messages(list(prompt)) if isinstance(prompt, list | tuple) else prompt
+        prompt = value_in(columns, self.column, "data.prompt_column")
+        if not isinstance(prompt, list | tuple):
+            return prompt
+        messages = as_messages(prompt)
+        # ShareGPT holds whole conversations, so a last reply is the answer, and not the start of one.
+        if "role" not in prompt[0] and len(messages) > 1 and messages[-1]["role"] == "assistant":
+            warn_once(
+                "A ShareGPT chat that ends with the model's reply is used up to that reply, "
+                "which is left out."
+            )
+            return messages[:-1]
+        return messages
 
     def _fill(self, prompt: str, columns: Mapping[str, Any]) -> str:
         def replacement(match: re.Match[str]) -> str:
@@ -77,7 +96,7 @@ class PromptFormat:
                 return prompt
             if match[1] is None or not _is_placeholder(match[1], columns):
                 return match[0]
-            return str(_value(columns, match[1], "data.template"))
+            return str(value_in(columns, match[1], "data.template"))
 
         if self.template is None:
             return prompt
@@ -86,9 +105,7 @@ class PromptFormat:
 
 def encode(tokenizer: Any, content: Content, chat_template_kwargs: Mapping[str, Any] | None = None) -> Tokens:
     """The tokens of a text or a chat, with the model's start token exactly once if it has one."""
-    raw = content if isinstance(content, str) else "".join(message["content"] for message in content)
-    if re.search("[\ud800-\udfff]", raw):
-        raise InputError("the prompt holds half of a character, such as a cut emoji. Remove it.")
+    check_characters(content)
     if isinstance(content, str):
         has_start = bool(tokenizer.bos_token) and content.startswith(tokenizer.bos_token)
         tokens = tokenizer.encode(content, add_special_tokens=not has_start, verbose=False)
@@ -107,6 +124,12 @@ def encode(tokenizer: Any, content: Content, chat_template_kwargs: Mapping[str, 
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)  # The template writes its own.
 
 
+def check_characters(content: Content) -> None:
+    raw = content if isinstance(content, str) else "".join(message["content"] for message in content)
+    if re.search("[\ud800-\udfff]", raw):
+        raise InputError("the text holds half of a character, such as a cut emoji. Remove it.")
+
+
 def _is_placeholder(name: str, columns: Mapping[str, Any]) -> bool:
     """With a dot it must name a column or lead into a struct, so that {os.path} stays as it is."""
     if "." not in name or find_column(name, columns):
@@ -115,7 +138,7 @@ def _is_placeholder(name: str, columns: Mapping[str, Any]) -> bool:
     return outer is not None and bool(fields_of(columns[outer]))
 
 
-def _value(columns: Mapping[str, Any], name: str, key: str) -> Any:
+def value_in(columns: Mapping[str, Any], name: str, key: str) -> Any:
     found = find_column(name, columns)
     if found is None:
         raise InputError(f"there is no column '{name}' ({key}). The columns are: {listed(columns)}.")
@@ -127,7 +150,10 @@ def _value(columns: Mapping[str, Any], name: str, key: str) -> Any:
     return value
 
 
-def _messages(items: list[Any]) -> Messages:
+def as_messages(items: Sequence[Any]) -> Messages:
+    # A message that only calls tools is often stored without content.
+    items = [{**item, "content": ""} if _only_calls(item) else item for item in items]
+
     def all_have(*keys: str) -> bool:
         return all(
             isinstance(item, Mapping) and isinstance(item.get(key), str) for item in items for key in keys
@@ -139,11 +165,8 @@ def _messages(items: list[Any]) -> Messages:
         raise InputError('a chat must be a list of messages, each like {"role": "user", "content": "..."}.')
     if unknown := {item["from"].lower() for item in items} - _SHAREGPT_ROLES.keys():
         raise InputError(f"a message is from '{min(unknown)}'. Call its speaker human, gpt, system or tool.")
-    messages = [{"role": _SHAREGPT_ROLES[item["from"].lower()], "content": item["value"]} for item in items]
-    # ShareGPT holds whole conversations, so a last reply is the answer, and not the start of one.
-    if len(messages) > 1 and messages[-1]["role"] == "assistant":
-        warn_once(
-            "A ShareGPT chat that ends with the model's reply is used up to that reply, which is left out."
-        )
-        return messages[:-1]
-    return messages
+    return [{"role": _SHAREGPT_ROLES[item["from"].lower()], "content": item["value"]} for item in items]
+
+
+def _only_calls(item: Any) -> bool:
+    return isinstance(item, Mapping) and item.get("content") is None and item.get("tool_calls") is not None

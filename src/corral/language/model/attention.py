@@ -5,7 +5,8 @@ each prompt once, as long as attention knows who sees whom. A plan, passed down 
 tells it. There is no KV cache to lose under gradient checkpointing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -14,6 +15,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 NAME = "corral"
+
+Groups = Sequence[tuple[int, Sequence[int]]]
+"""Each prompt's length, and the lengths of the rows that follow it."""
 
 
 class Plan(Protocol):
@@ -37,11 +41,38 @@ class _Layout(NamedTuple):
         return packed.index_select(0, self.pad_index).unflatten(0, (self.rows, -1))
 
 
+class Packed(NamedTuple):
+    """Rows as one sequence, which holds each prompt once."""
+
+    tokens: list[int]
+    positions: list[int]
+    groups: Groups
+    places: list[list[int]]
+    """For each row, where its prompt's last token lies, and then each of its own."""
+
+    @classmethod
+    def of(cls, rows: Iterable[tuple[list[int], Sequence[int]]]) -> "Packed":
+        """Each row is a prompt, and the tokens that follow it."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        groups, places = [], []
+        for prompt, members in groupby(rows, lambda row: row[0]):
+            tokens += prompt
+            positions += range(len(prompt))
+            prompt_end, lengths = len(tokens) - 1, []
+            for _, own in members:
+                places.append([prompt_end, *range(len(tokens), len(tokens) + len(own))])
+                tokens += own
+                positions += range(len(prompt), len(prompt) + len(own))
+                lengths.append(len(own))
+            groups.append((len(prompt), lengths))
+        return cls(tokens, positions, groups, places)
+
+
 class SharedPrompts:
     """Each prompt, followed by its completions. A completion sees its prompt and itself."""
 
-    def __init__(self, groups: Sequence[tuple[int, Sequence[int]]], device: torch.device) -> None:
-        """`groups` gives each prompt's length, and its completions' lengths."""
+    def __init__(self, groups: Groups, device: torch.device) -> None:
         self._sizes: list[int] = []
         self._layouts: list[_Layout | None] = []
         for prompt_length, lengths in groups:
@@ -83,17 +114,16 @@ class SharedPrompts:
 class Decoder:
     """The KV cache of the rows being generated. The first pass is the prefill, of each prompt once."""
 
-    def __init__(
-        self, lengths: Sequence[int], rows: Sequence[int], new_tokens: int, device: torch.device
-    ) -> None:
-        """Prompt i has `lengths[i]` tokens and `rows[i]` rows."""
-        self._lengths, self._rows = list(lengths), rows
-        self._prefill = SharedPrompts([(length, ()) for length in lengths], device)
+    def __init__(self, groups: Groups, new_tokens: int, device: torch.device) -> None:
+        """A row starts as its group's prompt, and then its own history, which may be empty."""
+        self._groups = groups
+        self._prefill = SharedPrompts(groups, device)
         self._caches: dict[nn.Module, Tensor] = {}
-        """[key or value, rows, heads, positions, width], with the prompts padded on the left."""
+        """[key or value, rows, heads, positions, width], with the rows padded on the left."""
+        lengths = [prompt + history for prompt, histories in groups for history in histories]
         self._filled = max(lengths)
         self._capacity = self._filled + new_tokens
-        padding = self._filled - torch.tensor(lengths).repeat_interleave(torch.tensor(rows))
+        padding = self._filled - torch.tensor(lengths)
         self._mask = (torch.arange(self._capacity) >= padding[:, None, None, None]).to(device)
 
     def advance(self) -> None:
@@ -122,11 +152,17 @@ class Decoder:
         return attended.reshape(rows, 1, heads, width)
 
     def _cache_prompts(self, pairs: Tensor) -> Tensor:
-        cache = pairs.new_empty(2, sum(self._rows), pairs.shape[1], self._capacity, pairs.shape[3])
-        for rows, prompt in zip(cache.split(list(self._rows), 1), pairs.split(self._lengths, 2), strict=True):
-            start = self._filled - prompt.shape[2]
-            rows[..., :start, :] = 0
-            rows[..., start : self._filled, :] = prompt[:, None]
+        cache = pairs.new_empty(2, len(self._mask), pairs.shape[1], self._capacity, pairs.shape[3])
+        sizes = [size for prompt, histories in self._groups for size in (prompt, *histories)]
+        rows, pieces = iter(cache.unbind(1)), iter(pairs.split(sizes, 2))
+        for _, histories in self._groups:
+            prompt = next(pieces)
+            for length in histories:
+                row, middle = next(rows), self._filled - length
+                start = middle - prompt.shape[2]
+                row[:, :, :start] = 0
+                row[:, :, start:middle] = prompt
+                row[:, :, middle : self._filled] = next(pieces)
         return cache
 
 

@@ -3,15 +3,16 @@
 import json
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 from corral.core.errors import InputError, suggest
-from corral.language.config import LoraConfig
+from corral.language.config.model import LanguageModelConfig, LoraConfig
 
 
 def load_tokenizer(name: str, key: str = "model.name") -> Any:
@@ -30,8 +31,37 @@ def load_config(name: str, key: str = "model.name") -> Any:
     return config
 
 
+def tokenizer_for(config: LanguageModelConfig) -> Any:
+    return (
+        load_tokenizer(config.tokenizer, "model.tokenizer")
+        if config.tokenizer
+        else load_tokenizer(config.name)
+    )
+
+
+def load_end_tokens(name: str, tokenizer: Any) -> frozenset[int]:
+    """Without the model, whose weights may take long to load."""
+    sources = [load_config(name).get_text_config(), tokenizer]
+    with suppress(OSError):  # A model need not have one.
+        sources.append(transformers.GenerationConfig.from_pretrained(adapter_base(name) or name))
+    return end_tokens_of(*sources)
+
+
+def end_tokens_of(*sources: Any) -> frozenset[int]:
+    ends = (getattr(source, "eos_token_id", None) for source in sources)
+    return frozenset(int(token) for end in ends if end is not None for token in np.ravel(end))
+
+
+def context_length(config: Any) -> int:
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # Past this, a long row changes the positions of its whole batch.
+        return rope["original_max_position_embeddings"]
+    return getattr(text, "max_position_embeddings", None) or 2**31
+
+
 def load_model(
-    name: str, dtype: torch.dtype = torch.float32, kind: str = "CausalLM", key: str = "model.name"
+    name: str, dtype: torch.dtype | str = torch.float32, kind: str = "CausalLM", key: str = "model.name"
 ) -> Any:
     """The model stays in eval mode: with dropout, an update would not see the policy that sampled."""
     if base := adapter_base(name, key):
@@ -92,16 +122,17 @@ def add_lora(model: Any, lora: LoraConfig) -> Any:
     import peft
 
     assert lora.rank
+    is_default = lora.modules == ("default",)
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
-        target_modules=list(lora.modules) if lora.modules else "all-linear",
+        target_modules=None if is_default else list(lora.modules or ()) or "all-linear",
         fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
     )
     modules = dict(model.named_modules())
     layers = {name.rpartition(".")[2] for name, module in modules.items() if not list(module.children())}
-    for wanted in lora.modules or ():
+    for wanted in () if is_default else lora.modules or ():
         if wanted.rpartition(".")[2] not in layers:
             hint = suggest(wanted, sorted(layers))
             raise InputError(f"model.lora.modules: there is no layer '{wanted}'.{hint}")

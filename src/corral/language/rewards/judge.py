@@ -5,11 +5,9 @@ import copy
 import inspect
 import math
 import re
-import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
-from functools import cache
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
@@ -19,9 +17,9 @@ from corral.core.errors import CorralError, InputError, describe, suggest
 from corral.core.log import log
 from corral.data.names import cell, fields_of, find_column, listed
 from corral.language import rewards as built_in
-from corral.language.config import RewardConfig
-from corral.language.data.prompt_set import Completion, Group
-from corral.language.data.prompts import Content
+from corral.language.config.data import RewardConfig
+from corral.language.data.prompt_set import ENVIRONMENT, Completion, Group
+from corral.runtime.concurrency import event_loop
 
 # The arguments that Corral passes to a reward, beside the data's columns.
 _PER_COMPLETION = ("prompts", "completions", "completion_ids", "is_truncated")
@@ -107,7 +105,7 @@ class Reward:
             return outcome
         self._is_async = inspect.iscoroutine(result)
         if self._is_async:
-            return asyncio.run_coroutine_threadsafe(result, _event_loop())
+            return asyncio.run_coroutine_threadsafe(result, event_loop())
         outcome.set_result(result)
         return outcome
 
@@ -145,7 +143,7 @@ class Reward:
             if self._is_built_in:  # pandas holds a list of answers as an array.
                 given[name] = [value.tolist() if hasattr(value, "tolist") else value for value in given[name]]
         given["prompts"] = [item.prompt.content for item in batch]
-        given["completions"] = [_content(item) for item in batch]
+        given["completions"] = [item.content() for item in batch]
         given["completion_ids"] = [item.tokens for item in batch]
         given["is_truncated"] = [item.is_truncated for item in batch]
         given.update(trainer_state=state, log_extra=log_extra, log_metric=log_metric)
@@ -183,13 +181,14 @@ def score_groups(rewards: Sequence[Reward], groups: Sequence[Group], state: Simp
     for reward in rewards:
         for item, score in zip(batch, reward.scores(returned[reward], batch), strict=True):
             item.scores[reward.label] = score
+    weights = {ENVIRONMENT: 1.0} | {reward.label: reward.weight for reward in rewards}
     for group in groups:
         # A missing score takes its group's mean, so that it is neither a gain nor a loss.
-        means = {reward.label: mean_of([item.scores[reward.label] for item in group]) for reward in rewards}
+        means = {label: mean_of([item.scores[label] for item in group]) for label in group[0].scores}
         for item in group:
             if any(score is not None for score in item.scores.values()):
                 filled = means | {label: score for label, score in item.scores.items() if score is not None}
-                item.reward = math.fsum(reward.weight * (filled[reward.label] or 0.0) for reward in rewards)
+                item.reward = math.fsum(weights[label] * (score or 0.0) for label, score in filled.items())
 
 
 def _call_together(
@@ -217,20 +216,6 @@ def _call_together(
 def mean_of(values: Sequence[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since a reward's clients and locks belong to the loop that first used them."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
-
-
-def _content(item: Completion) -> Content:
-    """A completion in its prompt's form: text for text, and a message for a chat."""
-    is_text = isinstance(item.prompt.content, str)
-    return item.text if is_text else [{"role": "assistant", "content": item.text}]
 
 
 def _describe(item: Completion) -> str:

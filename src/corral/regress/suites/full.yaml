@@ -46,3 +46,9 @@ cases:
   - {name: ppo-pushcube, recipe: ppo-pushcube, seeds: [0], timeout_seconds: 30_000, pass: {reward: 0.8}}
   - {name: grpo-arithmetic, recipe: grpo-arithmetic, seeds: [0, 1], pass: {reward: 0.7}}
   - {name: lm-ppo-arithmetic, recipe: lm-ppo-arithmetic, seeds: [0, 1], pass: {reward: 0.7}}
+  - {name: grpo-calculator, recipe: grpo-calculator, seeds: [0, 1], pass: {reward: 0.8}}
+  - name: sft
+    recipe: sft
+    setup: corral.regress.tiny:setup_demonstrations
+    overrides: {eval.metric: reward, lr: {start: 5e-3, end: 0}, stop.steps: 600}
+    pass: {reward: 0.9}

@@ -39,3 +39,8 @@ cases:
     recipe: lm_ppo
     setup: corral.regress.tiny:setup
     overrides: {eval.episodes: 0, stop.steps: 60}
+  - <<: *case
+    name: sft
+    recipe: sft
+    setup: corral.regress.tiny:setup_demonstrations
+    overrides: {eval.episodes: 0, stop.steps: 400}

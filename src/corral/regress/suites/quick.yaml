@@ -35,3 +35,8 @@ cases:
     setup: corral.regress.tiny:setup
     overrides: {eval.episodes: 0, lr: 5e-3, group_size: 8}
     pass: {reward: 0.6, within_steps: 25}
+  - name: sft
+    recipe: sft
+    setup: corral.regress.tiny:setup_demonstrations
+    overrides: {eval: {episodes: 0, metric: reward}, lr: 5e-3}
+    pass: {reward: 0.6, within_steps: 60}

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from corral.core.config import RunConfig
-from corral.core.protocols import Metrics
+from corral.core.protocols import Metrics, State
 from corral.runtime.monitoring.callbacks import Callback
 from corral.runtime.storage.checkpoints import Checkpoint, Manifest
 from corral.runtime.storage.run import Run, RunFolder
@@ -58,25 +58,27 @@ class Recorder:
         wants_stop = [callback.on_evaluation(row) for callback in self._callbacks]
         return any(wants_stop)
 
-    def record(self, row: Metrics, score: float | None, is_last: bool) -> None:
-        """Write a row, and a checkpoint if one is due."""
+    def record(self, row: Metrics, score: float | None, is_last: bool) -> bool:
+        """Write a row, and say whether a checkpoint is due."""
         self._seconds = row["seconds"]
         self.folder.refuse_if_moved()
         self.folder.metrics.append(row)
         for callback in self._callbacks:
             callback.on_log(row)
-        best_score = self.best.score if self.best else None
-        is_best = score is not None and (best_score is None or score >= best_score)
         is_due = time.perf_counter() - self._saved_at >= self._config.checkpoint.every_seconds
-        if is_last or is_best or is_due:
-            self.save(score)
-        if is_best:
-            self.best = self.saved
+        return is_last or is_due or self._is_best(score)
 
-    def save(self, score: float | None = None) -> None:
-        """`score` is that of an evaluation of these very weights."""
+    def _is_best(self, score: float | None) -> bool:
+        best_score = self.best.score if self.best else None
+        return score is not None and (best_score is None or score >= best_score)
+
+    def has_unsaved_steps(self) -> bool:
+        return not self.saved or self.saved.steps != self._algorithm.steps
+
+    def save(self, score: float | None = None, state: State | None = None) -> None:
+        """`score` is that of an evaluation of these very weights. The state is by default the algorithm's."""
         algorithm = self._algorithm
-        if self.saved and self.saved.steps == algorithm.steps:
+        if not self.has_unsaved_steps():
             return
         manifest = Manifest(
             steps=algorithm.steps,
@@ -86,11 +88,13 @@ class Recorder:
             score=score,
             task=self._task,
         )
-        state = algorithm.state_dict()
+        state = state or algorithm.state_dict()
         self.folder.refuse_if_moved()
         self.folder.metrics.sync()  # A checkpoint must never be ahead of the metrics.
         keep = self._config.checkpoint.keep
         self._latest = self.folder.checkpoints.save(state, manifest, keep, self._latest)
         self.saved, self._saved_at = manifest, time.perf_counter()
+        if self._is_best(score):
+            self.best = manifest
         for callback in self._callbacks:
             callback.on_checkpoint(self._latest.path)

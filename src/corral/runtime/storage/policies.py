@@ -16,7 +16,7 @@ from corral.core.recipes import CONFIG, RECORD
 from corral.core.section import leaves
 from corral.runtime.storage import files, tasks
 from corral.runtime.storage.checkpoints import MANIFEST, Checkpoint
-from corral.runtime.storage.run import PathLike, RunFolder, trusts_code
+from corral.runtime.storage.run import WARM_START, PathLike, RunFolder, trusts_code
 
 
 def load_policy(
@@ -115,6 +115,8 @@ def find_init_from(config: RunConfig) -> Checkpoint | None:
 def find_policy(run: Path, checkpoint: PathLike = "best") -> Checkpoint:
     """The checkpoint to take a policy from, verified. Says which one it is."""
     which = os.fspath(checkpoint)
+    if which == WARM_START and (run / WARM_START / RECORD).is_file():
+        return find_policy(run / WARM_START)
     if which in ("best", "latest") and not (run / MANIFEST).exists():
         found = RunFolder.open(run).checkpoints.pick(which)
         if which == "best" and found.manifest.score is None:

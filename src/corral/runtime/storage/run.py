@@ -35,6 +35,8 @@ from corral.runtime.storage.tasks import Tasks
 RUN_FORMAT = 1
 LOCK = ".lock"
 DEFAULT_PARENT = Path("runs")
+WARM_START = "warm_start"
+"""The folder, within a run's, of the run that trained first."""
 
 VALUES_BEFORE_KEYS = {("env", "compiled"): False}
 """By group and key: how runs behaved before a key existed, where that is not its default."""

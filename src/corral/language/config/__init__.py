@@ -1,0 +1,1 @@
+"""The keys that language-model algorithms share. Configs only hold and validate values."""

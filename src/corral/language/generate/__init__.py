@@ -1,0 +1,1 @@
+"""Where completions come from: the model that trains, or a vLLM server."""

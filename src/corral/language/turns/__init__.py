@@ -1,0 +1,1 @@
+"""Completions of many turns: tools, environments, and the chat that holds them together."""
