@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
 AGILERL ?= .venv-agilerl
+VLLM ?= .venv-vllm
 BIN = $(VENV)/bin
 PIP ?= $(BIN)/python -m pip
 INSTALL = $(PIP) install --quiet --constraint constraints.txt --editable
@@ -9,7 +10,7 @@ PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rs
 CORE_TESTS = a3c cli compiled config dqn envs faults kit maths memory pipeline policy ppo replay sac tensors twins workers
 
 .PHONY: demo install test test-slow lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo benchmark-ope benchmark-cuda \
-	benchmark-compiled benchmark-regress check-install check-kills check-python check-weights curves perf scores
+	benchmark-compiled benchmark-regress check-install check-kills check-python check-vllm check-weights curves perf scores
 
 demo: $(VENV)/.core
 	run="$$($(BIN)/corral train ppo-cartpole)" && $(BIN)/corral eval "$$run"
@@ -44,6 +45,7 @@ benchmark-compiled: $(VENV)/.all $(PEERS)/.peers
 benchmark-grpo: $(VENV)/.all $(PEERS)/.peers
 	@test -f "$(GSM8K)" || { echo "Give GSM8K's test.jsonl: make benchmark-grpo GSM8K=FILE"; exit 2; }
 	$(BIN)/python benchmarks/grpo_loss.py $(PEERS)/bin/python
+	$(BIN)/python benchmarks/sft_loss.py $(PEERS)/bin/python
 	$(BIN)/python benchmarks/grpo_speed.py --peer-python $(PEERS)/bin/python --prompts "$(GSM8K)"
 
 benchmark-ope: $(VENV)/.all
@@ -67,6 +69,9 @@ check-kills: $(VENV)/.all
 check-python: .venv-newest/pyvenv.cfg
 	.venv-newest/bin/python -m pip install --quiet --editable ".[multiagent]" hypothesis pytest tensorboard wandb
 	.venv-newest/bin/pytest -rsfE -m "not slow" $(CORE_TESTS:%=tests/test_%.py)
+
+check-vllm: $(VENV)/.all $(VLLM)/.vllm
+	$(BIN)/python benchmarks/vllm_check.py --server-python $(VLLM)/bin/python
 
 check-weights: $(VENV)/.dev
 	@test -n "$(BASE)" || { echo "Give a git ref to compare with: make check-weights BASE=main"; exit 2; }
@@ -99,6 +104,10 @@ $(PEERS)/.peers: benchmarks/peers.txt constraints.txt | $(PEERS)/pyvenv.cfg
 	$(PEERS)/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
 	@# BenchMARL needs it only for videos, and a build for another torch keeps TRL from importing.
 	$(PEERS)/bin/python -m pip uninstall --quiet --yes torchvision
+	@touch $@
+
+$(VLLM)/.vllm: benchmarks/vllm_install.py | $(VLLM)/pyvenv.cfg
+	$(VLLM)/bin/python $<
 	@touch $@
 
 $(AGILERL)/.agilerl: benchmarks/agilerl.txt | $(AGILERL)/pyvenv.cfg

@@ -41,9 +41,12 @@ def main() -> None:
         (trial("corral", options.steps, CORES, {}), trial("trl", options.steps, *best))
         for _ in range(options.repeats)
     ]
+    own, peer = zip(*turns, strict=True)
+    # Only one step, since it takes minutes on a CPU that lacks bfloat16.
+    bf16 = (trial("corral", 1, CORES, {"bf16": True}),)
     print("\n| Library | Seconds a step | Range | x TRL | Peak MB | Mean new tokens |\n" + "|---" * 6 + "|")
-    peer_seconds = median(1 / peer.speed for _, peer in turns)
-    for name, trials in zip(("Corral", f"TRL, {best[1]}"), zip(*turns, strict=True), strict=True):
+    peer_seconds = median(1 / each.speed for each in peer)
+    for name, trials in {"Corral": own, "Corral, model.bf16=true": bf16, f"TRL, {best[1]}": peer}.items():
         seconds = [1 / each.speed for each in trials]
         times = f"{median(seconds):.1f} | {min(seconds):.1f}-{max(seconds):.1f}"
         sizes = f"{max(each.peak_mb for each in trials):,.0f} | {median(each.length for each in trials):.1f}"

@@ -23,7 +23,7 @@ def varied(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [sum(ids) % 1009 / 1009 for ids in completion_ids]
 
 
-def run_corral(prompts: list[dict[str, Any]], threads: int, steps: int, folder: str) -> None:
+def run_corral(prompts: list[dict[str, Any]], threads: int, steps: int, folder: str, **model: Any) -> None:
     import corral
 
     class Timer(corral.Callback):
@@ -32,7 +32,7 @@ def run_corral(prompts: list[dict[str, Any]], threads: int, steps: int, folder: 
             marks.append(time.time())
 
     config = corral.GRPOConfig(
-        model=MODEL,
+        model={"name": MODEL, **model},
         data={"path": lambda: prompts, "holdout": 0},
         rewards=[varied],
         prompts_per_step=PROMPTS_PER_STEP,
@@ -82,7 +82,7 @@ def main(library: str, file: str, threads: str, steps: str, options: str) -> Non
     prompts = [{"prompt": [{"role": "user", "content": json.loads(line)["question"]}]} for line in lines]
     with tempfile.TemporaryDirectory() as folder:
         if library == "corral":
-            run_corral(prompts, int(threads), int(steps), folder)
+            run_corral(prompts, int(threads), int(steps), folder, **json.loads(options))
         else:
             run_trl(prompts, int(steps), folder, **json.loads(options))
     seconds = median(later - earlier for earlier, later in pairwise(marks))

@@ -1,0 +1,56 @@
+"""Corral's SFT loss and gradient against TRL's, on the same tokens: sft_loss.py PEER_PYTHON."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from grpo_loss import MODEL, TOLERANCE, flat_gradient
+
+
+def with_corral(folder: Path) -> None:
+    import corral
+    from corral.language import calculator
+
+    data = {"path": calculator.demonstrations, "holdout": 0}
+    config = corral.SFTConfig(model=MODEL, data=data, tools=[calculator.multiply], eval={"episodes": 0})
+    trainer, case = config.replace(prompts_per_step=3, micro_batch_tokens=450, max_grad_norm=None).build(), {}
+    case["rows"] = [
+        {"input_ids": own.tokens + own.demonstration.tokens, "is_own": own.demonstration.is_sampled}
+        for own in trainer.collector.next_batch().values()
+    ]
+    trainer.learner.optimizer.register_step_pre_hook(
+        lambda *_: case.update(gradient=flat_gradient(trainer.policy.model))
+    )
+    case["loss"] = trainer.step()["loss"]
+    torch.save(case, folder / "case.pt")
+
+
+def with_trl(folder: Path) -> None:
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    case = torch.load(folder / "case.pt")
+    rows = [
+        {"input_ids": ids, "completion_mask": [0] * (len(ids) - len(is_own)) + list(map(int, is_own))}
+        for ids, is_own in ((row["input_ids"], row["is_own"]) for row in case["rows"])
+    ]
+    options = {"use_cpu": True, "bf16": False, "completion_only_loss": True, "report_to": "none"}
+    config = SFTConfig(folder, model_init_kwargs={"dtype": "float32"}, **options)
+    trainer = SFTTrainer(MODEL, config, train_dataset=Dataset.from_list(rows))
+    loss = trainer.compute_loss(trainer.model.train(), trainer.data_collator(list(trainer.train_dataset)))
+    loss.backward()
+    expected = flat_gradient(trainer.model).double()
+    error = ((case["gradient"] - expected).norm() / expected.norm()).item()
+    print(f"| sft | | {case['loss']:.6f} | {loss.item():.6f} | {error:.0e} |")
+    assert error < TOLERANCE and abs(case["loss"] - loss.item()) < TOLERANCE / 10
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--trl":
+        with_trl(Path(sys.argv[2]))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            with_corral(Path(scratch))
+            sys.exit(subprocess.run([sys.argv[1], __file__, "--trl", scratch]).returncode)
