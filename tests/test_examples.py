@@ -72,6 +72,20 @@ def test_fine_tuning_on_a_csv_with_an_own_reward(example):
     assert sample["reward"] == pytest.approx(1 / len(sample["completion"].split()))
 
 
+@versions_of("text_game.py")
+def test_a_model_plays_a_text_game(example):
+    found = runpy.run_path(str(example))
+    game = found["Corridor"]()
+    way = game.reset(seed=0).split()[-1]
+    assert [game.step(way)[1:] for _ in range(abs(game.distance))][-1] == (1, True)
+    config = found["CONFIG"].replace(prompts_per_step=1, group_size=2, max_new_tokens=32, model={"lora": 1})
+    row = config.build().step()
+    assert (
+        "Find the cheese" in row["samples"][0]["prompt"][-1]["content"]
+        and 0 <= row["reward_environment"] <= 1
+    )
+
+
 @versions_of("choose_policy.py")
 def test_two_policies_are_judged_from_a_csv(example, capsys):
     """By hand, they are worth 4.4 and 3, and the logged policy 3.455."""
