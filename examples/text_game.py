@@ -1,4 +1,4 @@
-"""A language model learns to follow a scent down a corridor. It needs the llm extra, and about ten minutes."""
+"""A language model learns to follow a scent down a corridor. It needs the llm extra, and ten minutes."""
 
 import random
 

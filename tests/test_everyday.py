@@ -206,7 +206,7 @@ def test_another_librarys_key_is_translated(recipe, key, hint):
 
 
 def test_every_hint_names_a_key_that_exists():
-    for kinds in (corral.PPOConfig, corral.DQNConfig), (corral.GRPOConfig,):
+    for kinds in (corral.PPOConfig, corral.DQNConfig), (corral.GRPOConfig, corral.SFTConfig):
         keys = {key for kind in kinds for key, _ in kind.dotted_fields()}
         keys |= {key.rpartition(".")[0] for key in keys}
         hints = {hint.split()[0].rstrip(",") for own in kinds[0].foreign_keys.values() for hint in own}
