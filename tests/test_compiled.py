@@ -310,6 +310,9 @@ def test_an_edit_is_never_served_stale_and_no_edit_is_not_compiled_again():
         assert int(output.split()[-1]) == reward
         compiles.append("Compiling" in output)
     assert compiles == [True, *("attribute" not in edit for edit in EDITS), False]
+    Path("edited.py").rename("renamed.py")
+    output = python(PRINT_REWARD.replace("edited", "renamed"), env=variables)
+    assert int(output.split()[-1]) == reward and "Compiling" not in output
 
 
 @SLOW

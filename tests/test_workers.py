@@ -151,7 +151,7 @@ def test_ppo_merges_its_workers_rollouts_and_statistics():
 
         first, second = (
             rollout.actions
-            for rollout, _ in ppo.collector.workers.map("collector.sample_for", ppo.collector.snapshot())
+            for (rollout,), _ in ppo.collector.workers.map("collector.sample_for", ppo.collector.snapshot())
         )
         assert not np.array_equal(first, second)
 

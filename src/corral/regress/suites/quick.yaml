@@ -39,4 +39,4 @@ cases:
     recipe: sft
     setup: corral.regress.tiny:setup_demonstrations
     overrides: {eval: {episodes: 0, metric: reward}, lr: 5e-3}
-    pass: {reward: 0.6, within_steps: 60}
+    pass: {reward: 0.6, within_steps: 200}

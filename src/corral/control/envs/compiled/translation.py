@@ -120,7 +120,8 @@ class Translation:
             return self.copies[function]
         code = function.__code__
         cells = {name: CellType() for name in code.co_freevars}
-        namespace = {"__name__": function.__module__ or "env", "__builtins__": vars(builtins)}
+        # Numba imports the module of cached code, and the same env may come from a file of another name.
+        namespace = {"__name__": __name__, "__builtins__": vars(builtins)}
         copy = self.copies[function] = FunctionType(code, namespace, closure=tuple(cells.values()))
         self._facts.append(_describe_code(code))
         if function.__kwdefaults__:
