@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -94,17 +95,26 @@ def with_trl(folder: Path) -> None:
                 list(map(torch.ones_like, columns[name])), True, padding_side=side
             )
         loss = trainer._compute_loss(trainer.model.train(), inputs)
-        loss.backward()
-        expected = flat_gradient(trainer.model).double()
-        error = ((case["gradient"] - expected).norm() / expected.norm()).item()
-        print(f"| {variant} | {kl_coef} | {case['loss']:.6f} | {loss.item():.6f} | {error:.0e} |", flush=True)
-        assert error < TOLERANCE and abs(case["loss"] - loss.item()) < TOLERANCE / 10
+        compare(f"{variant} | {kl_coef}", case, loss, trainer.model)
+
+
+def compare(label: str, case: dict, peer_loss: torch.Tensor, peer_model: torch.nn.Module) -> None:
+    peer_loss.backward()
+    expected = flat_gradient(peer_model).double()
+    error = ((case["gradient"] - expected).norm() / expected.norm()).item()
+    print(f"| {label} | {case['loss']:.6f} | {peer_loss.item():.6f} | {error:.0e} |", flush=True)
+    assert error < TOLERANCE and abs(case["loss"] - peer_loss.item()) < TOLERANCE / 10
+
+
+def in_both_pythons(own: Callable[[Path], None], peer: Callable[[Path], None]) -> None:
+    """Corral's side writes its cases to a folder. The script then runs again, in the peer's Python."""
+    if sys.argv[1] == "--trl":
+        peer(Path(sys.argv[2]))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            own(Path(scratch))
+            sys.exit(subprocess.run([sys.argv[1], sys.argv[0], "--trl", scratch]).returncode)
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "--trl":
-        with_trl(Path(sys.argv[2]))
-    else:
-        with tempfile.TemporaryDirectory() as scratch:
-            with_corral(Path(scratch))
-            sys.exit(subprocess.run([sys.argv[1], __file__, "--trl", scratch]).returncode)
+    in_both_pythons(with_corral, with_trl)

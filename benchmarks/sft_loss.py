@@ -1,12 +1,9 @@
 """Corral's SFT loss and gradient against TRL's, on the same tokens: sft_loss.py PEER_PYTHON."""
 
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import torch
-from grpo_loss import MODEL, TOLERANCE, flat_gradient
+from grpo_loss import MODEL, compare, flat_gradient, in_both_pythons
 
 
 def with_corral(folder: Path) -> None:
@@ -40,17 +37,8 @@ def with_trl(folder: Path) -> None:
     config = SFTConfig(folder, model_init_kwargs={"dtype": "float32"}, **options)
     trainer = SFTTrainer(MODEL, config, train_dataset=Dataset.from_list(rows))
     loss = trainer.compute_loss(trainer.model.train(), trainer.data_collator(list(trainer.train_dataset)))
-    loss.backward()
-    expected = flat_gradient(trainer.model).double()
-    error = ((case["gradient"] - expected).norm() / expected.norm()).item()
-    print(f"| sft | | {case['loss']:.6f} | {loss.item():.6f} | {error:.0e} |")
-    assert error < TOLERANCE and abs(case["loss"] - loss.item()) < TOLERANCE / 10
+    compare("sft |", case, loss, trainer.model)
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "--trl":
-        with_trl(Path(sys.argv[2]))
-    else:
-        with tempfile.TemporaryDirectory() as scratch:
-            with_corral(Path(scratch))
-            sys.exit(subprocess.run([sys.argv[1], __file__, "--trl", scratch]).returncode)
+    in_both_pythons(with_corral, with_trl)

@@ -62,7 +62,10 @@ def train(config: RunConfig, out: PathLike | None = None, *, callbacks: Sequence
             return folder
 
         # Building comes first, so that bad input leaves no folder behind. But a warm start needs the folder.
-        folder = create(_checked(config)) if config.warm_start_config() else None
+        folder = None
+        if config.warm_start_config():
+            _check_warm_start(config)
+            folder = create(config)
         algorithm = held.enter_context(closing(_build(_warm_started(config, folder) if folder else config)))
         config = config.replace(**algorithm.inherited_keys)
         evaluate = training_evaluator(config, algorithm)
@@ -108,13 +111,12 @@ def resume(
 
 
 @exits_as_failures()
-def _checked(config: Any) -> RunConfig:
+def _check_warm_start(config: Any) -> None:
     """So that bad input shows before the warm start, and not after it."""
     _import_algorithm(config)
     from corral.language.task import check_warm_start
 
     check_warm_start(config)
-    return config
 
 
 def _warm_started(config: RunConfig, folder: RunFolder) -> RunConfig:

@@ -70,7 +70,7 @@ class EnvEvaluator(AlgorithmPart):
     def evaluate(self, episodes: int, seed: int) -> Outcomes:
         policy, config = self._algorithm.policy, self._on_evaluation_env()
         with limit_threads(thread_count(config, policy.network, min(episodes, config.eval.num_envs))):
-            return self.play(policy, config, episodes, seed)
+            return tabulated(self.play(policy, config, episodes, seed), config.eval.metric)
 
     def record_video(self, path: Path, seed: int) -> None:
         with video.recording(path) as add_frame:
@@ -88,7 +88,7 @@ class EnvEvaluator(AlgorithmPart):
         if video.takes_render_mode(config.env):
             config = config.replace(env={"kwargs": {"render_mode": "rgb_array"}})
         with limit_threads(thread_count(config, policy.network, 1)):
-            return self.play(policy, config, episodes, seed, before_step=draw)
+            return tabulated(self.play(policy, config, episodes, seed, before_step=draw), config.eval.metric)
 
     def play(
         self,
@@ -98,20 +98,8 @@ class EnvEvaluator(AlgorithmPart):
         seed: int,
         before_step: Callable[[LocalEnvs], None] | None = None,
         after_step: Callable[[EvaluationStep], None] | None = None,
-    ) -> Outcomes:
-        """`policy` is one agent's or a team's. It needs only `initial_state` and `act_flat`."""
-        played = self._episodes(policy, config, episodes, seed, before_step, after_step)
-        return tabulated(played, config.eval.metric)
-
-    def _episodes(
-        self,
-        policy: Any,
-        config: ControlConfig,
-        episodes: int,
-        seed: int,
-        before_step: Callable[[LocalEnvs], None] | None = None,
-        after_step: Callable[[EvaluationStep], None] | None = None,
     ) -> list[Episode]:
+        """`policy` is one agent's or a team's. It needs only `initial_state` and `act_flat`."""
         rng = None if config.eval.deterministic else np.random.default_rng(derive_seed(seed, "actions"))
         if rng is None and isinstance(policy, ControlPolicy):
             policy = policy.greedy()

@@ -83,7 +83,7 @@ class TeamEvaluator(EnvEvaluator):
         with limit_threads(thread_count(config, policy.network, min(episodes, config.eval.num_envs))):
             if self._opponents:
                 return self._play_matches(config, episodes, seed)
-            outcomes = dict(self.play(policy, config, episodes, seed))
+            outcomes = tabulated(self.play(policy, config, episodes, seed), config.eval.metric)
         if self._scored:
             outcomes[config.eval.metric] = self._returns(outcomes, self._scored).sum(0).tolist()
         return outcomes
@@ -96,7 +96,7 @@ class TeamEvaluator(EnvEvaluator):
             # Rounded up, since a seat or an opponent with fewer games would tilt the score.
             count, own_seed = -(-episodes // len(pairings)), derive_seed(seed, index)
             match = Match(self._algorithm.policy, self._sides[seat], opponent, own_seed)
-            played = self._episodes(match, config, count, own_seed, before_step=match.watch)
+            played = self.play(match, config, count, own_seed, before_step=match.watch)
             games = [(game, sign) for game in played if (sign := self._ending(game, seat)) is not None]
             if not games:
                 continue

@@ -53,10 +53,11 @@ class Turns(_Adapter):
             dict, (env.rewards, env.terminations, env.truncations, env.infos)
         )
         finals = {name: env.observe(name) for name, is_over in truncations.items() if is_over}
-        turn = self._next_turn()
-        shown = [name for name in infos if name in turn or name not in self.agents]
-        self.ended_transitions = [name for name in shown if name in self._have_moved or name not in turn]
-        return finals | turn, rewards, terminations, truncations, infos
+        return finals | self._next_turn(), rewards, terminations, truncations, infos
+
+    def has_ended_transition(self, name: Any) -> bool:
+        """Whether, after the last move, this agent has left, or has the turn again."""
+        return name not in self.agents or (name == self.env.agent_selection and name in self._have_moved)
 
     def _next_turn(self) -> ByAgent:
         """Remove those whose game is over, until it is the turn of one who plays on."""

@@ -72,9 +72,8 @@ class TeamEnvs(LocalEnvs):
             self._lengths[index] += 1
             if self.infos:
                 # With turns, an info stays from move to move. It counts as its agent's transition ends.
-                counted = env.ended_transitions if self._takes_turns else infos
-                own = [infos.get(name) for name in counted]
-                self.infos.add(index, [info for info in own if isinstance(info, Mapping)])
+                counted = filter(env.has_ended_transition, infos) if self._takes_turns else infos
+                self.infos.add(index, [infos[name] for name in counted if isinstance(infos[name], Mapping)])
             if not staying:
                 step.ended[index] = True
                 step.episodes.append(self.episode_so_far(index, _success(infos)))
