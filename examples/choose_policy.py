@@ -1,37 +1,41 @@
-"""Decide between two policies from a CSV of logs, which this first simulates. As a command:
+"""From a CSV of logs to a better policy, with no simulator: learn one, and judge it beside a rule of thumb.
 
-corral ope offers.csv --policy choose_policy.py:always_coupon --policy choose_policy.py:coupon_if_new \
-    --column obs=visits --column action=offer --column reward=profit --column action_prob=chance
+This first makes the logs up. They have no propensities, and some gaps. As commands:
+
+corral train iql logs=offers.csv logs.columns.obs=visits,channel logs.columns.action=offer \
+    logs.columns.reward=profit --out runs/offers
+corral ope offers.csv --policy learned=runs/offers --policy rule=choose_policy.py:coupon_if_new \
+    --estimate-propensities
 """
 
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import corral
 
 
-def always_coupon(visits: np.ndarray) -> dict[str, np.ndarray]:
-    return {"coupon": np.ones(len(visits))}
+def coupon_if_new(visitors: pd.DataFrame) -> np.ndarray:
+    return np.where(visitors["visits"] < 3, "coupon", "nothing")
 
 
-def coupon_if_new(visits: np.ndarray) -> dict[str, np.ndarray]:
-    return {"coupon": visits < 3, "nothing": visits >= 3}
-
-
-def simulate(file: Path, rows: int = 5_000) -> None:
-    """A sale brings 10, less 4 for a coupon. Only new visitors need one to buy."""
-    rng, lines = np.random.default_rng(0), ["visits,offer,profit,chance"]
-    for visits in rng.integers(10, size=rows):
-        has_coupon = rng.random() < 0.3
-        buys = rng.random() < (0.5 if has_coupon or visits >= 3 else 0.05)
-        offer, chance = ("coupon", 0.3) if has_coupon else ("nothing", 0.7)
-        lines.append(f"{visits},{offer},{buys * (10 - 4 * has_coupon)},{chance}")
-    file.write_text("\n".join(lines))
+def simulate(file: Path, rows: int = 20_000) -> None:
+    """A sale brings 10, less 4 for a coupon. New visitors need one to buy, and so do those from an ad."""
+    rng = np.random.default_rng(0)
+    visits, channel = rng.integers(10, size=rows), rng.choice(["ad", "mail", "search", None], rows)
+    has_coupon = rng.random(rows) < np.where(channel == "mail", 0.6, 0.3)
+    is_reluctant = (visits < 3) | (channel == "ad")
+    buys = rng.random(rows) < np.where(has_coupon | ~is_reluctant, 0.5, 0.05)
+    offers = {"offer": np.where(has_coupon, "coupon", "nothing"), "profit": buys * (10 - 4 * has_coupon)}
+    pd.DataFrame({"visits": visits, "channel": channel, **offers}).to_csv(file, index=False)
 
 
 if __name__ == "__main__":
     simulate(logs := Path("offers.csv"))
-    columns = {"obs": "visits", "action": "offer", "reward": "profit", "action_prob": "chance"}
-    for result in corral.rank(logs, [always_coupon, coupon_if_new], columns=columns).targets:
-        print(f"{result.target}: {result.verdict}. {result.explanation}")
+    columns = {"obs": ["visits", "channel"], "action": "offer", "reward": "profit"}
+    # It trains on 60% of the rows, and chooses its best checkpoint on 15%.
+    run = corral.train(corral.IQLConfig(logs={"path": logs, "columns": columns}))
+    # Both are judged on the other 25%, with the run's columns.
+    print(corral.rank(logs, {"learned": run, "rule": coupon_if_new}, estimate_propensities=True))
+    print("A regular who came by an ad gets:", corral.load_policy(run).act({"visits": 7, "channel": "ad"}))

@@ -9,10 +9,14 @@ from corral.core.registry import ALGORITHMS, EXTRA_OF
 if TYPE_CHECKING:
     from corral.algorithms.a3c.algorithm import A3C as A3C
     from corral.algorithms.a3c.config import A3CConfig as A3CConfig
+    from corral.algorithms.bc.algorithm import BC as BC
+    from corral.algorithms.bc.config import BCConfig as BCConfig
     from corral.algorithms.dqn.algorithm import DQN as DQN
     from corral.algorithms.dqn.config import DQNConfig as DQNConfig
     from corral.algorithms.grpo.algorithm import GRPO as GRPO
     from corral.algorithms.grpo.config import GRPOConfig as GRPOConfig
+    from corral.algorithms.iql.algorithm import IQL as IQL
+    from corral.algorithms.iql.config import IQLConfig as IQLConfig
     from corral.algorithms.lm_ppo.algorithm import LMPPO as LMPPO
     from corral.algorithms.lm_ppo.config import LMPPOConfig as LMPPOConfig
     from corral.algorithms.maddpg.algorithm import MADDPG as MADDPG

@@ -254,12 +254,12 @@ def _across_seeds(scores: dict[int, Score], checkpoint: str) -> SeedsScore:
 
 def training_evaluator(config: RunConfig, algorithm: Any) -> Callable[[int, int], Outcomes]:
     """What judges the policy during training, given a number of episodes and a seed."""
-    if not (isinstance(config, ControlConfig) and config.eval.logs.path):
+    if not (isinstance(config, ControlConfig) and config.evaluates_on_logs()):
         return algorithm.evaluate
     require_extra("ope", "eval.logs")
     from corral.ope.during_training import LogEvaluator
 
-    return LogEvaluator(config, algorithm.policy)
+    return LogEvaluator(config, algorithm)
 
 
 def _rendering(video: PathLike | None) -> AbstractContextManager[None]:

@@ -5,17 +5,19 @@ from ope_problems import CLIFF_START, PROBLEMS, cliff_policy, cliff_walk
 
 import corral
 from corral.data.logs import read_logs
-from corral.ope.api import make_target
 from corral.ope.fqe import fit
 from corral.ope.fqe.inputs import fqe_problem
 from corral.ope.fqe.linear import Design, NormalEquations, RidgeSolution, _damped
 from corral.ope.fqe.network import FeatureNetwork
-from corral.ope.targets import Choices
+from corral.ope.targets.base import Choices
+from corral.ope.targets.candidates import load
 
 
 def problem_for(table, policy, horizon):
     logs = read_logs(table, {})
-    return fqe_problem(logs, make_target(policy, None, "best", logs), 0.9, horizon, np.random.default_rng(0))
+    return fqe_problem(
+        logs, load(policy, None, "best", True).bind(None, logs), 0.9, horizon, np.random.default_rng(0)
+    )
 
 
 def constant(episodes, length, **columns):

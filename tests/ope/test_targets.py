@@ -15,10 +15,10 @@ from corral import InputError
 from corral.control.spaces import log_values as values
 from corral.control.spaces.observations import ObservationCodec
 from corral.data.logs import read_logs
-from corral.ope.api import make_target
 from corral.ope.fqe.inputs import fqe_problem
 from corral.ope.fqe.network import FeatureNetwork
-from corral.ope.targets import Mode
+from corral.ope.targets.base import Mode
+from corral.ope.targets.candidates import load
 
 WEIGHTED = ["is", "pdis", "wis", "wpdis"]
 CARTPOLE = {"id": "CartPole-v1"}
@@ -52,7 +52,7 @@ def test_fqe_takes_any_policy_and_its_next_value_is_the_brute_force_one(name):
     assert [result.estimates[own].value for own in WEIGHTED] == pytest.approx([result.behavior_value] * 4)
 
     logs, rng = read_logs(file, {}), np.random.default_rng(0)
-    target = make_target(run, Mode.parse("stochastic"), "best", logs)
+    target = load(run, None, "best", True).bind(Mode.parse("stochastic"), logs)
     problems = [fqe_problem(logs, target, 0.99, 10, rng) for _ in range(1 if target.sizes else 100)]
     torch.manual_seed(0)
     network, weights, state = FeatureNetwork(problems[0]), rng.standard_normal(193) / 10, logs.next_states[:1]

@@ -5,9 +5,8 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from corral.cli.common import table
 from corral.core.errors import CorralError, InputError, Interrupted, expanded, require_extra, suggest
-from corral.core.log import log
+from corral.core.log import log, table
 
 if TYPE_CHECKING:
     from corral.regress.results import Result

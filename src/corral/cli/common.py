@@ -42,8 +42,3 @@ def across_seeds(metric: str, mean: float, low: float | None, high: float | None
     if low is None:
         return f"{metric} {rounded(mean)} on one seed, which gives no interval across seeds"
     return f"{metric} {rounded(mean)} (95% interval {rounded(low)} to {rounded(high)} across {count} seeds)"
-
-
-def table(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,10 +1,12 @@
 """The verbs that write logs, and judge policies from them."""
 
 import json as json_format
+import os
 from pathlib import Path
 
 from corral.cli.common import config_changes, stdout_to_stderr
-from corral.core.errors import InputError, require_extra
+from corral.core.errors import InputError, expanded, require_extra
+from corral.core.references import file_of
 
 
 def record(
@@ -48,12 +50,14 @@ def record(
 def ope(
     *logs: str,
     policy: tuple[str, ...] = (),
+    action_column: tuple[str, ...] = (),
     target_column: tuple[str, ...] = (),
     target_mode: str | None = None,
     gamma: float = 0.99,
     horizon: int | None = None,
     column: tuple[str, ...] = (),
     estimators: str | None = None,
+    estimate_propensities: bool = False,
     assume_ended: bool = False,
     checkpoint: str = "best",
     policy_batch: str | None = None,
@@ -64,23 +68,26 @@ def ope(
     """Estimate from logs whether a policy is better than the one that wrote them.
 
     Args:
-        logs: Files, folders or patterns of Parquet, CSV or JSON Lines.
-        policy: A run, uniform, uniform:N or file.py:function. Repeat it to rank several.
+        logs: Files, folders or patterns of Parquet, CSV or JSON Lines, or a Minari data set.
+        policy: A run, uniform, uniform:N, or file.py:name of a function or a scikit-learn estimator.
+            Repeat it to rank several. NAME=POLICY names one.
+        action_column: A column with the action that a target would have chosen.
         target_column: A column with the target's probability of each logged action.
-        target_mode: greedy, stochastic or epsilon:E. By default a run is greedy, and a function stochastic.
+        target_mode: greedy, stochastic or epsilon:E. By default a run or an estimator is greedy.
         gamma: The discount of each later step's reward.
         horizon: How many steps of an episode count. By default the longest episode's.
         column: Which column plays a role, as in reward=click or obs=age,country. Repeat it for each.
-        estimators: Only these, as in is,wis. By default is, pdis, wis, wpdis, dm, dr and wdr.
+        estimators: Only these, as in is,wis. By default is, pdis, wis, wpdis, dm, dr and wdr, or for a
+            ranking iips and rips.
+        estimate_propensities: Estimate the logged policy's probabilities, or check those that the logs have.
         assume_ended: Take episodes that were cut off as ended.
         checkpoint: best, latest, or a checkpoint's folder.
         policy_batch: Whose steps to read from RLlib's multi-agent batches.
-        seed: Seeds FQE.
+        seed: Seeds FQE, and the estimates of propensities.
         json: Print one JSON object.
         no_trust_code: Refuse a run that names its own network, instead of importing that code.
     """
     require_extra("ope", "ope")
-    from corral.cli.ope_summary import summary
     from corral.ope.api import rank
     from corral.ope.assessor import ESTIMATORS
 
@@ -94,13 +101,15 @@ def ope(
     with stdout_to_stderr():
         ranking = rank(
             logs,
-            policy,
+            _named(policy),
             target_columns=target_column,
+            action_columns=action_column,
             gamma=gamma,
             horizon=horizon,
             columns=columns,
             target_mode=target_mode,
             estimators=ESTIMATORS if estimators is None else estimators.lower().replace(",", " ").split(),
+            estimate_propensities=estimate_propensities,
             assume_ended=assume_ended,
             checkpoint=checkpoint,
             policy_batch=policy_batch,
@@ -110,4 +119,18 @@ def ope(
     if json:
         print(json_format.dumps((ranking if len(ranking.targets) > 1 else ranking.targets[0]).to_dict()))
     else:
-        print("\n".join(summary(ranking)))
+        print(ranking)
+
+
+def _named(policies: tuple[str, ...]) -> tuple[str, ...] | dict[str, str]:
+    """A run's folder may have = in its name, as those of a search do."""
+    pairs = []
+    for text in policies:
+        name, _, policy = text.partition("=")
+        is_named = name and policy and os.sep not in name and not (file_of(text) or expanded(text)).exists()
+        pairs.append((name, policy) if is_named else (text, text))
+    if all(name == policy for name, policy in pairs):
+        return tuple(policy for _, policy in pairs)
+    if len(named := dict(pairs)) < len(pairs):
+        raise InputError("Two policies have the same name. Give each its own, as in --policy new=runs/b.")
+    return named

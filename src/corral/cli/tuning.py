@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from corral.cli.common import across_seeds, config_changes, stdout_to_stderr, table
+from corral.cli.common import across_seeds, config_changes, stdout_to_stderr
 from corral.core.errors import InputError, require_extra
-from corral.core.log import log, rounded
+from corral.core.log import log, rounded, table
 from corral.runtime import ranks
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Corral's logger, and the format of numbers in its messages."""
+"""Corral's logger, and the format of numbers and tables in its messages."""
 
 import logging
 import sys
@@ -33,3 +33,8 @@ def rounded(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if 999.95 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

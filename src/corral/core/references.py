@@ -76,6 +76,14 @@ def name_of(code: str | Callable[..., Any]) -> str:
 
 def resolve(code: str | Callable[..., Any], key: str) -> Any:
     """Import the function or class that `code` refers to. `key` is its config key, for error messages."""
+    found = find(code, key)
+    if isinstance(code, str) and not callable(found):
+        raise InputError(f"{key}: {code} must be a function or a class, not {type(found).__name__}.")
+    return found
+
+
+def find(code: str | Callable[..., Any], key: str) -> Any:
+    """As `resolve`, for an object of any kind."""
     if not isinstance(code, str):
         return code
     if code.startswith(UNIMPORTABLE):
@@ -90,8 +98,6 @@ def resolve(code: str | Callable[..., Any], key: str) -> Any:
             public = [attribute for attribute in dir(found) if not attribute.startswith("_")]
             raise InputError(f"{key}: {source} has no '{name}'.{suggest(part, public)}")
         found = getattr(found, part)
-    if not callable(found):
-        raise InputError(f"{key}: {code} must be a function or a class, not {type(found).__name__}.")
     return found
 
 

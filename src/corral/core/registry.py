@@ -14,6 +14,8 @@ ALGORITHMS = {
     "dqn": "DQN",
     "sac": "SAC",
     "maddpg": "MADDPG",
+    "bc": "BC",
+    "iql": "IQL",
     "grpo": "GRPO",
     "lm_ppo": "LMPPO",
     "sft": "SFT",
@@ -24,6 +26,7 @@ POLICIES = {
     "actor_critic": "corral.control.policies.actor_critic:ActorCriticPolicy",
     "actor_critic_team": "corral.control.policies.actor_critic_team:ActorCriticTeam",
     "noisy_actor": "corral.control.policies.deterministic:DeterministicPolicy",
+    "offline": "corral.control.offline.policy:OfflinePolicy",
     "q_network": "corral.algorithms.dqn.policy:QPolicy",
     "squashed_actor": "corral.algorithms.sac.policy:SquashedPolicy",
     "team": "corral.algorithms.maddpg.policy:MADDPGPolicy",
@@ -43,7 +46,7 @@ BUILT_IN_CODE = {
 
 EXTRA_OF = {
     "maddpg": "multiagent",
-    "ope": "ope",
+    **dict.fromkeys(("ope", "bc", "iql"), "ope"),
     **dict.fromkeys(("grpo", "lm_ppo", "sft", "language"), "llm"),
 }
 """What an algorithm, a kind of policy or a package needs."""

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+MISSING = "(missing)"
+"""The name that stands in an observation for text that is missing. For a number, NaN does."""
 PARSE_ERRORS = (ValueError, SyntaxError, RecursionError, MemoryError, TypeError)
 _PYTHON_ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?""")
 

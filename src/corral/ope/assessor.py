@@ -1,21 +1,23 @@
 """Runs every estimator that the logs allow on a target policy, and gives a verdict."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, astuple, dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from corral.data.logs import Logs
 from corral.data.logs.roles import target_role
 from corral.ope import diagnostics, verdicts
-from corral.ope.estimators import Sample, Weights, doubly_robust
+from corral.ope.estimators import Sample, Weights, doubly_robust, model_errors
 from corral.ope.fqe.drift import departing_share
 from corral.ope.fqe.inputs import Problem, fqe_problem
 from corral.ope.intervals import Interval, Statistic
+from corral.ope.propensities.checks import PropensityChecks
+from corral.ope.propensities.sensitivity import confounder_strength
 from corral.ope.results import Assessment, Estimate, Ranking
 from corral.ope.support import Gap, find_gap
-from corral.ope.targets import ColumnTarget, Target, Unavailable
+from corral.ope.targets.base import ColumnTarget, Target, Unavailable
 
 if TYPE_CHECKING:
     from corral.ope.fqe.fit import CrossFit
@@ -24,14 +26,20 @@ ESTIMATORS = ("is", "pdis", "wis", "wpdis", "dm", "dr", "wdr")
 MODELLED = ("dm", "dr", "wdr")
 # Larger shares draw a warning. A gap that is certain gets the least room, since it may cost any amount.
 _MAX_UNUSABLE, _MAX_GAP, _MAX_UNSEEN, _MAX_UNSUPPORTED, _MAX_DEPARTING = 0.1, 0.001, 0.01, 0.05, 0.05
+_MAX_RARE = 0.02
 _ROUNDING = 1e-6
 
 
 @dataclass
-class _Findings:
+class Findings:
     statistics: dict[str, Statistic] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
+    basis: str | None = None
+    weights: Weights | None = None
+    errors: np.ndarray | None = None
+    """FQE's, in each row of the sample."""
     doubts: verdicts.Doubts = field(default_factory=verdicts.Doubts)
+    notes: list[str] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
     """Those large enough to draw a warning."""
     unvisited: float = 0.0
@@ -44,7 +52,17 @@ class _Findings:
 
 
 class Assessor:
-    def __init__(self, logs: Logs, gamma: float, horizon: int | None, assume_ended: bool) -> None:
+    estimators: ClassVar[tuple[str, ...]] = ESTIMATORS
+
+    def __init__(
+        self,
+        logs: Logs,
+        gamma: float,
+        horizon: int | None,
+        assume_ended: bool,
+        propensities: PropensityChecks | None = None,
+    ) -> None:
+        self._propensities, self._are_estimated = propensities, bool(propensities and propensities.are_used)
         episodes, notes, warnings = logs.episodes, list(logs.notes), list(logs.warnings)
         if assume_ended and (count := int(np.count_nonzero(~episodes.is_ended))):
             notes.append(f"{count:,} cut-off episodes are taken as ended.")
@@ -70,38 +88,26 @@ class Assessor:
         return self.rank([target], wanted, seed).targets[0]
 
     def rank(self, targets: Sequence[Target], wanted: Sequence[str], seed: int) -> Ranking:
-        return verdicts.ranked([self._judge(target, wanted, seed, len(targets)) for target in targets])
+        judged = [self._judge(target, wanted, seed, len(targets)) for target in targets]
+        return verdicts.ranked(judged, self.sample.cluster_count)
 
-    def _judge(
-        self, target: Target, wanted: Sequence[str], seed: int, candidates: int
-    ) -> tuple[Assessment, verdicts.Doubts]:
-        sample, found = self.sample, _Findings()
-        doubts = found.doubts
-        doubts.logs += self.logs.warnings
-        weights = self._run_importance_sampling(target, found) if set(wanted) - {"dm"} else None
-        if set(wanted) & set(MODELLED):
-            self._run_fqe(target, weights, wanted, found, seed)
+    def _judge(self, target: Target, wanted: Sequence[str], seed: int, candidates: int) -> verdicts.Judged:
+        sample, found = self.sample, self._find(target, wanted, seed)
+        doubts, weights, basis, statistics = found.doubts, found.weights, found.basis, found.statistics
         behavior = sample.mean(sample.returns) if len(sample) else None
-        statistics = {
-            name: self._with_heavy_tail(found.statistics[name], None if name == "dm" else weights)
-            for name in ESTIMATORS
-            if name in wanted and name in found.statistics
-        }
         estimates = {name: self._estimate(own, behavior) for name, own in statistics.items()}
-        support = self._support(target, weights, found) if estimates else None
-        if len(sample):
-            doubts.sample += diagnostics.reward_warnings(sample, weights)
-            doubts.sample += diagnostics.cluster_warnings(sample)
+        overlap = self._overlap(target, found)
+        support = self._support(target, found) if estimates else None
         column = target.column if isinstance(target, ColumnTarget) else None
-        if column is not None:
-            doubts.questions += diagnostics.column_warnings(self.logs, column)
-        doubts.add_disagreements(estimates)
-        logged = behavior.interval(sample.cluster_count) if behavior else None
-        basis = next((name for name in verdicts.PREFERRED if name in estimates), None)
-        missing = [name for name in ESTIMATORS if name in wanted and name not in estimates]
-        deciding = statistics.keys() & {basis, "dm"}
-        differences = {name: self._difference(statistics[name], behavior, candidates) for name in deciding}
+        self._add_doubts(found, estimates, column)
+        differences = {
+            name: verdicts.difference(statistics[name], behavior, sample.cluster_count, candidates)
+            for name in statistics.keys() & {basis, "dm"}
+        }
         verdict, explanation = verdicts.verdict(basis, differences, doubts, candidates)
+        confounder = None if verdict == verdicts.UNSURE else self._confounder(found, differences[basis or ""])
+        logged = behavior.interval(sample.cluster_count) if behavior else None
+        missing = [name for name in self.estimators if name in wanted and name not in estimates]
         result = Assessment(
             target=target.name,
             target_mode=target.mode.name,
@@ -119,45 +125,76 @@ class Assessor:
             mean_weight=float(weights.of_episodes.mean()) if weights else None,
             fqe=found.curves,
             warnings=doubts.warnings(),
-            notes=[*self.logs.notes, *filter(None, [target.note])],
+            notes=[*self.logs.notes, *target.notes, *found.notes],
             verdict=verdict,
             basis=basis,
             explanation=explanation,
             support=support,
             candidates=candidates,
-            assumptions=verdicts.assumptions(basis, column, "cluster" in self.logs.roles),
+            assumptions=verdicts.assumptions(
+                basis, estimates, column, "cluster" in self.logs.roles, self._are_estimated
+            ),
+            propensities=self._propensities.report(overlap, confounder) if self._propensities else None,
         )
-        return result, doubts
+        answer = verdicts.answer(result, differences.get(basis or ""), doubts)
+        return verdicts.Judged(replace(result, answer=answer), doubts, statistics)
+
+    def _find(self, target: Target, wanted: Sequence[str], seed: int) -> Findings:
+        found = Findings()
+        if set(wanted) - {"dm"}:
+            self._run_importance_sampling(target, found)
+        if set(wanted) & set(MODELLED):
+            self._run_fqe(target, wanted, found, seed)
+        found.statistics = {
+            name: self._with_heavy_tail(found.statistics[name], None if name == "dm" else found.weights)
+            for name in ESTIMATORS
+            if name in wanted and name in found.statistics
+        }
+        found.basis = next((name for name in verdicts.PREFERRED if name in found.statistics), None)
+        return found
+
+    def _add_doubts(self, found: Findings, estimates: dict[str, Estimate], column: str | None) -> None:
+        doubts, weights = found.doubts, found.weights
+        doubts.logs[:0] = self.logs.warnings
+        if self._propensities:
+            doubts.weights[:0] = self._propensities.warnings
+        if len(self.sample):
+            doubts.sample += diagnostics.reward_warnings(weights.sample if weights else self.sample, weights)
+            doubts.sample += diagnostics.cluster_warnings(self.sample)
+        if column is not None:
+            doubts.questions += diagnostics.column_warnings(self.logs, column)
+        doubts.add_disagreements(estimates)
 
     def why_not(self, estimator: str, target: Target) -> str | None:
         """Any reason that `estimator` cannot run, found without fitting anything."""
         try:
             if estimator != "dm":
-                self._weights(target)
+                self._log_ratios(target)
             if estimator in MODELLED:
                 fqe_problem(self.logs, target, self.gamma, self.horizon, np.random.default_rng(0))
         except Unavailable as reason:
             return str(reason)
         return None
 
-    def _weights(self, target: Target) -> Weights:
+    def _log_ratios(self, target: Target) -> np.ndarray:
         logged = self.logs.log_probs
         if logged is None:
             raise Unavailable(
-                "the logs have no action_prob or action_logp. Name it with --column action_prob=NAME."
+                "the logs have no action_prob or action_logp. Name it with --column action_prob=NAME"
+                + ("." if target.has_densities else ", or give --estimate-propensities.")
             )
         self._refuse_above_one(target, logged)
         if not len(self.sample):
             raise Unavailable("no episode ends or reaches the horizon.")
-        return Weights(self.sample, (target.log_probs() - logged)[self.sample.rows])
+        return (target.log_probs() - logged)[self.sample.rows]
 
-    def _run_importance_sampling(self, target: Target, found: _Findings) -> Weights | None:
+    def _run_importance_sampling(self, target: Target, found: Findings) -> None:
         sample = self.sample
         try:
-            weights = self._weights(target)
+            found.weights = weights = Weights(sample, self._log_ratios(target))
         except Unavailable as reason:
             found.rule_out([name for name in ESTIMATORS if name != "dm"], reason)
-            return None
+            return
         found.statistics["is"] = weights.ordinary()
         found.statistics["pdis"] = weights.per_decision(sample.rewards)
         found.statistics["wpdis"] = weights.weighted_per_decision(sample.rewards)
@@ -165,7 +202,6 @@ class Assessor:
             found.statistics["wis"] = normalized
         found.rule_out(["wis"], "the target would have followed no logged episode to its end.")
         found.doubts.weights += diagnostics.weight_warnings(sample, weights)
-        return weights
 
     def _refuse_above_one(self, target: Target, log_probs: np.ndarray) -> None:
         logs = self.logs
@@ -183,14 +219,8 @@ class Assessor:
                     hint += " Give the target's probability of the logged action, not the action it chooses."
                 logs.refuse(at, role, f"a probability of {probability:.6g} is above 1.{hint}")
 
-    def _run_fqe(
-        self,
-        target: Target,
-        weights: Weights | None,
-        wanted: Sequence[str],
-        found: _Findings,
-        seed: int,
-    ) -> None:
+    def _run_fqe(self, target: Target, wanted: Sequence[str], found: Findings, seed: int) -> None:
+        weights = found.weights
         if weights is None and "dm" not in wanted:
             return
         rng = np.random.default_rng(seed)
@@ -208,12 +238,12 @@ class Assessor:
         if weights and model.is_cross_fitted:
             q, v = model.values(self.sample.rows)
             found.statistics["dr"], found.statistics["wdr"] = doubly_robust(self.sample, weights, q, v)
+            found.errors = model_errors(self.sample, q, v)
         found.rule_out(["dr", "wdr"], "cross-fitting needs two episodes or clusters.")
-        self._check_fqe(problem, model, target, weights, found)
+        self._check_fqe(problem, model, target, found)
 
-    def _check_fqe(
-        self, problem: Problem, model: "CrossFit", target: Target, weights: Weights | None, found: _Findings
-    ) -> None:
+    def _check_fqe(self, problem: Problem, model: "CrossFit", target: Target, found: Findings) -> None:
+        weights = found.weights
         if (unseen := problem.unseen_share()) > _MAX_UNSEEN:
             text = f"The logs show nothing like {unseen:.0%} of the target's actions, so FQE guesses there."
             found.gaps.append(Gap(unseen, text))
@@ -257,9 +287,30 @@ class Assessor:
                 sample, model.reward_errors(sample.rows), emphasis, dm
             )
 
-    def _support(self, target: Target, weights: Weights | None, found: _Findings) -> float:
+    def _overlap(self, target: Target, found: Findings) -> float | None:
+        """Estimates are never quite 0, so a gap in the logs shows only as a low one."""
+        if not (self._are_estimated and self._propensities and found.weights):
+            return None
+        overlap = round(self._propensities.overlap(target, self.sample.rows, found.weights.log_ratios), 6)
+        if (1 - overlap) * len(self.sample.rows) / len(self.sample) > _MAX_RARE:
+            found.doubts.sample.append(
+                f"The logged policy seems to take {100 * (1 - overlap):.3g}% of the target's actions seldom "
+                "or never, in those states, so estimated propensities cannot tell what they earn."
+            )
+        return overlap
+
+    def _confounder(self, found: Findings, difference: Interval | None) -> float | None:
+        """For a verdict of better or worse. It is overturned once the interval's nearer end reaches 0."""
+        if not (self._are_estimated and found.weights) or found.basis == "dm":
+            return None
+        assert difference and difference.low and difference.high and self.logs.log_probs is not None
+        weights, propensities = found.weights, np.exp(self.logs.log_probs[self.sample.rows])
+        margin = min(difference.low, difference.high, key=abs) * len(self.sample) / len(weights.sample)
+        return confounder_strength(weights, propensities, found.errors, margin)
+
+    def _support(self, target: Target, found: Findings) -> float:
         """The share of the target's actions that the logs support. Warns of the largest gap."""
-        episodes = self.logs.episodes
+        episodes, weights = self.logs.episodes, None if self._are_estimated else found.weights
         rows = self.sample.rows if weights else (episodes.t < self.horizon).nonzero()[0]
         gap = find_gap(self.logs, target, rows, weights.log_ratios if weights else None)
         steps = len(rows) / len(self.sample if weights else episodes)  # Each is a chance to fall in the gap.
@@ -273,16 +324,12 @@ class Assessor:
         """When one weight dominates, the influences vanish. So add the variance of one more such episode."""
         if not weights:
             return statistic
-        variance = float(self.sample.returns.var()) / max(weights.effective_size, 1) ** 2
+        variance = float(weights.sample.returns.var()) / max(weights.effective_size, 1) ** 2
+        variance *= (len(weights.sample) / len(self.sample)) ** 2  # Weights may be of an episode's parts.
         return statistic._replace(other_variance=variance)
 
     def _estimate(self, target: Statistic, behavior: Statistic | None) -> Estimate:
-        interval = target.interval(self.sample.cluster_count)
-        return Estimate(**asdict(interval), difference=self._difference(target, behavior, 1))
-
-    def _difference(self, target: Statistic, behavior: Statistic | None, candidates: int) -> Interval | None:
-        if not behavior:
-            return None
-        exact = astuple(target.plus(behavior, -1).interval(self.sample.cluster_count, candidates))
-        rounding = _ROUNDING * abs(target.value)  # A difference this small counts as 0.
-        return Interval(*(0.0 if number and abs(number) <= rounding else number for number in exact))
+        count = self.sample.cluster_count
+        return Estimate(
+            **asdict(target.interval(count)), difference=verdicts.difference(target, behavior, count)
+        )

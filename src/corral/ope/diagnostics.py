@@ -59,8 +59,7 @@ def column_warnings(logs: Logs, column: str) -> Iterator[str]:
     if is_copy or (_is_binary(values) and (actions is None or _is_binary(actions))):
         yield (
             f"'{column}' could hold chosen actions, and is read as the target's probability of the logged "
-            "action. If it holds actions, every estimate is wrong: give a column that is 1 where the "
-            "target's choice is the logged action, and 0 elsewhere."
+            f"action. If it holds actions, every estimate is wrong: give it as --action-column {column}."
         )
 
 

@@ -2,27 +2,33 @@
 
 from typing import Any
 
-from corral.control.config.base import ControlConfig
+import numpy as np
+
+from corral.control.config.base import ControlConfig, LogsConfig
+from corral.control.offline.policy import OfflinePolicy
+from corral.control.offline.seen import SeenEpisodes
 from corral.core.errors import CorralError, InputError
 from corral.core.log import log, warn_once
 from corral.core.protocols import Outcomes
-from corral.data.logs import read_logs
+from corral.data.logs import Logs, read_logs
 from corral.ope.assessor import ESTIMATORS, MODELLED, Assessor
-from corral.ope.run_target import RunTarget, require_single_agent
-from corral.ope.targets import GREEDY, STOCHASTIC
+from corral.ope.targets.base import GREEDY, STOCHASTIC, Target
+from corral.ope.targets.candidates import Candidate, wanted_by
+from corral.ope.targets.runs import require_single_agent, run_target
+
+_NAME = "the policy"
 
 
 class LogEvaluator:
     """Reads the logs, and refuses what could never be estimated, before any training."""
 
-    def __init__(self, config: ControlConfig, policy: Any) -> None:
+    def __init__(self, config: ControlConfig, algorithm: Any) -> None:
         settings = config.eval.logs
-        assert settings.path
-        self._policy = require_single_agent(policy)
+        self._policy = require_single_agent(algorithm.policy)
         self._estimator = settings.estimator
         self._mode = GREEDY if config.eval.deterministic else STOCHASTIC
         self._wanted = [name for name in ESTIMATORS if name not in MODELLED or self._estimator in MODELLED]
-        logs = read_logs(settings.path, settings.columns)
+        logs = self._read(settings) if settings.path else algorithm.logs.choosing
         self._assessor = Assessor(logs, settings.gamma, settings.horizon, settings.assume_ended)
         if reason := self._assessor.why_not(self._estimator, self._target()):
             raise InputError(f"eval.logs.estimator cannot be {self._estimator}: {reason}")
@@ -42,5 +48,14 @@ class LogEvaluator:
             metrics |= {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
         return {name: [value] for name, value in metrics.items() if value is not None}
 
-    def _target(self) -> RunTarget:
-        return RunTarget("the policy", self._policy, self._mode, self._assessor.logs)
+    def _read(self, settings: LogsConfig) -> Logs:
+        policy, wanted = self._policy, wanted_by([Candidate(_NAME, self._policy)], settings.columns)
+        logs = read_logs(settings.path, settings.columns, wanted, settings.policy_batch)
+        if isinstance(policy, OfflinePolicy):
+            policy.remember(
+                SeenEpisodes(*policy.fingerprints_in(logs, _NAME), np.ones(len(logs.episodes), bool))
+            )
+        return logs
+
+    def _target(self) -> Target:
+        return run_target(_NAME, self._policy, self._mode, self._assessor.logs)

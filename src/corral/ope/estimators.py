@@ -52,7 +52,7 @@ class Weights:
 
     def __init__(self, sample: Sample, log_ratios: ndarray) -> None:
         """`log_ratios` is the target's log-probability of each row's action, less the logged policy's."""
-        self._sample, episodes = sample, sample.episodes
+        self.sample, episodes = sample, sample.episodes
         self.log_ratios = log_ratios
         is_zero = np.isneginf(log_ratios)
         bounded = np.where(is_zero, 0, log_ratios.clip(-1e6, 1e6))
@@ -63,26 +63,30 @@ class Weights:
         self._relative = np.exp(self._final_log_weights - peak) if np.isfinite(peak) else self.of_episodes
         self.effective_size = effective_size(self._relative)
 
+    @property
+    def of_rows(self) -> ndarray:
+        return _exp(self._log_weights)
+
     def ordinary(self) -> Statistic:
-        return self._sample.mean(self.of_episodes * self._sample.returns)
+        return self.sample.mean(self.of_episodes * self.sample.returns)
 
     def weighted(self) -> Statistic | None:
         """None if no episode has any weight."""
         if not self.effective_size:
             return None
-        shares, returns = self._relative / self._relative.sum(), self._sample.returns
+        shares, returns = self._relative / self._relative.sum(), self.sample.returns
         value = float(np.sum(shares * returns))
-        return self._sample.statistic(value, shares * (returns - value))
+        return self.sample.statistic(value, shares * (returns - value))
 
     def per_decision(self, rewards: ndarray) -> Statistic:
-        sample = self._sample
-        return sample.mean(sample.episodes.sum(_exp(self._log_weights) * sample.discounts * rewards))
+        sample = self.sample
+        return sample.mean(sample.episodes.sum(self.of_rows * sample.discounts * rewards))
 
     def weighted_per_decision(self, rewards: ndarray) -> Statistic:
         """An episode that has ended keeps its last weight, with rewards of 0, so lengths can differ."""
-        episodes = self._sample.episodes
+        episodes = self.sample.episodes
         shares, log_totals = self._shares
-        discounted = self._sample.discounts * rewards
+        discounted = self.sample.discounts * rewards
         means = np.bincount(episodes.t, shares * discounted)
         influences = episodes.sum(shares * (discounted - means[episodes.t]))
         for sign in (1, -1):  # Each ended episode's share of the later means, summed in log space.
@@ -90,12 +94,12 @@ class Weights:
                 terms = np.log(np.maximum(sign * means, 0)) - log_totals
             later = np.append(np.logaddexp.accumulate(terms[::-1])[::-1], -np.inf)
             influences -= sign * np.exp(self._final_log_weights + later[episodes.lengths])
-        return self._sample.statistic(means.sum(), influences)
+        return self.sample.statistic(means.sum(), influences)
 
     @cached_property
     def _shares(self) -> tuple[ndarray, ndarray]:
         """Each row's share of its step's weight, and the logarithm of each step's whole weight."""
-        episodes = self._sample.episodes
+        episodes = self.sample.episodes
         steps = int(episodes.lengths.max())
         by_length = _logsumexp_by_group(episodes.lengths, self._final_log_weights, steps + 1)
         ended = np.logaddexp.accumulate(by_length)[:-1]
@@ -106,11 +110,14 @@ class Weights:
 
 def doubly_robust(sample: Sample, weights: Weights, q: ndarray, v: ndarray) -> tuple[Statistic, Statistic]:
     """dr and wdr, from a model's value of each row's action, and of its state under the target."""
+    errors, start = model_errors(sample, q, v), sample.mean(v[sample.episodes.firsts])
+    return start.plus(weights.per_decision(errors)), start.plus(weights.weighted_per_decision(errors))
+
+
+def model_errors(sample: Sample, q: ndarray, v: ndarray) -> ndarray:
     next_v = np.append(v[1:], 0)
     next_v[sample.episodes.lasts] = 0
-    errors = sample.rewards + sample.gamma * next_v - q
-    start = sample.mean(v[sample.episodes.firsts])
-    return start.plus(weights.per_decision(errors)), start.plus(weights.weighted_per_decision(errors))
+    return sample.rewards + sample.gamma * next_v - q
 
 
 def effective_size(weights: ndarray) -> float:

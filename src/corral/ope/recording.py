@@ -25,8 +25,8 @@ from corral.core.errors import InputError, expanded
 from corral.core.log import log
 from corral.data.logs import read_logs
 from corral.data.logs.sources import FORMAT_KEY, LOG_FORMAT
-from corral.ope.run_target import RunTarget, refuse_unfit_mode, require_single_agent, uniform_over
-from corral.ope.targets import Mode
+from corral.ope.targets.base import Mode
+from corral.ope.targets.runs import refuse_unfit_mode, require_single_agent, run_target, uniform_over
 from corral.runtime.parts import parts_of
 from corral.runtime.seeds import derive_seed
 from corral.runtime.storage import files
@@ -145,7 +145,7 @@ def _frame(policy: ControlPolicy[Any], turns: list[dict[str, ndarray]], mode: Mo
     is_last = pl.col("episode").is_last_distinct()  # Also where eval.max_episode_steps truncated it.
     frame = frame.with_columns(truncated=is_last & ~pl.col("terminated"))
     frame = frame.select("episode", pl.int_range(pl.len()).over("episode").alias("t"), pl.exclude("episode"))
-    log_probs = RunTarget("the run", policy, mode, read_logs(frame, {})).log_probs()
+    log_probs = run_target("the run", policy, mode, read_logs(frame, {})).log_probs()
     return frame.with_columns(action_prob=np.exp(log_probs))
 
 

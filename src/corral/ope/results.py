@@ -1,10 +1,10 @@
-"""What an off-policy evaluation gives back."""
+"""What an off-policy evaluation gives back. docs/ope.md describes each field."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from corral.core.log import rounded
 from corral.ope.intervals import Interval
+from corral.ope.summary import summary
 
 RESULT_FORMAT = 1
 
@@ -16,9 +16,28 @@ class Estimate(Interval):
 
 
 @dataclass(frozen=True)
-class Assessment:
-    """docs/ope.md describes each field."""
+class CalibrationBin:
+    predicted: float
+    observed: float
+    count: int
 
+
+@dataclass(frozen=True)
+class Propensities:
+    are_estimated: bool
+    """False if the logs' own were used, and the estimates only checked them."""
+    model: str
+    calibration: list[CalibrationBin]
+    calibration_error: float
+    lowest: float
+    rare: float
+    overlap: float | None
+    confounder: float | None
+    logged_agree: bool | None
+
+
+@dataclass(frozen=True)
+class Assessment:
     target: str
     target_mode: str
     gamma: float
@@ -42,9 +61,25 @@ class Assessment:
     support: float | None = None
     candidates: int = 1
     assumptions: list[str] = field(default_factory=list)
+    answer: str = ""
+    """The verdict in plain words."""
+    propensities: Propensities | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"kind": "ope", "format": RESULT_FORMAT, **asdict(self)}
+
+    def __str__(self) -> str:
+        return str(Ranking([self], self.basis))
+
+
+@dataclass(frozen=True)
+class Difference(Interval):
+    """The value of the `first` target, less that of the `second`."""
+
+    first: str
+    second: str
+    basis: str
+    verdict: str
 
 
 @dataclass(frozen=True)
@@ -53,31 +88,10 @@ class Ranking:
     """The best first."""
     ranked_by: str | None
     """None if no estimator ran for every target. Each is then ranked by its own `basis`."""
+    differences: list[Difference] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {"kind": "ope_ranking", "format": RESULT_FORMAT, **asdict(self)}
 
-
-def estimates_table(estimates: dict[str, Any]) -> list[list[str]]:
-    """For the command and the report, from the stored form of `Assessment.estimates`."""
-    rows = [[name, *cells(entry), *cells(entry["difference"])] for name, entry in estimates.items()]
-    return [["Estimator", "Value", "95% interval", "Difference", "95% interval"], *rows]
-
-
-def support_text(support: float) -> str:
-    """For the command and the report. A share short of all is never rounded up to it."""
-    if support == 1:
-        return "100% of the target's actions: no gap was found"
-    return f"{min(support, 0.999):.1%} of the target's actions"
-
-
-def cells(interval: dict[str, Any] | None) -> list[str]:
-    if interval is None:
-        return ["-", "-"]
-    low, high = interval["low"], interval["high"]
-    return [rounded(interval["value"]), "-" if low is None else f"{rounded(low)} to {rounded(high)}"]
-
-
-def logged_interval(result: dict[str, Any]) -> dict[str, Any] | None:
-    interval = {key: result[f"behavior_{key}"] for key in ("value", "low", "high")}
-    return None if interval["value"] is None else interval
+    def __str__(self) -> str:
+        return "\n".join(summary(self.to_dict()))

@@ -14,7 +14,7 @@ import numpy as np
 from numpy import ndarray
 
 from corral.data.logs import Logs
-from corral.ope.targets import Choices, Target, Unavailable, chunks_by_width
+from corral.ope.targets.base import Choices, Target, Unavailable, chunks_by_width
 
 WEIGHT_TOLERANCE = 0.02
 """How far rounded probabilities may move a mean weight."""

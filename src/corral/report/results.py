@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from corral.core.log import rounded
-from corral.ope.results import cells, estimates_table, logged_interval, support_text
+from corral.ope import summary
+from corral.ope.summary import cells, estimates_table, logged_interval, support_text
 from corral.regress.results import Result
 from corral.report import charts
 from corral.report.curves import Band, Columns, Group
@@ -45,7 +46,10 @@ def of_ope(result: dict[str, Any]) -> list[Panel]:
     rows = {name: _span(estimate) for name, estimate in found.items() if estimate}
     label = f"{basis or 'value'}, with 95% interval"
     plots = [charts.intervals(rows, label, _logged(targets[0]))] if rows else []
-    ranking = Panel("Ranking", text=["The best is first. Grey is the logged policy."], charts=plots)
+    text, pairs = ["The best is first. Grey is the logged policy."], result.get("differences")
+    ranking = Panel(
+        "Ranking", text=text, charts=plots, table=summary.differences_table(pairs) if pairs else []
+    )
     return [ranking, *map(_assessment, targets)]
 
 
@@ -73,7 +77,11 @@ def _assessment(result: dict[str, Any]) -> Panel:
     table = estimates_table(estimates)
     if logged:
         table.insert(1, ["logged policy", *cells(logged_interval(result)), "", ""])
-    text = [result["explanation"], question, *assumed, *result["notes"], *missing]
+    if propensities := result.get("propensities"):
+        question += f" {summary.model_text(propensities)}"
+        question += f" {overlap}." if (overlap := summary.overlap_text(propensities)) else ""
+    text = [*filter(None, [result.get("answer")]), result["explanation"], question]
+    text += [*assumed, *result["notes"], *missing]
     title = f"Target: {result['target']}"
     return Panel(title, result["verdict"], text, result["warnings"], charts=plots, table=table)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache, partial
 from typing import Any, ClassVar, Self
 
@@ -73,10 +73,23 @@ class Algorithm(ABC):
             on_failure.callback(algorithm.close)
             algorithm._check_parts()
             if start:
-                load_weights(algorithm.policy, start)
-                algorithm.warm_start(cache(partial(_training_state, start)))
+                algorithm.start_from(start, cache(partial(_training_state, start)))
             on_failure.pop_all()
         return algorithm
+
+    @classmethod
+    def for_playing(cls, config: RunConfig, found: Checkpoint) -> "Algorithm":
+        """With a stored policy, to evaluate and not to train."""
+        with ExitStack() as on_failure:
+            algorithm = on_failure.enter_context(closing(config.for_evaluation().build()))
+            load_weights(algorithm.policy, found)
+            on_failure.pop_all()
+        return algorithm
+
+    def start_from(self, start: Checkpoint, training: Callable[[], State]) -> None:
+        """Take the policy of `init_from`. `training` reads the rest of that run's state."""
+        load_weights(self.policy, start)
+        self.warm_start(training)
 
     def _check_parts(self) -> None:
         name, kinds = type(self).__name__, [type(part).__name__ for part in parts_of(self)]

@@ -12,13 +12,10 @@ from corral.algorithms.sac.kernel import SACKernel
 from corral.algorithms.sac.policy import SquashedPolicy
 from corral.control.batches import Transitions
 from corral.control.collect.transitions import TransitionCollector
-from corral.control.config.model import ModelConfig
 from corral.control.envs.training import make_envs
 from corral.control.evaluation import EnvEvaluator
 from corral.control.learn.learner import Learner, Objective
-from corral.control.networks.ensembles import run_together
-from corral.control.networks.mlp import build_network
-from corral.control.networks.vision import Vision
+from corral.control.networks.critics import TwinCritics
 from corral.control.replay.buffer import ReplayBuffer
 from corral.core.errors import InputError
 from corral.core.protocols import Metrics
@@ -37,19 +34,6 @@ class SACPrediction(NamedTuple):
     """Of that action."""
 
 
-class TwinCritics(nn.Module):
-    """Only the critics train the policy's convolutions: if the actor did too, features would collapse."""
-
-    def __init__(self, vision: Vision, action_width: int, model: ModelConfig) -> None:
-        super().__init__()
-        self.vision = vision
-        inputs = vision.outputs + action_width
-        self.twins = nn.ModuleList(build_network(model, inputs, 1, output_gain=1.0) for _ in range(2))
-
-    def forward(self, features: Tensor, actions: Tensor) -> Tensor:
-        return torch.stack(run_together(list(self.twins), [torch.cat([features, actions], 1)] * 2))[..., 0]
-
-
 class SAC(Algorithm):
     config_class = SACConfig
     config: SACConfig
@@ -66,6 +50,7 @@ class SAC(Algorithm):
             raise InputError(
                 f"target_entropy must be below {most:.3g}, that of uniform actions. It is usually negative."
             )
+        # Only the critics train the policy's convolutions: if the actor did too, features would collapse.
         self._critics = TwinCritics(network.vision, width, config.model.for_critics())
         first = torch.tensor(math.log(config.entropy_coef), device=network.device)
         self.log_entropy_coef = nn.Parameter(first)

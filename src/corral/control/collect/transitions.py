@@ -13,7 +13,7 @@ from corral.control.envs.base import Envs
 from corral.control.envs.compiled.batch import CompiledEnvs
 from corral.control.learn.learner import Learner
 from corral.control.replay.buffer import ReplayBuffer
-from corral.core.errors import InputError
+from corral.core.errors import InputError, require_extra
 from corral.core.log import log
 from corral.core.protocols import Metrics, State
 from corral.runtime.algorithm import Algorithm
@@ -46,6 +46,11 @@ class TransitionCollector(AlgorithmPart):
         self._compiled: CompiledRounds | None = None
         if self.config.stop.steps and self.config.warmup_steps >= self.config.stop.steps:
             log.warning("The run will stop before warmup_steps are over, and so will learn nothing.")
+        if self.config.replay.logs.path:
+            require_extra("ope", "replay.logs")
+            from corral.control.offline.filling import fill
+
+            fill(replay, envs, self.config, self._policy)
 
     def rounds(self) -> Iterator[None]:
         """Yields until the next row of metrics is due, and then updates the observation normaliser."""

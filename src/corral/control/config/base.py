@@ -20,9 +20,26 @@ MAX_ROLLOUT = 2**24
 _EPISODE_METRICS = ("return", "success_once", "success_at_end", "length")
 
 
-class LogsConfig(Section):
+def _comma_separated(columns: Any) -> Any:
+    """A role's columns may also be given as a list."""
+    if not isinstance(columns, Mapping):
+        return columns
+    lists = {role: own for role, own in columns.items() if isinstance(own, list | tuple | None)}
+    return {**columns, **{role: ",".join(map(str, own or ())) for role, own in lists.items()}}
+
+
+class LogFilesConfig(Section):
     shorthand: ClassVar[str] = "path"
 
+    path: AbsolutePath | None = None
+    """Logs: a file, a folder or a pattern."""
+    columns: Annotated[dict[str, str], BeforeValidator(_comma_separated)] = Field(default_factory=dict)
+    """Which column plays a role, as in {reward: click, obs: [age, country]}."""
+    policy_batch: str | None = None
+    """Whose steps to read from RLlib's multi-agent batches."""
+
+
+class LogsConfig(LogFilesConfig):
     path: AbsolutePath | None = None
     """Evaluate during training on these logs, in place of the env: a file, a folder or a pattern."""
     estimator: Literal["is", "pdis", "wis", "wpdis", "dm", "dr", "wdr"] = "dm"
@@ -31,8 +48,6 @@ class LogsConfig(Section):
     """The discount of each later step's reward in that estimate."""
     horizon: Count | None = None
     """How many steps of an episode count; null for the longest episode's."""
-    columns: dict[str, str] = Field(default_factory=dict)
-    """Which column plays a role, as in {reward: click}."""
     assume_ended: bool = False
     """Take episodes that were cut off as ended."""
 
@@ -141,6 +156,9 @@ class ControlConfig(RunConfig):
             raise ValueError(f"rollout_steps times the number of envs must be at most {MAX_ROLLOUT:,}.")
         return self
 
+    def evaluates_on_logs(self) -> bool:
+        return bool(self.eval.logs.path)
+
     def for_evaluation(self) -> Self:
         # Workers simulate on the CPU. A GPU's simulator is another task, and cannot follow it in one process.
         device = "cpu" if self.workers.count and self.device == "auto" else self.device
@@ -166,7 +184,7 @@ class ControlConfig(RunConfig):
     def _task_settings(self) -> dict[str, Any]:
         network, logs, other = self.model.network, self.eval.logs, self.eval.env
         return super()._task_settings() | {
-            "env.id": identity.of_code(self.env.id),
+            "env.id": self.env.id and identity.of_code(self.env.id),
             "env.kwargs": self.env.kwargs,
             "env.wrappers": self.env.wrapper_identities(),
             "eval.env": other.over(self.env).identity() if other.changed_keys() else None,

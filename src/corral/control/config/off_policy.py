@@ -4,10 +4,21 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from corral.control.config.base import ControlConfig
-from corral.core.fields import Count, Fraction, Positive, at_least, between
+from corral.control.config.base import ControlConfig, LogFilesConfig
+from corral.core.fields import AbsolutePath, Count, Fraction, Positive, at_least, between
 from corral.core.schedule import Scheduled, highest
 from corral.core.section import Section
+
+
+class ReplayLogsConfig(LogFilesConfig):
+    path: AbsolutePath | None = None
+    """Fill the buffer with these logs at the start: a file, a folder or a pattern."""
+
+    @model_validator(mode="after")
+    def _check_path(self) -> Self:
+        if self.path is None and self.changed_keys():
+            raise ValueError("has settings, but no replay.logs.path")
+        return self
 
 
 class ReplayConfig(Section):
@@ -23,6 +34,7 @@ class ReplayConfig(Section):
     """How much of their bias is corrected, from none (0) to all (1): a number or a schedule."""
     frame_stack: Annotated[int, between(1, 64)] | None = None
     """The frames in an image that your env stacks by itself; null for what Gymnasium or ale-py states."""
+    logs: ReplayLogsConfig = Field(default_factory=ReplayLogsConfig)
 
     @model_validator(mode="after")
     def _check_priorities(self) -> Self:
@@ -40,6 +52,7 @@ class OffPolicyConfig(ControlConfig):
         *ControlConfig.fixed_keys,
         *("env.num_envs", "workers.count", "clip_rewards", "warmup_steps"),
         *("replay.size", "replay.prioritized", "replay.alpha", "replay.frame_stack"),
+        *("replay.logs.path", "replay.logs.columns", "replay.logs.policy_batch"),
     )
 
     replay: ReplayConfig = Field(default_factory=ReplayConfig)
@@ -58,6 +71,10 @@ class OffPolicyConfig(ControlConfig):
     """Scale longer gradients down to this norm; null for no limit."""
     report_steps: Count = 500
     """Steps between rows of metrics, and so between chances to evaluate, save or stop."""
+
+    def starting_from(self, init_from: str | None) -> Self:
+        """A checkpoint's buffer already holds the logs."""
+        return self.replace(init_from=init_from, replay={"logs": ReplayLogsConfig()})
 
     def for_evaluation(self) -> Self:
         return super().for_evaluation().replace(replay={"size": 1}, warmup_steps=0)

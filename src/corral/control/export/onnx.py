@@ -84,7 +84,7 @@ class _WholePolicy(nn.Module):
 
     def inputs(self, observations: Any, masks: ndarray | None, memory: ndarray) -> dict[str, ndarray]:
         """By their names in the file, in the order that `forward` takes."""
-        named = {_name(path): np.asarray(leaf_of(observations, path)) for path in self._leaves}
+        named = {input_name(path): np.asarray(leaf_of(observations, path)) for path in self._leaves}
         named |= {} if masks is None else {MASK_KEY: masks}
         return named | ({"memory": memory} if self._is_recurrent else {})
 
@@ -116,7 +116,7 @@ def _mask_paths(policy: Any) -> list[tuple[Any, ...]]:
     return list(chain(*by_choice)) if all(by_choice) else held
 
 
-def _name(path: tuple[Any, ...]) -> str:
+def input_name(path: tuple[Any, ...]) -> str:
     is_keyed = path and isinstance(path[0], str) and path[0] not in _OWN_NAMES
     return ".".join(map(str, path if is_keyed else ("obs", *path)))
 

@@ -28,6 +28,15 @@ class Passes(NamedTuple):
     critic: Pass
 
 
+def actor_pass(shard: Shard, name: str, network: Any) -> Actor:
+    """Through the actor of an `ActorCritic`, which lies within the learner's network `name`."""
+    actor = shard.through(name, network.actor)
+    log_std, sizes = network.log_std.detach().numpy(), np.array(network.sizes, np.int64)
+    by_log_std = shard.gradients[name][network.log_std.storage_offset() :][: len(log_std)]
+    head = Head(actor.outputs, actor.by_outputs, sizes, log_std, by_log_std, aligned_zeros(log_std.shape))
+    return Actor(actor, head)
+
+
 class ActorCriticKernel(ShardedKernel[Passes]):
     """Acts as `ActorCriticPolicy` does, on the same memory. A subclass adds the gradient of its loss."""
 
@@ -41,13 +50,7 @@ class ActorCriticKernel(ShardedKernel[Passes]):
 
     def passes(self, shard: Shard) -> Passes:
         network = self._learner.policy.network
-        actor, critic = shard.through("policy", network.actor), shard.through("policy", network.critic)
-        log_std, sizes = network.log_std.detach().numpy(), np.array(network.sizes, np.int64)
-        log_std_gradient = shard.gradients["policy"][network.log_std.storage_offset() :][: len(log_std)]
-        head = Head(
-            actor.outputs, actor.by_outputs, sizes, log_std, log_std_gradient, aligned_zeros(log_std.shape)
-        )
-        return Passes(Actor(actor, head), critic)
+        return Passes(actor_pass(shard, "policy", network), shard.through("policy", network.critic))
 
     def spans(self, rows: int) -> list[range]:
         """For each thread that acts on a share of them. BLAS may round a row differently in a smaller one."""

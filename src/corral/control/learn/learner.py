@@ -19,6 +19,7 @@ from corral.control.networks.base import thread_count
 from corral.control.networks.graphs import Graphed
 from corral.control.networks.mlp import MLP
 from corral.control.replay.buffer import ReplayBuffer
+from corral.control.replay.sampling import Replay
 from corral.core.errors import InputError
 from corral.core.log import log
 from corral.core.protocols import Metrics, State
@@ -185,7 +186,7 @@ class Learner(AlgorithmPart):
         self.compiled.fit(minibatches, lr, target_kl)
         return True
 
-    def fit_replay(self, replay: ReplayBuffer, updates: int, lr: Rates) -> None:
+    def fit_replay(self, replay: Replay, updates: int, lr: Rates) -> None:
         """Update on that many samples of `replay`. `replay_metrics` tells how it went."""
         algorithm, config = self._algorithm, self.config
         if not updates:
@@ -194,7 +195,7 @@ class Learner(AlgorithmPart):
             if not algorithm.updates:  # The policy may have come from another run.
                 for target in self._copies.values():
                     target.move(1)
-            beta = config.scheduled(config.replay.beta, algorithm.steps)
+            beta = config.scheduled(config.replay.beta, algorithm.steps) if replay.is_prioritized else 1.0
             if not isinstance(lr, dict) and self.compiles_for(replay) and self.compiled:
                 self.compiled.fit_replay(replay, updates, lr, beta)
                 return
@@ -205,7 +206,7 @@ class Learner(AlgorithmPart):
                 self.step(lr)
                 replay.prioritize(rows, errors)
 
-    def compiles_for(self, replay: ReplayBuffer) -> bool:
+    def compiles_for(self, replay: Replay) -> bool:
         """Whether `compiled` can make the updates on `replay`, which holds transitions."""
 
         def sample() -> Transitions:
@@ -213,7 +214,7 @@ class Learner(AlgorithmPart):
             return batch.normalized(self.policy.preprocessor)
 
         self._check_kernel(sample)
-        return bool(self.compiled) and type(replay) is ReplayBuffer
+        return bool(self.compiled) and type(replay) in (Replay, ReplayBuffer)
 
     @contextmanager
     def timing_apart_from(self, collecting: Stopwatch) -> Iterator[None]:

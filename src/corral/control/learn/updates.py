@@ -13,7 +13,7 @@ from numpy import ndarray
 from corral.control.batches import Minibatch, Minibatches
 from corral.control.learn.optimizer import FlatAdam, TargetNetwork
 from corral.control.learn.sharded import ShardedKernel
-from corral.control.replay.buffer import ReplayBuffer
+from corral.control.replay.sampling import Replay
 from corral.fused import adam
 from corral.fused.tasks import Task, in_order, run, task
 from corral.runtime.updates import Totals, UpdateLog
@@ -85,11 +85,11 @@ class CompiledUpdates:
             if self.repeat(update, count):
                 break
 
-    def fit_replay(self, replay: ReplayBuffer, updates: int, lr: float, beta: float) -> None:
+    def fit_replay(self, replay: Replay, updates: int, lr: float, beta: float) -> None:
         self.settings[LR], self.settings[BETA] = lr, beta
         self.repeat(self.replay_task(replay), updates)
 
-    def replay_task(self, replay: ReplayBuffer) -> Task:
+    def replay_task(self, replay: Replay) -> Task:
         """An update on a sample of `replay`."""
         algorithm, kernel = self._algorithm, self.kernel
         bound_to = replay, algorithm.rng, algorithm.config, kernel.settings()

@@ -5,18 +5,16 @@ import math
 import numpy as np
 from numpy import ndarray
 
-from corral.control.batches import Transitions
 from corral.control.config.off_policy import OffPolicyConfig
 from corral.control.envs.base import Envs, Step
 from corral.control.replay import kernels
 from corral.control.replay.frames import Frames
 from corral.control.replay.priorities import NO_TREE, SumTree
+from corral.control.replay.sampling import Replay
 from corral.core.errors import InputError
 from corral.core.protocols import Shard, State
-from corral.fused.draws import source_of
 from corral.fused.envs import EnvTable
-from corral.fused.mlp import Scaling
-from corral.fused.tasks import Task, in_order
+from corral.fused.tasks import Task
 from corral.runtime.hardware import free_memory
 from corral.runtime.parts import Part
 
@@ -24,7 +22,7 @@ _SHARD_BYTES = 2**24
 _PRIORITY_BYTES = 9  # A leaf of the sum tree, and its share of the levels above.
 
 
-class ReplayBuffer(Part):
+class ReplayBuffer(Replay, Part):
     """A row holds an observation and, if it was acted on, the transition that leads to a later row.
 
     Row `position * envs + env` is in the ring of `env`. With stacked frames a row holds the newest frame,
@@ -33,7 +31,6 @@ class ReplayBuffer(Part):
 
     def __init__(self, envs: Envs, run_config: OffPolicyConfig) -> None:
         config, example = run_config.replay, envs.no_step()
-        self._config, self._gamma, self._spec = config, run_config.gamma, envs.spec
         self._frames = Frames.of(envs.spec, config.frame_stack)
         self._envs, self._depth = envs.count, self._frames.depth if self._frames else 1
         least = 4 * self._depth  # Room for the frames of a whole transition.
@@ -57,20 +54,14 @@ class ReplayBuffer(Part):
         """The row that holds what each env now observes, if there is one."""
         self._priorities = SumTree(self._size) if config.prioritized else None
         self._tree = self._priorities.tree if self._priorities else NO_TREE
-        self._reward_shape = example.rewards.shape[1:]
         self._successors = np.zeros(self._envs, np.int64)
         observations, masks, *others = self._columns.values()
-        self._ring = kernels.Ring(observations, masks, self._is_transition, self._written, self._tree)
-        self._links = kernels.Links._make([*others, self._is_transition, self._tree])
+        ring = kernels.Ring(observations, masks, self._is_transition, self._written, self._tree)
+        links = kernels.Links._make([*others, self._is_transition, self._tree])
+        super().__init__(ring, links, envs.spec, run_config.gamma, config, example.rewards.shape[1:])
         # Calls that change nothing, so that compiling is not counted as training time.
         self.add(example.next_observations, example.next_masks, examples["actions"], example)
         self.sample(np.random.default_rng(0), 0, 1.0)
-
-    def __len__(self) -> int:
-        return int(np.count_nonzero(self._is_transition))
-
-    def is_empty(self) -> bool:
-        return not self._is_transition.any()
 
     def add(self, observations: ndarray, masks: ndarray, actions: ndarray, step: Step) -> None:
         """Store a step of every env."""
@@ -89,51 +80,7 @@ class ReplayBuffer(Part):
         )
         kernels.link(self._links, outcome, self._newest, self._successors)
 
-    def sample(self, rng: np.random.Generator, count: int, beta: float) -> tuple[ndarray, Transitions]:
-        """The rows drawn, and their transitions."""
-        rows, weights = np.zeros(count, np.int64), np.zeros(count, np.float32)
-        if count and self.is_empty():  # The kernel would look for a transition for ever.
-            raise InputError("The replay buffer is empty. Collect some steps before sampling it.")
-        kernels.draw(self._ring, source_of(rng), float(beta), rows, weights)
-        return rows, self.transitions(rows, weights)
-
-    def transitions(self, rows: ndarray, weights: ndarray) -> Transitions[ndarray]:
-        *sums, reached = followed = self._room_to_follow(len(rows))
-        kernels.follow(self._links, rows, self._config.n_step, float(self._gamma), followed)
-        rewards, discounts = (table.reshape(len(rows), *self._reward_shape) for table in sums)
-        actions = self._columns["actions"].take(rows, axis=0)
-        following, next_masks = self._observed(reached)
-        next_masks = self._spec.never_empty(next_masks)
-        return Transitions(*self._observed(rows), actions, rewards, discounts, following, next_masks, weights)
-
-    def no_transitions(self) -> Transitions[ndarray]:
-        """A batch without rows, to compile a kernel on."""
-        return self.transitions(np.zeros(0, np.int64), np.zeros(0, np.float32))
-
-    def prioritize(self, rows: ndarray, errors: ndarray | None) -> None:
-        if self._priorities:
-            if errors is None:
-                raise InputError("replay.prioritized needs an objective that gives each transition's error.")
-            if np.shape(errors) != rows.shape:
-                raise InputError(
-                    f"errors must have the shape {list(rows.shape)}, not {list(np.shape(errors))}."
-                )
-            kernels.prioritize(self._tree, rows, np.asarray(errors), float(self._config.alpha))
-
     # For compiled loops, which have one agent and observations of floats
-
-    def sampler(
-        self, rng: np.random.Generator, scaling: Scaling, beta: ndarray, errors: ndarray
-    ) -> tuple[Task, Transitions[ndarray], Task]:
-        """A task that samples as many rows as `errors`, the batch that it fills, and one to prioritise."""
-        rows, followed = np.zeros(len(errors), np.int64), self._room_to_follow(len(errors))
-        batch = self.transitions(rows, np.zeros(len(rows), np.float32))
-        batch = batch._replace(rewards=followed.rewards.ravel(), discounts=followed.discounts.ravel())
-        how = kernels.Sampling(source_of(rng), beta, self._config.n_step, float(self._gamma), scaling)
-        sample = kernels.sample.bind(self._ring, self._links, how, rows, followed, batch)
-        if not self._priorities:
-            return sample, batch, in_order()
-        return sample, batch, kernels.reprioritize.bind(self._tree, rows, errors, float(self._config.alpha))
 
     def storing(self, envs: EnvTable, step_envs: Task, reward_limit: float) -> Task:
         """A task that runs `step_envs`, and stores what came of it."""
@@ -204,9 +151,9 @@ class ReplayBuffer(Part):
         return self._frames.take(observations, -1) if self._frames else observations
 
     def _observed(self, rows: ndarray) -> tuple[ndarray, ndarray]:
-        stored, masks = self._columns["observations"], self._columns["masks"].take(rows, axis=0)
         if not self._frames:
-            return stored.take(rows, axis=0), masks
+            return super()._observed(rows)
+        stored, masks = self._columns["observations"], self._columns["masks"].take(rows, axis=0)
         return self._frames.join(stored[self._along_ring(rows, np.arange(1 - self._depth, 1))]), masks
 
     def _write_history(self, wanted: ndarray, observations: ndarray, masks: ndarray) -> None:
@@ -217,10 +164,6 @@ class ReplayBuffer(Part):
 
     def _write(self, wanted: ndarray, stored: ndarray, masks: ndarray, rows: ndarray) -> None:
         kernels.write(self._ring, self._depth, wanted, stored, masks, rows)
-
-    def _room_to_follow(self, count: int) -> kernels.Followed:
-        rewards, discounts = np.zeros((2, count, self._links.rewards.shape[1]), np.float32)
-        return kernels.Followed(rewards, discounts, np.zeros(count, np.int64))
 
     def _along_ring(self, rows: ndarray, offsets: ndarray) -> ndarray:
         return (rows + offsets[:, None] * self._envs) % self._size

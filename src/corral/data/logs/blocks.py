@@ -34,6 +34,12 @@ class Block(NamedTuple):
     def take(self, rows: ndarray) -> "Block":
         return Block(self.values[rows], self.names, None if self.as_typed is None else self.as_typed[rows])
 
+    def as_numbers(self) -> ndarray:
+        """With numbers for text such as "01", if all of it is like that."""
+        with suppress(ValueError):
+            return self.values.astype(np.float64) if self.values.dtype == object else self.values
+        return self.values
+
 
 class _Part(NamedTuple):
     table: Table
@@ -58,8 +64,8 @@ def read_block(tables: Sequence[Table], roles: Sequence[str]) -> Block:
 
     Whether text is numbers or names is decided over all of them, so it does not depend on where files end.
     """
-    is_action = roles[0] == "action"
-    pieces = [_parts_of(table, role) for role in roles for table in tables]
+    is_action = roles[0].split()[0] in ("action", "chosen")
+    pieces = [_parts_of(table, role, is_action) for role in roles for table in tables]
     pieces = [_ordered_like(piece, pieces[0]) for piece in pieces]
     by_start: dict[int, list[_Part]] = defaultdict(list)
     for piece in pieces:
@@ -74,18 +80,11 @@ def read_block(tables: Sequence[Table], roles: Sequence[str]) -> Block:
     return Block(_joined(pieces, named), _names(pieces[0]), as_typed)
 
 
-def as_numbers(values: ndarray) -> ndarray:
-    """With numbers for text such as "01", if all of it is like that."""
-    with suppress(ValueError):
-        return values.astype(np.float64) if values.dtype == object else values
-    return values
-
-
-def _parts_of(table: Table, role: str) -> list[_Part]:
+def _parts_of(table: Table, role: str, is_action: bool) -> list[_Part]:
     parts = []
     for column in table.roles[role]:
         own = table.columns[column]._replace(values=cells.filled(table, column))
-        parts += _parts(table, column, own, role == "action")
+        parts += _parts(table, column, own, is_action)
     return parts
 
 
@@ -192,7 +191,7 @@ def _joined(pieces: list[list[_Part]], named: set[int]) -> ndarray:
     for piece in pieces:
         arrays = [_text(part) if start in named else _numbers(part) for start, part in _with_starts(piece)]
         rows.append(arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=1))
-    return np.concatenate(rows)
+    return rows[0] if len(rows) == 1 else np.concatenate(rows)
 
 
 def _text(part: _Part) -> ndarray:

@@ -54,18 +54,18 @@ def signed(table: Table, column: str, values: ndarray) -> ndarray:
 
 
 def flags(table: Table, column: str) -> ndarray:
-    values = _floats(table, column, filled(table, column))
+    values = floats(table, column, filled(table, column))
     table.refuse_first(column, (values != 0) & (values != 1), "is not true, false, 1 or 0.")
     return values == 1
 
 
 def finite(table: Table, column: str, cells: pl.Series) -> ndarray:
-    values = _floats(table, column, cells)
+    values = floats(table, column, cells)
     table.refuse_first(column, ~np.isfinite(values), "is not a finite number, written as in 1250.5.")
     return values
 
 
-def _floats(table: Table, column: str, cells: pl.Series) -> ndarray:
+def floats(table: Table, column: str, cells: pl.Series) -> ndarray:
     """NaN where a cell is no number."""
     if not (cells.dtype.is_numeric() or cells.dtype in (pl.String, pl.Boolean)):
         table.refuse(0, column, f"a number is needed, and the column's type is {cells.dtype}.")

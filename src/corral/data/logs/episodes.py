@@ -49,6 +49,10 @@ class Episodes:
         """Each row's step within its episode."""
         return np.arange(self.lengths.sum()) - self.by_row(self.firsts)
 
+    def take(self, is_kept: ndarray) -> "Episodes":
+        clusters = np.unique(self.clusters[is_kept], return_inverse=True)[1]
+        return Episodes(self.lengths[is_kept], self.is_ended[is_kept], self.has_start[is_kept], clusters)
+
     def by_row(self, values: ndarray) -> ndarray:
         return np.repeat(values, self.lengths)
 

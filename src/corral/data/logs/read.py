@@ -1,7 +1,8 @@
 """Tables as one set of episodes."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,15 +10,16 @@ import polars as pl
 from numpy import ndarray
 
 from corral.core.errors import InputError
-from corral.data.logs import cells, remarks
+from corral.data.logs import cells, frames, remarks
 from corral.data.logs.blocks import Block, read_block
 from corral.data.logs.episodes import EpisodeColumns, Episodes, Refuse, arrange
-from corral.data.logs.roles import ColumnRoles, Columns, target_role
+from corral.data.logs.roles import FRAME, ColumnRoles, Columns, Wanted, chosen_role, target_role
 from corral.data.logs.sources import read_tables
 from corral.data.logs.table import Table
 from corral.data.logs.times import read_times
 
 MAX_REWARD = 1e30
+_CELLS_AT_ONCE = 2**18
 
 
 @dataclass(frozen=True)
@@ -42,24 +44,71 @@ class Logs:
     """Takes one of the states or rows, a role and a problem."""
     notes: list[str]
     warnings: list[str] = field(default_factory=list)
+    action_columns: dict[str, ndarray] = field(default_factory=dict)
+    """By name, the actions that a target would have chosen, like `actions`."""
+    positions: ndarray | None = None
+    """Of each row in its ranking, from 0."""
+    frame: frames.Frame | None = None
 
     @property
     def has_discrete_actions(self) -> bool:
         """Whether the actions are names or whole numbers, as far as the logs show."""
         return self.actions is None or self.actions.dtype == object or bool((self.actions % 1 == 0).all())
 
+    def has_recurring_actions(self) -> bool:
+        """Fractional actions are choices if they recur, as prices do and continuous actions do not."""
+        assert self.actions is not None
+        if self.actions.shape[1] > 1 or (self.log_probs is not None and self.log_probs.max() > 1e-6):
+            return False
+        counts = np.unique(self.actions.astype(np.float32), return_counts=True)[1]
+        return bool(counts.max() > 1 and np.count_nonzero(counts == 1) <= max(len(self.actions) / 20, 3))
+
+    def action_names(self) -> tuple[list[Any], ndarray]:
+        """The distinct actions of one column, sorted, and each row's place among them."""
+        assert self.actions is not None
+        if self.has_discrete_actions:
+            seen, codes = np.unique(self.actions[:, 0], return_inverse=True)
+            return seen.tolist() if seen.dtype == object else list(map(int, seen)), codes
+        seen, codes = np.unique(self.actions[:, 0].astype(np.float32), return_inverse=True)
+        return [float(str(price)) for price in seen], codes
+
+    def take(self, is_kept: ndarray) -> "Logs":
+        """Only the episodes that `is_kept` marks."""
+        rows = self.episodes.by_row(is_kept).nonzero()[0]
+        following = self.next_states[rows]
+        states = np.append(rows, following[following >= len(self.rewards)])
+        places = np.full(len(self.masks) + 1, -1)  # The last stays -1, for an unknown state.
+        places[states] = np.arange(len(states))
+
+        def own(column: ndarray | None) -> ndarray | None:
+            return None if column is None else column[rows]
+
+        return replace(
+            self,
+            episodes=self.episodes.take(is_kept),
+            rewards=self.rewards[rows],
+            log_probs=own(self.log_probs),
+            actions=own(self.actions),
+            states=self.states and self.states.take(states),
+            masks=self.masks[states],
+            next_states=places[following],
+            target_columns={name: column[rows] for name, column in self.target_columns.items()},
+            action_columns={name: column[rows] for name, column in self.action_columns.items()},
+            positions=own(self.positions),
+            frame=self.frame and self.frame._replace(order=self.frame.order[rows]),
+            refuse=partial(_refuse_among, self.refuse, states),
+        )
+
+
+def _refuse_among(refuse: Refuse, states: ndarray, at: int, role: str, problem: str) -> NoReturn:
+    refuse(states[at], role, problem)
+
 
 def read_logs(
-    source: Any,
-    columns: Columns,
-    target_columns: Sequence[str] = (),
-    *,
-    with_states: bool = True,
-    is_order_read: bool = True,
-    policy_batch: str | None = None,
+    source: Any, columns: Columns, wanted: Wanted | None = None, policy_batch: str | None = None
 ) -> Logs:
-    """`is_order_read` says whether any policy will depend on the order of an observation's columns."""
-    roles = ColumnRoles(columns, target_columns)
+    wanted = wanted or Wanted()
+    roles = ColumnRoles(columns, wanted)
     tables = list(read_tables(source, roles, policy_batch))
     if not (filled := [table for table in tables if len(table.rows)]):
         raise InputError(f"{tables[0].source if tables else 'The list of logs'} has no rows.")
@@ -67,20 +116,24 @@ def read_logs(
     notes: list[str] = []
     warnings = [warning for table in tables for warning in table.warnings]
     order, episodes = arrange(rows.episode_columns(notes), rows.refuse, notes, warnings)
-    rewards = rows.read("reward")
-    rows.refuse_where(np.abs(rewards) > MAX_REWARD, "reward", f"is past the limit of {MAX_REWARD:g}.")
+    rewards = rows.rewards() if "reward" in rows.roles else np.zeros(len(order))
     log_probs = rows.log_probs()
     actions = rows.block("action")
-    states, masks, next_states, origins = _states(rows, order, episodes, with_states)
+    states, masks, next_states, origins = _states(rows, order, episodes, wanted)
+    chosen = {name: rows.block(chosen_role(name)) for name in wanted.action_columns}
+    targets = {name: rows.probabilities(target_role(name))[order] for name in wanted.target_columns}
+    # Without their cells, so that the logs do not keep a second copy of every column.
+    places, steps = _JoinedTables([table._replace(columns={}) for table in filled]), len(order)
 
     def refuse(at: int, role: str, problem: str) -> NoReturn:
-        rows.refuse(origins[at], role if at < len(order) else f"next_{role}", problem)
+        places.refuse(origins[at], role if at < steps else f"next_{role}", problem)
 
-    notes += remarks.on_columns(filled)
-    if with_states and is_order_read:
+    notes += remarks.on_columns(filled, roles.followed)
+    if wanted.states and wanted.in_order:
         warnings += remarks.on_order(roles.reordered, rows.roles)
     if states:
         notes += remarks.on_numbers_in_text(filled)
+        notes += remarks.on_gaps(states) if wanted.gaps else []
         warnings += remarks.on_states(states, episodes)
     if actions:
         warnings += remarks.on_actions(actions.values)
@@ -92,11 +145,14 @@ def read_logs(
         states=states,
         masks=masks,
         next_states=next_states,
-        target_columns={name: rows.probabilities(target_role(name))[order] for name in target_columns},
+        target_columns=targets,
         roles=rows.roles,
         refuse=refuse,
         notes=notes,
         warnings=warnings,
+        action_columns={name: block.values[order] for name, block in chosen.items() if block},
+        positions=rows.positions()[order] if "position" in rows.roles else None,
+        frame=frames.Frame.of(source, filled, order) if FRAME in rows.roles else None,
     )
 
 
@@ -127,6 +183,23 @@ class _JoinedTables:
     def block(self, role: str, *more: str) -> Block | None:
         present = [name for name in (role, *more) if name in self.roles]
         return read_block(self._tables, present) if role in self.roles else None
+
+    def observations(self, with_gaps: bool) -> Block | None:
+        """With next_obs below obs."""
+        if with_gaps and "obs" in self.roles:
+            return frames.block_with_gaps(self._tables)
+        return self.block("obs", "next_obs")
+
+    def rewards(self) -> ndarray:
+        values = self.read("reward")
+        self.refuse_where(np.abs(values) > MAX_REWARD, "reward", f"is past the limit of {MAX_REWARD:g}.")
+        return values
+
+    def positions(self) -> ndarray:
+        values = self.read("position")
+        is_bad = (values % 1 != 0) | (values < 0) | (values > 1e6)
+        self.refuse_where(is_bad, "position", "is no place in a ranking. Count them from 0 or 1.")
+        return (values - min(values.min(), 1)).astype(np.int64)
 
     def masks(self, role: str) -> ndarray | None:
         if not (block := self.block(role)):
@@ -183,19 +256,20 @@ class _JoinedTables:
 
 
 def _states(
-    rows: _JoinedTables, order: ndarray, episodes: Episodes, is_wanted: bool
+    rows: _JoinedTables, order: ndarray, episodes: Episodes, wanted: Wanted
 ) -> tuple[Block | None, ndarray, ndarray, ndarray]:
     """The states, masks and next states as `Logs` holds them, and each state's row in the files."""
     next_states = np.arange(1, len(order) + 1)
     next_states[episodes.lasts] = -1
-    obs, masks = (rows.block("obs", "next_obs"), rows.masks("action_mask")) if is_wanted else (None, None)
+    obs, masks = (
+        (rows.observations(wanted.gaps), rows.masks("action_mask")) if wanted.states else (None, None)
+    )
     masks = np.ones((len(order), 0), bool) if masks is None else masks[order]
     if not obs or "next_obs" not in rows.roles:
         return obs and obs.take(order), masks, next_states, order
     next_rows = len(order) + order  # In the block, next_obs lies below obs.
     next_masks = rows.masks("next_action_mask")
-    differs = ~_is_same(obs.values[next_rows], obs.values[order[next_states]])
-    extra = ((next_states < 0) | differs.any(1)).nonzero()[0]
+    extra = ((next_states < 0) | ~_are_same(obs.values, next_rows, order[next_states])).nonzero()[0]
     next_states[extra] = len(order) + np.arange(len(extra))
     if next_masks is not None and next_masks.shape != masks.shape:
         rows.refuse(0, "next_action_mask", "it must have the length of action_mask.")
@@ -205,5 +279,14 @@ def _states(
     return states, np.concatenate([masks, last_masks]), next_states, np.append(order, order[extra])
 
 
-def _is_same(left: ndarray, right: ndarray) -> ndarray:
-    return left == right if right.dtype == object else np.isclose(left, right, rtol=1e-4, atol=1e-6)
+def _are_same(values: ndarray, rows: ndarray, others: ndarray) -> ndarray:
+    """A few rows at a time, since comparing takes several times their memory."""
+    parts, step = [], max(_CELLS_AT_ONCE // values.shape[1], 1)
+    for start in range(0, len(rows), step):
+        left, right = values[rows[start : start + step]], values[others[start : start + step]]
+        if values.dtype == object:
+            is_same = (left == right) | ((left != left) & (right != right))
+        else:
+            is_same = np.isclose(left, right, rtol=1e-4, atol=1e-6, equal_nan=True)
+        parts.append(is_same.all(1))
+    return np.concatenate(parts)

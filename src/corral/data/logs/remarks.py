@@ -8,15 +8,20 @@ from numpy import ndarray
 from corral.data.logs.blocks import Block
 from corral.data.logs.episodes import Episodes
 from corral.data.logs.table import Table
-from corral.data.names import normalize
+from corral.data.names import MISSING, normalize
 
 _MOST_DISTINCT_SHARE = 0.9
 _FEWEST_ROWS_TO_JUDGE = 20
 
 
-def on_columns(tables: Sequence[Table]) -> Iterator[str]:
+def on_columns(tables: Sequence[Table], followed: Mapping[str, list[str]]) -> Iterator[str]:
     roles = tables[0].roles
-    if "terminated" not in roles and "truncated" not in roles:
+    if mappings := [f"{role}={','.join(names)}" for role, names in followed.items() if names != [role]]:
+        yield f"Columns as the targets were trained on them: {' '.join(mappings)}."
+    if "position" in roles:
+        if not roles.keys() & {"episode", "terminated", "truncated"}:
+            yield "No episode column says which rows were shown together, so each row stands alone."
+    elif "terminated" not in roles and "truncated" not in roles:
         yield (
             "The logs have no ending flags, so each episode is taken to end with its last row."
             if "episode" in roles
@@ -50,6 +55,17 @@ def on_numbers_in_text(tables: Sequence[Table]) -> Iterator[str]:
             padded = cells.values.head(1000).str.extract(r"^(0\d+)$").drop_nulls()
             if len(padded) and not cells.values.cast(pl.Float64, strict=False).null_count():
                 yield f"'{name}' is read as numbers, {padded[0]} too. Parquet or JSON would keep it as text."
+
+
+def on_gaps(states: Block) -> Iterator[str]:
+    is_missing = states.values != states.values
+    if states.values.dtype == object:
+        is_missing |= states.values == MISSING
+    counts = [
+        f"{name} in {count:,}" for name, count in zip(states.names, is_missing.sum(0), strict=True) if count
+    ]
+    if counts:
+        yield f"Observations lack values: {', '.join(counts[:8])}{', ...' * (len(counts) > 8)}."
 
 
 def on_states(states: Block, episodes: Episodes) -> Iterator[str]:

@@ -1,8 +1,10 @@
 """Which of a table's columns plays which role."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
+from types import MappingProxyType
 from typing import NamedTuple
 
 from corral.core.errors import InputError, suggest
@@ -24,12 +26,17 @@ NAMES = {
     "agent": ("agent", "agent_index"),
     "action_mask": ("action_mask",),
     "next_action_mask": ("next_action_mask",),
+    "position": (),  # Only when mapped: many logs have a column of that name, and hold no rankings.
 }
+FRAME = "frame"
+"""The role of all that was known before an action, for a target that takes a data frame."""
+OUTCOMES = ("action", "reward", "next_obs", "terminated", "truncated", "action_prob", "action_logp")
 _WIDE_ROLES = ("obs", "next_obs", "action")
 _SIGNED_ROLES = (*_WIDE_ROLES, "reward", "action_logp")
 _ALTERNATIVES = {"action_prob": "action_logp", "action_logp": "action_prob"}
 
-_SHARING_ROLES = ("obs", "next_obs", "cluster")  # Their columns keep any role of their own, such as t.
+# Their columns keep any role of their own, such as t.
+_SHARING_ROLES = ("obs", "next_obs", "cluster", "position", "chosen")
 
 Columns = Mapping[str, str | Sequence[str] | None]
 
@@ -46,22 +53,49 @@ class Column(NamedTuple):
         return f"-{name}" if self.is_negated else name
 
 
+class Wanted(NamedTuple):
+    """What the targets need of the logs, beyond the roles."""
+
+    target_columns: Sequence[str] = ()
+    action_columns: Sequence[str] = ()
+    columns: Columns = MappingProxyType({})
+    """Mappings for the roles that the user leaves open, if the logs have such columns."""
+    states: bool = True
+    in_order: bool = True
+    """Whether any policy depends on the order of an observation's columns."""
+    frame: bool = False
+    gaps: bool = False
+    """Whether observations may lack values."""
+    rewards: bool = True
+    """Whether the logs must have them. Otherwise they may be all 0."""
+
+
+def by_role(columns: Columns) -> dict[str, list[str]]:
+    mapped = {}
+    for role, names in columns.items():
+        if normalize(role) not in NAMES:
+            hint = suggest(role, NAMES) or f" The roles are: {', '.join(NAMES)}."
+            raise InputError(f"Unknown role '{role}' for a column.{hint}")
+        listed = [names] if isinstance(names, str) else names or []
+        mapped[normalize(role)] = [name for name in listed if name]
+    return mapped
+
+
 class ColumnRoles:
-    def __init__(self, columns: Columns, targets: Sequence[str]) -> None:
-        """`columns` is the user's own mapping. Each of `targets` is a column, and a role of its own."""
-        self._given: dict[str, list[str]] = {}
-        for role, names in columns.items():
-            if normalize(role) not in NAMES:
-                hint = suggest(role, NAMES) or f" The roles are: {', '.join(NAMES)}."
-                raise InputError(f"Unknown role '{role}' for a column.{hint}")
-            listed = [names] if isinstance(names, str) else names or []
-            self._given[normalize(role)] = [name for name in listed if name]
-        self._given |= {target_role(name): [name] for name in targets}
+    def __init__(self, columns: Columns, wanted: Wanted) -> None:
+        """`columns` is the user's own mapping."""
+        self._given, self._wanted = by_role(columns), wanted
+        self._given |= {target_role(name): [name] for name in wanted.target_columns}
+        self._given |= {chosen_role(name): [name] for name in wanted.action_columns}
+        settled = {*self._given, *(_ALTERNATIVES.get(role) for role in self._given)}
+        self._suggested = {role: own for role, own in by_role(wanted.columns).items() if role not in settled}
+        self.followed: dict[str, list[str]] = {}
+        """The targets' own mappings that were used."""
         self.reordered: dict[str, list[str]] = {}
         """For each pattern whose sorted columns stand otherwise in some table, that table's order."""
 
     def is_header(self, cells: Sequence[str]) -> bool:
-        names = self._given.get("reward", NAMES["reward"])
+        names = self._given.get("reward", [*self._suggested.get("reward", ()), *NAMES["reward"]])
         names = [*names, *(name.strip().removeprefix("-") for name in names)]
         return any(matching(heading, cells) for name in names for heading in (name, *dict(splits(name))))
 
@@ -73,22 +107,33 @@ class ColumnRoles:
             role: [column for name in names for column in self._find(role, name, header, source)]
             for role, names in self._given.items()
         }
-        exclusive = [column for role in found.keys() - set(_SHARING_ROLES) for column in found[role]]
+        for role, listed in self._suggested.items():
+            with suppress(InputError):
+                found[role] = [column for name in listed for column in self._find(role, name, header, source)]
+                self.followed[role] = listed
+        if found.get("position"):
+            found["t"] = found["position"]
+        mapped = set(found)
+        exclusive = [own for role in found if role.split()[0] not in _SHARING_ROLES for own in found[role]]
         taken = {column.heading for column in exclusive if not column.field}
         free = [heading for heading in header if heading not in taken]
         for role, names in NAMES.items():
-            if role not in self._given and _ALTERNATIVES.get(role) not in self._given:
+            if role not in mapped and _ALTERNATIVES.get(role) not in mapped:
                 # A target's column may be the logged policy's own.
                 usual = header if role in _ALTERNATIVES else free
                 matches = (_named(name, usual, source) or _numbered(role, name, usual) for name in names)
                 found[role] = [Column(heading) for heading in next(filter(None, matches), [])]
         for role, columns in found.items():
-            if len(columns) > 1 and role not in _WIDE_ROLES:
-                listed = ", ".join(column.name for column in columns)
-                raise InputError(f"{source}: {role} is one column, not {listed}.")
-        if not found.get("reward"):
+            if len(columns) > 1 and role.split()[0] not in (*_WIDE_ROLES, "chosen"):
+                several = ", ".join(column.name for column in columns)
+                raise InputError(f"{source}: {role} is one column, not {several}.")
+        if self._wanted.rewards and not found.get("reward"):
             hint = _offer("reward", header)
             raise InputError(f"{source} has no column 'reward'. Name it with --column reward=NAME.{hint}")
+        if self._wanted.frame:
+            later = {column.heading for role in OUTCOMES for column in found.get(role, ())}
+            later -= {column.heading for column in found.get("obs", ())}
+            found[FRAME] = [Column(name) for name in dict.fromkeys(header) if name and name not in later]
         return {role: columns for role, columns in found.items() if columns}
 
     def _find(self, role: str, name: str, header: Sequence[str], source: str) -> list[Column]:
@@ -113,8 +158,22 @@ class ColumnRoles:
         raise InputError(f"{source} has no column '{name}' for the {role.split()[0]}.{_offer(name, header)}")
 
 
+@contextmanager
+def mapped_by(key: str) -> Iterator[None]:
+    """Where a config's `key` maps the columns, errors name that in place of the flags of `corral ope`."""
+    try:
+        yield
+    except InputError as error:
+        batch_key = key.replace("columns.", "policy_batch")
+        raise InputError(str(error).replace("--column ", key).replace("--policy-batch", batch_key)) from error
+
+
 def target_role(column: str) -> str:
     return f"target {column}"
+
+
+def chosen_role(column: str) -> str:
+    return f"chosen {column}"
 
 
 def _fits(heading: str, pattern: str) -> bool:

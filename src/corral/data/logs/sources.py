@@ -12,7 +12,7 @@ import polars as pl
 
 from corral.core.errors import InputError, check_format
 from corral.data import csv_file, files, json_file
-from corral.data.logs import rllib
+from corral.data.logs import minari, rllib
 from corral.data.logs.roles import NAMES, ColumnRoles
 from corral.data.logs.table import Cells, Table, are_strings, from_json, headings, make_table, plain, tidy
 
@@ -28,9 +28,16 @@ def read_tables(logs: Any, roles: ColumnRoles, policy_batch: str | None) -> Iter
     paths = [logs] if isinstance(logs, str | os.PathLike) else logs
     if not (isinstance(paths, list | tuple) and all(isinstance(path, str | os.PathLike) for path in paths)):
         rllib.refuse_choice(policy_batch, "the table")
-        yield _from_memory(logs, roles)
+        if folder := minari.folder_of_object(logs):
+            yield _from_memory(minari.read(folder, logs.episode_indices), roles, str(folder))
+        else:
+            yield _from_memory(logs, roles)
         return
-    for file in files.find_files([Path(path) for path in paths]):
+    folders = {path: minari.find_folder(path) for path in map(Path, paths)}
+    for folder in filter(None, folders.values()):
+        rllib.refuse_choice(policy_batch, folder)
+        yield _from_memory(minari.read(folder), roles, str(folder))
+    for file in files.find_files([path for path, folder in folders.items() if not folder]):
         kind = files.format_of(file)
         with files.reading(file, pl.exceptions.PolarsError):
             if kind == "json":
@@ -40,10 +47,10 @@ def read_tables(logs: Any, roles: ColumnRoles, policy_batch: str | None) -> Iter
                 yield _read_csv(file, roles) if kind == "csv" else _read_parquet(file, roles)
 
 
-def _from_memory(logs: Any, roles: ColumnRoles) -> Table:
+def _from_memory(logs: Any, roles: ColumnRoles, source: str = _IN_MEMORY) -> Table:
     try:
         header, columns = _columns_of(logs)
-        assigned = roles.assign(header, _IN_MEMORY)
+        assigned = roles.assign(header, source)
         wanted = headings(assigned)
         values = {str(at): _without_pandas(columns[header.index(name)]) for at, name in enumerate(wanted)}
         frame = pl.DataFrame(values, strict=False, infer_schema_length=None)
@@ -52,7 +59,7 @@ def _from_memory(logs: Any, roles: ColumnRoles) -> Table:
     except (TypeError, ValueError, OverflowError, ImportError, pl.exceptions.PolarsError) as error:
         raise InputError(f"The logs must be a path, a data frame or a dict of columns. {error}") from error
     cells = {name: Cells(plain(frame.to_series(at)), is_typed=True) for at, name in enumerate(wanted)}
-    return make_table(_IN_MEMORY, header, assigned, cells.__getitem__, np.arange(len(frame)) + 1)
+    return make_table(source, header, assigned, cells.__getitem__, np.arange(len(frame)) + 1)
 
 
 def _columns_of(logs: Any) -> tuple[list[str], list[Any]]:

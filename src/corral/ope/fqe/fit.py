@@ -15,7 +15,7 @@ from corral.ope.fqe.inputs import Problem
 from corral.ope.fqe.linear import Design, NormalEquations, RidgeSolution, dots
 from corral.ope.fqe.network import FEATURES, FeatureNetwork
 from corral.ope.intervals import Statistic
-from corral.ope.targets import chunks
+from corral.ope.targets.base import chunks
 from corral.runtime.hardware import limit_threads
 
 MAX_ROUNDS = 25

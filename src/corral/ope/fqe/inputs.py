@@ -6,7 +6,7 @@ import numpy as np
 from numpy import ndarray
 
 from corral.data.logs import Logs
-from corral.ope.targets import Choices, Target, Unavailable, chunks_by_width
+from corral.ope.targets.base import Choices, Target, Unavailable, chunks_by_width
 
 MAX_INPUTS = 4096
 MAX_STEPS = 10_000
@@ -53,7 +53,10 @@ class Problem(NamedTuple):
 
 
 def fqe_problem(logs: Logs, target: Target, gamma: float, horizon: int, rng: np.random.Generator) -> Problem:
-    episodes, count = logs.episodes, len(logs.masks)
+    episodes, count, next_states = logs.episodes, len(logs.masks), logs.next_states.copy()
+    if target.knows_only_rows:  # As if the logs had no next_obs.
+        count, next_states = len(next_states), np.arange(1, len(next_states) + 1)
+        next_states[episodes.lasts] = -1
     target.choices(slice(0, 1), rng)  # The target's own reason, if it has one, comes first.
     if not logs.states:
         raise Unavailable("FQE needs observations. Name their columns with --column obs=NAME.")
@@ -67,11 +70,10 @@ def fqe_problem(logs: Logs, target: Target, gamma: float, horizon: int, rng: np.
     steps = int(min(horizon, effective))
     if steps > MAX_STEPS:
         raise Unavailable(f"FQE looks at most {MAX_STEPS:,} steps ahead. Lower --horizon or --gamma.")
-    states = _encode(logs.states.values)
+    states = encode(logs.states.values[:count])
     parts = chunks_by_width(count, max(states.shape[1], *target.sizes, 1))
     choices = Choices.join([target.choices(part, rng) for part in parts])
-    next_states, ends = logs.next_states.copy(), episodes.lasts[episodes.is_ended]
-    is_continued = next_states >= 0
+    is_continued, ends = next_states >= 0, episodes.lasts[episodes.is_ended]
     next_states[ends], is_continued[ends] = -1, True
     # Nothing after the horizon counts, and an ending on its last step may be only a time limit.
     is_continued &= episodes.t < horizon - 1
@@ -96,7 +98,7 @@ def fqe_problem(logs: Logs, target: Target, gamma: float, horizon: int, rng: np.
     )
 
 
-def _encode(observations: ndarray) -> ndarray:
+def encode(observations: ndarray) -> ndarray:
     """Numbers are standardised. Names, and whole numbers that are few enough to be names, are one-hot."""
     most_numbers = _MAX_NAMES if observations.shape[1] == 1 else _MAX_NUMBERS
     inputs: list[ndarray] = []
@@ -114,6 +116,9 @@ def _encode_column(column: ndarray, most_numbers: int) -> list[ndarray]:
         _, codes, counts = np.unique(column.astype(str), return_inverse=True, return_counts=True)
         return [codes == code for code in np.argsort(-counts, kind="stable")[:_MAX_NAMES]]
     column = column.astype(np.float64)
+    if (is_missing := np.isnan(column)).any():
+        middle = np.sort(column)[np.count_nonzero(~is_missing) // 2] if not is_missing.all() else 0
+        return [is_missing, *_encode_column(np.where(is_missing, middle, column), most_numbers)]
     distinct = np.unique(column) if (column % 1 == 0).all() else column[:0]
     if 0 < len(distinct) <= 2:
         return [column > distinct[0]]

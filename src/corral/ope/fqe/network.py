@@ -6,7 +6,7 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from corral.ope.fqe.inputs import Problem
-from corral.ope.targets import chunks
+from corral.ope.targets.base import chunks
 
 WIDTH = 96
 FEATURES = 2 * WIDTH + 1

@@ -77,8 +77,11 @@ def restored(config: RunConfig, run: PathLike, checkpoint: PathLike) -> Iterator
 
     found = find_policy(expanded(run), checkpoint)
     review_network(found, config)
-    with exits_as_failures(), preserved_globals(), closing(config.for_evaluation().build()) as algorithm:
-        load_weights(algorithm.policy, found)
+    with (
+        exits_as_failures(),
+        preserved_globals(),
+        closing(registry.algorithm_for(config).for_playing(config, found)) as algorithm,
+    ):
         algorithm.steps = found.manifest.steps  # Schedules stand where they did.
         yield algorithm, found
 

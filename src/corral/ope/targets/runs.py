@@ -1,14 +1,15 @@
 """A trained policy as a target."""
 
 import math
-import os
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from numpy import ndarray
 
+from corral.control.offline import fitting
+from corral.control.offline.policy import OfflinePolicy
 from corral.control.policies.base import ControlPolicy
 from corral.control.spaces import log_values
 from corral.control.spaces.actions import BoxActions
@@ -16,61 +17,86 @@ from corral.core import references, registry
 from corral.core.errors import InputError, expanded
 from corral.core.log import log
 from corral.data.logs import Logs
-from corral.data.logs.blocks import as_numbers
 from corral.functional.distributions import Categorical, Distribution, Gaussian
-from corral.ope.targets import SAMPLED_ACTIONS, Choices, Mode, Target, Unavailable, chunks_by_width, logarithm
+from corral.ope.targets.base import (
+    NO_DENSITY,
+    SAMPLED_ACTIONS,
+    Choices,
+    Mode,
+    Target,
+    Unavailable,
+    chunks_by_width,
+    logarithm,
+)
+from corral.ope.targets.tables import TableTarget
 from corral.runtime.storage.policies import find_policy
 from corral.runtime.storage.run import PathLike, trusts_code
 
 
+def run_target(name: str, policy: ControlPolicy[Any], mode: Mode, logs: Logs) -> Target:
+    refuse_unfit_mode(policy, mode)
+    fitting.require_roles(logs, name, "--column ")
+    if policy.mask_source not in (None, "observation") and not logs.masks.shape[1]:
+        raise InputError(f"{name} obeys action masks. Name their column with --column action_mask=NAME.")
+    if not (isinstance(policy, OfflinePolicy) and policy.columns):
+        observations = fitting.observation_values(logs, policy.observation_space, name)
+        return RunTarget(name, policy, observations, mode, logs)
+    if not policy.actions.box and len(policy.actions.sizes) == 1:
+        return NamedRunTarget(name, policy, mode, logs)
+    target = RunTarget(name, policy.coded(), policy.values_in(logs, name), mode, logs)
+    if box := policy.actions.box:
+        # The bounds are only the extremes of its logs, unless actions pile up there.
+        target.is_unclipped |= np.isclose(target.actions, [[box.low], [box.high]]).sum(1).max() <= 1
+        target.notes.clear()
+    return target
+
+
+class NamedRunTarget(TableTarget):
+    """A policy whose actions came from logs. These logs may have others."""
+
+    def __init__(self, name: str, policy: OfflinePolicy, mode: Mode, logs: Logs) -> None:
+        super().__init__(name, logs)
+        self._policy, self.mode, self._observations = policy.coded(), mode, policy.values_in(logs, name)
+        (count,), width = policy.actions.sizes, logs.masks.shape[1]
+        if width not in (0, count):
+            logs.refuse(0, "action_mask", f"it has {width} entries, and {name} has {count} actions.")
+        self._own = self._places(policy.action_names or range(count))
+
+    def _table(self, states: slice) -> ndarray:
+        batch = log_values.to_batch(self._policy.observation_space, self._observations[states])
+        masks = self._logs.masks[states]
+        given = masks if masks.shape[1] else None
+        distribution, legal = self._policy.distribution(batch, mask=given, starts=None)
+        table = np.zeros((len(masks), self.sizes[0]))
+        table[:, self._own] = _in_mode(distribution, legal, self.mode)
+        return table
+
+
 class RunTarget(Target):
-    def __init__(self, name: str, policy: ControlPolicy[Any], mode: Mode, logs: Logs) -> None:
+    def __init__(
+        self, name: str, policy: ControlPolicy[Any], observations: ndarray, mode: Mode, logs: Logs
+    ) -> None:
         super().__init__(name, logs, mode)
-        self._policy = policy
-        self.has_densities = bool(policy.actions.box)
-        self.sizes = () if self.has_densities else policy.actions.sizes
-        refuse_unfit_mode(policy, mode)
-        for role, column in (("obs", logs.states), ("action", logs.actions)):
-            if column is None:
-                raise InputError(f"{name} needs the logs' {role}. Name its column with --column {role}=NAME.")
-        assert logs.states and logs.actions is not None
-        observations = as_numbers(logs.states.values)
-        self._observations = log_values.in_order(policy.observation_space, observations, logs.states.names)
-        if misfit := log_values.misfit(policy.observation_space, self._observations):
-            logs.refuse(misfit[0], "obs", f"{misfit[1]} So it does not fit the observations of {name}.")
-        if misfit := _misfit(policy, logs.actions):
-            logs.refuse(misfit[0], "action", f"{misfit[1]} {name} acts in {policy.action_space}.")
-        if (width := logs.masks.shape[1]) not in (0, sum(policy.actions.sizes)):
-            logs.refuse(0, "action_mask", f"its {width} entries do not fit {policy.action_space}.")
-        if policy.mask_source not in (None, "observation") and not logs.masks.shape[1]:
-            raise InputError(f"{name} obeys action masks. Name their column with --column action_mask=NAME.")
-        codec = policy.actions
-        self._is_unclipped = False
+        self._policy, self._observations, codec = policy, observations, policy.actions
+        self.has_densities = bool(codec.box)
+        self.sizes = () if self.has_densities else codec.sizes
+        fitting.check_actions(logs, codec, name)
+        assert logs.actions is not None
+        self.actions, self.is_unclipped = logs.actions, False
         if codec.choices and not codec.box:
             self.actions = codec.choices.from_env(logs.actions).astype(int)
-        elif isinstance(codec, BoxActions) and (count := int(_is_outside(codec, logs.actions).any(1).sum())):
-            self.actions, self._is_unclipped = self._clipped(logs.actions), True
-            self.note = (
+        elif isinstance(codec, BoxActions) and (
+            count := fitting.is_outside(codec, logs.actions).any(1).sum()
+        ):
+            self.actions, self.is_unclipped = self._clipped(logs.actions), True
+            self.notes.append(
                 f"{count:,} actions lie outside {policy.action_space}. They are taken as samples that were "
                 "logged before they were clipped, as RLlib's are."
             )
-        else:
-            self.actions = logs.actions
-
-    @classmethod
-    def of(cls, policy: Any, mode: Mode, checkpoint: PathLike, logs: Logs, trust_code: bool) -> Self:
-        """From a run's folder, or from a loaded policy."""
-        name = "policy"
-        if isinstance(policy, str | os.PathLike):
-            name, policy = os.fspath(policy), _load_built_in(policy, checkpoint, trust_code)
-        return cls(name, require_single_agent(policy), mode, logs)
 
     def log_probs(self) -> ndarray:
         if self.has_densities and self.mode.epsilon is not None:
-            raise Unavailable(
-                "a deterministic continuous action has no density, and no logged action equals it. "
-                "For the policy as it samples, give --target-mode stochastic."
-            )
+            raise Unavailable(f"{NO_DENSITY} For the policy as it samples, give --target-mode stochastic.")
         return np.concatenate([self._log_probs(rows) for rows in self._whole_episodes()])
 
     def choices(self, states: slice, rng: np.random.Generator) -> Choices:
@@ -81,10 +107,7 @@ class RunTarget(Target):
             raise Unavailable("FQE takes no action that has both discrete and continuous parts.")
         distribution, legal = self._distribution(states)
         if len(self.sizes) == 1:
-            assert isinstance(distribution, Categorical)
-            table = distribution.log_probs[:, 0].exp().cpu().numpy()
-            best = _to_numpy(distribution.mode())[:, 0]
-            return Choices.from_table(self.mode.apply(table, best.astype(int), legal), rng)
+            return Choices.from_table(_in_mode(distribution, legal, self.mode), rng)
         # The actions are too many to list, so sample them. With an epsilon, the greedy one has 1 - epsilon.
         epsilon, count = self.mode.epsilon, states.stop - states.start
         sampled = distribution if epsilon is None or not self.sizes else uniform_over(legal, self.sizes)
@@ -100,7 +123,7 @@ class RunTarget(Target):
 
     def _log_probs(self, rows: slice) -> ndarray:
         assert self._logs.actions is not None
-        if self._is_unclipped:
+        if self.is_unclipped:
             return self._unclipped_log_probs(rows, self._logs.actions[rows])
         if (epsilon := self.mode.epsilon) is None:
             observations, settings = self._inputs(rows)
@@ -153,7 +176,7 @@ class RunTarget(Target):
         return map(slice, starts, [*starts[1:], count])
 
 
-def _load_built_in(run: PathLike, checkpoint: PathLike, trust_code: bool) -> ControlPolicy[Any]:
+def load_built_in(run: PathLike, checkpoint: PathLike, trust_code: bool) -> ControlPolicy[Any]:
     """The only code of a run's own that this imports is its network."""
     found = find_policy(expanded(run), checkpoint)
     kind = found.manifest.policy
@@ -184,8 +207,8 @@ def require_single_agent(policy: Any) -> ControlPolicy[Any]:
 def _require_single_agent_class(policy_class: type) -> None:
     if not issubclass(policy_class, ControlPolicy):
         raise InputError(
-            "A policy here is one agent's: a PPO, A3C, DQN or SAC run, uniform, or a function as in "
-            f"file.py:name. It cannot be a {policy_class.__name__}."
+            "A policy here is one agent's: a control run, uniform, a scikit-learn estimator, or a function "
+            f"as in file.py:name. It cannot be a {policy_class.__name__}."
         )
 
 
@@ -202,24 +225,8 @@ def _to_numpy(actions: torch.Tensor) -> ndarray:
     return actions.detach().cpu().numpy()
 
 
-def _is_outside(codec: BoxActions, actions: ndarray, margin: ndarray | float = 0) -> ndarray:
-    margin = margin + 1e-5 * np.maximum(np.abs(actions), 1)  # Rounding.
-    return (actions < codec.low - margin) | (actions > codec.high + margin)
-
-
-def _misfit(policy: ControlPolicy[Any], actions: ndarray) -> tuple[int, str] | None:
-    """The first logged action that the policy's env would not take, and why."""
-    codec = policy.actions
-    if actions.dtype == object or actions.shape[1] != codec.width:
-        return 0, f"{actions[0].tolist()} is not {codec.width} {'numbers' if codec.width > 1 else 'number'}."
-    is_box, is_outside = log_values.box_columns(codec.space), np.zeros(len(actions), bool)
-    if isinstance(codec, BoxActions):
-        # An unclipped sample may stray. A choice that is mostly far outside is in other units.
-        is_far = _is_outside(codec, actions, margin=codec.scale)
-        is_outside |= (is_far & (is_far.mean(0) > 0.5)).any(1)
-    elif codec.box:
-        is_outside |= _is_outside(codec.box, actions[:, is_box]).any(1)
-    if codec.choices:
-        is_outside |= ~codec.choices.holds(actions[:, ~is_box])
-    at = int(is_outside.argmax())
-    return (at, f"{actions[at].tolist()} is outside the space.") if is_outside.any() else None
+def _in_mode(distribution: Distribution, legal: ndarray, mode: Mode) -> ndarray:
+    """[states, actions] probabilities of one discrete choice."""
+    assert isinstance(distribution, Categorical)
+    table, best = _to_numpy(distribution.log_probs[:, 0].exp()), _to_numpy(distribution.mode())[:, 0]
+    return mode.apply(table, best.astype(int), legal if legal.shape[1] else np.ones(table.shape, bool))

@@ -1,0 +1,1 @@
+"""Implicit Q-Learning."""

@@ -1,0 +1,1 @@
+"""Learning from logs: the steps to train on, the policy that comes of them, and handing it on."""

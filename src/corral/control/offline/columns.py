@@ -1,0 +1,124 @@
+"""A policy's link to the user's table: named columns of text and numbers in, and named actions out."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+from numpy import ndarray
+
+from corral.core.errors import InputError
+from corral.core.log import warn_once
+from corral.data.names import MISSING, normalize
+
+_MOST_TEXTS, _FEWEST_ROWS = 512, 2
+
+
+class Column(NamedTuple):
+    name: str
+    width: int
+    texts: list[str] | None
+    """The values that have an input each, or None for numbers. One more input stands for all others."""
+    fill: float | None = None
+    """The number that stands in for a missing one, if the logs lacked any."""
+
+    def space(self) -> Space:
+        if self.texts is not None:
+            return spaces.Discrete(len(self.texts) + 1)
+        return spaces.Box(-np.inf, np.inf, (self.width,) if self.width > 1 else ())
+
+    def encode(self, values: ndarray) -> ndarray:
+        """[rows, width] as numbers."""
+        if self.texts is None:
+            try:
+                numbers = values.astype(np.float32)
+            except (TypeError, ValueError) as error:
+                raise InputError(f"The policy reads '{self.name}' as numbers: {error}") from None
+            if self.fill is None and np.isnan(numbers).any():
+                raise InputError(f"'{self.name}' lacks a value, as it never did in the policy's own logs.")
+            return (
+                numbers if self.fill is None else np.where(np.isnan(numbers), np.float32(self.fill), numbers)
+            )
+        places = {text: place for place, text in enumerate(self.texts)}
+        return np.array([[places.get(as_text(value), len(places))] for value in values[:, 0]], np.float32)
+
+
+def as_text(value: Any) -> str:
+    """A CSV file cannot tell 7 from "7"."""
+    if value is None or value != value or value == "":
+        return MISSING
+    if isinstance(value, float | np.floating):
+        return str(np.float32(value) if value % 1 else int(value)) if np.isfinite(value) else str(value)
+    return str(value)
+
+
+def columns_of(names: Sequence[str], values: ndarray, trained: ndarray) -> list[Column]:
+    """`names` has one for each entry of a row of `values`. Only the `trained` rows give texts inputs."""
+    columns, start = list[Column](), 0
+    for name, entries in groupby(names):
+        width, texts, fill = len(list(entries)), None, None
+        if any(isinstance(value, str) for value in values[0, start : start + width]):
+            seen, counts = np.unique(values[trained, start].astype(str), return_counts=True)
+            commonest = np.argsort(-counts, kind="stable")[:_MOST_TEXTS]
+            texts = sorted(seen[commonest[counts[commonest] >= _FEWEST_ROWS]].tolist())
+        elif width == 1 and np.isnan(numbers := values[:, start].astype(np.float32)).any():
+            present = numbers[trained][~np.isnan(numbers[trained])]
+            fill = float(np.median(present)) if len(present) else 0.0
+        if (texts is not None and width > 1) or name in (column.name for column in columns):
+            raise InputError(f"'{name}' stands for several things in obs. Give each a column of its own.")
+        columns.append(Column(name, width, texts, fill))
+        start += width
+    return columns
+
+
+def space_of(columns: Sequence[Column]) -> Space:
+    """Numbers alone are one vector, as an env would give them."""
+    if all(column.texts is None for column in columns):
+        return spaces.Box(-np.inf, np.inf, (sum(column.width for column in columns),))
+    return spaces.Dict([(column.name, column.space()) for column in columns])
+
+
+def from_logs(columns: Sequence[Column], names: Sequence[str], values: ndarray) -> ndarray:
+    """The numbers of the logs' observations: by name, or in order if no column has a name that is known."""
+    keys = np.array(list(map(normalize, names)))
+    found = [np.flatnonzero(keys == normalize(column.name)) for column in columns]
+    widths = [column.width for column in columns]
+    if not any(map(len, found)) and sum(widths) == len(names):
+        found = np.split(np.arange(len(names)), np.cumsum(widths)[:-1])
+    if list(map(len, found)) != widths:
+        wanted, given = ",".join(column.name for column in columns), ",".join(dict.fromkeys(names))
+        raise InputError(f"The policy reads {sum(widths)} values from {wanted}. Here obs is {given}.")
+    is_plain = values.dtype != object and all(column.texts is None for column in columns)
+    if (
+        is_plain
+        and np.array_equal(np.concatenate(found), np.arange(len(names)))
+        and not np.isnan(values.sum())
+    ):
+        return values.astype(np.float32, copy=False)
+    return np.hstack([column.encode(values[:, at]) for column, at in zip(columns, found, strict=True)])
+
+
+def from_record(columns: Sequence[Column], record: Any) -> tuple[ndarray, bool]:
+    """The numbers of a dict, a row or a data frame, and whether it holds many observations."""
+    held = {
+        normalize(str(key)): key for key in (record.columns if hasattr(record, "columns") else record.keys())
+    }
+    parts, are_many = [], set()
+    for column in columns:
+        if normalize(column.name) not in held:
+            raise InputError(f"The observation lacks '{column.name}', which the policy reads.")
+        given = record[held[normalize(column.name)]]
+        if hasattr(given, "fillna"):  # The missing values of pandas are neither None nor NaN.
+            given = given.astype(object).where(given.notna(), None)
+        values = np.array(given.to_list() if hasattr(given, "to_list") else given, object)
+        is_many = values.ndim > (column.width > 1)
+        if values.size != (len(values) if is_many else 1) * column.width:
+            raise InputError(f"'{column.name}' must have {column.width} values in each observation.")
+        parts.append(column.encode(values.reshape(-1, column.width)))
+        are_many.add(is_many)
+        if column.texts is not None and (parts[-1] == len(column.texts)).any():
+            warn_once(f"'{column.name}' has values that training seldom or never saw. They count as one.")
+    if len(are_many) > 1 or len(set(map(len, parts))) > 1:
+        raise InputError("Give every column one value, or equally many.")
+    return np.hstack(parts), are_many.pop()
