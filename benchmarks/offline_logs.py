@@ -1,4 +1,4 @@
-"""The logs that offline_scores.py learns from. Each function writes its file once, and gives its path."""
+"""The logs that offline.py learns from. Each function writes its file once, and gives its path."""
 
 from pathlib import Path
 

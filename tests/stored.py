@@ -21,7 +21,7 @@ from corral import kit
 from corral.cli import app, main
 from corral.core import recipes, registry
 from corral.language.config.data import BUILT_IN_REWARDS
-from corral.regress import suite, tiny
+from corral.regress import logged, suite, tiny
 
 FIXTURES = Path(__file__).with_name("fixtures")
 SURFACE = FIXTURES / "surface.txt"
@@ -33,6 +33,8 @@ OBSERVATIONS = {
     "dqn": np.float32([0, 1, 0.1, -1]),
     "sac": np.float32([0.6, 0.8, -1]),
     "maddpg": None,
+    "bc": np.float32([0, 1, 0.1, -1]),
+    "iql": np.float32([0, 1, 0.1, -1]),
     "grpo": "abcda",
     "lm_ppo": "abcda",
     "sft": "abcda",
@@ -87,6 +89,12 @@ LOSSES = {
         "prediction": "values targets policy_values output_squares",
         "self": "config policy.network",
     },
+    "bc": {"batch": "observations masks actions", "prediction": "log_probs", "self": "config policy.network"},
+    "iql": {
+        "batch": TRANSITIONS,
+        "prediction": "values targets advantages log_probs",
+        "self": "config policy.network advantage_scale",
+    },
     "grpo": LANGUAGE_LOSS,
     "sft": {"batch": "token_mask token_weights", "prediction": "log_probs", "self": "config"},
     "lm_ppo": LANGUAGE_LOSS | {"prediction": "log_probs values", "self": "config kl_coef clip"},
@@ -130,7 +138,7 @@ def loss_contract(name, config):
 
 
 def tiny_configs():
-    """One for each algorithm. The language model is written to the working folder."""
+    """One for each algorithm. The language model and the logs are written to the working folder."""
     language = tiny.setup(Path.cwd()) | {
         "stop.steps": 1,
         "eval.episodes": 0,
@@ -138,12 +146,15 @@ def tiny_configs():
         "log.progress": False,
     }
     cartpole = {"id": "CartPole-v1", "kwargs": {}}
+    offline = logged.setup(Path.cwd()) | {"stop.steps": 1, "eval.episodes": 0, "model.hidden": [4]}
     return {
         "ppo": small(eval={"episodes": 1}),
         "a3c": small_a3c(model={"lstm": 4}),
         "dqn": small_replay("dqn", env=cartpole, replay={"prioritized": True}),
         "sac": small_replay("sac", env={"id": "Pendulum-v1", "kwargs": {}}),
         "maddpg": small_replay("maddpg", env="two_step"),
+        "bc": corral.load_config("bc", **offline),
+        "iql": corral.load_config("iql", **offline),
         "grpo": corral.load_config("grpo", **language),
         "lm_ppo": corral.load_config("lm_ppo", **language).replace(model={"lora": 2}),
         "sft": corral.load_config("sft", **language | tiny.setup_demonstrations(Path.cwd())),

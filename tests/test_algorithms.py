@@ -1,4 +1,4 @@
-"""What holds for every control algorithm. tests/language/test_runs.py holds the same for language models."""
+"""What holds for every control algorithm. language/test_runs.py and ope/test_offline.py hold the others."""
 
 import json
 import pickle
@@ -33,7 +33,7 @@ def on_toy(name, toy_name, **kwargs):
 
 
 def test_the_suite_covers_every_algorithm():
-    assert {*NAMES, "grpo", "lm_ppo", "sft"} == set(registry.ALGORITHMS)
+    assert {*NAMES, "bc", "iql", "grpo", "lm_ppo", "sft"} == set(registry.ALGORITHMS)
 
 
 @every_algorithm

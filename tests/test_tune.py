@@ -56,6 +56,7 @@ def test_the_default_space_leaves_out_what_is_set_or_unused_and_keeps_a_schedule
 def test_every_default_space_is_valid_and_documented(name):
     recipes = {"grpo": "grpo-gsm8k", "lm_ppo": "lm-ppo-arithmetic"}
     keys = {"model": "a/model", "data": "a/dataset"} if name == "sft" else {"env": "Pendulum-v1"}
+    keys |= {"logs": "a.csv"} if name in ("bc", "iql") else {}
     config = (
         corral.load_config(recipes[name], lr=1e-5) if name in recipes else corral.load_config(name, **keys)
     )

@@ -157,7 +157,7 @@ class Assessor:
         doubts, weights = found.doubts, found.weights
         doubts.logs[:0] = self.logs.warnings
         if self._propensities:
-            doubts.weights[:0] = self._propensities.warnings
+            (doubts.weights if self._are_estimated else doubts.logs)[:0] = self._propensities.warnings
         if len(self.sample):
             doubts.sample += diagnostics.reward_warnings(weights.sample if weights else self.sample, weights)
             doubts.sample += diagnostics.cluster_warnings(self.sample)

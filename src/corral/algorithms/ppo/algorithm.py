@@ -1,5 +1,6 @@
 """Proximal Policy Optimization (Schulman et al. 2017)."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,14 +16,16 @@ from corral.control.envs.training import make_envs
 from corral.control.evaluation import EnvEvaluator
 from corral.control.learn.learner import Learner, Objective
 from corral.control.learn.teams import TeamLearner, combined
+from corral.control.offline import handover
 from corral.control.policies.actor_critic import ActorCriticPolicy, ActorCriticPrediction
 from corral.control.policies.actor_critic_team import ActorCriticTeam
 from corral.control.team_evaluation import TeamEvaluator
 from corral.core.errors import InputError
-from corral.core.protocols import Metrics
+from corral.core.protocols import Metrics, State
 from corral.functional.losses import approximate_kl, clipped_surrogate_loss, is_clipped, value_loss
 from corral.functional.returns import explained_variance
 from corral.runtime.algorithm import Algorithm
+from corral.runtime.storage.checkpoints import Checkpoint
 from corral.runtime.updates import LossTerms
 
 
@@ -96,6 +99,12 @@ class PPO(Algorithm):
             "entropy": prediction.entropies,
         }
         return Objective(self.loss(batch, prediction), metrics)
+
+    def start_from(self, start: Checkpoint, training: Callable[[], State]) -> None:
+        if start.manifest.policy == handover.KIND and isinstance(self.policy, ActorCriticPolicy):
+            handover.take_actor(self.policy, start)
+        else:
+            super().start_from(start, training)
 
     def _follow_schedules(self) -> None:
         self.lr = self.config.scheduled(self.config.lr, self.steps)

@@ -1,13 +1,16 @@
 """Soft Actor-Critic (Haarnoja et al. 2018), with a learned weight of entropy: its temperature."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
+from corral.algorithms.sac.anchor import Anchor
 from corral.algorithms.sac.config import SACConfig
+from corral.algorithms.sac.imitation import imitate
 from corral.algorithms.sac.kernel import SACKernel
 from corral.algorithms.sac.policy import SquashedPolicy
 from corral.control.batches import Transitions
@@ -16,11 +19,13 @@ from corral.control.envs.training import make_envs
 from corral.control.evaluation import EnvEvaluator
 from corral.control.learn.learner import Learner, Objective
 from corral.control.networks.critics import TwinCritics
+from corral.control.offline import handover
 from corral.control.replay.buffer import ReplayBuffer
 from corral.core.errors import InputError
-from corral.core.protocols import Metrics
+from corral.core.protocols import Metrics, State
 from corral.functional.arrays import like
 from corral.runtime.algorithm import Algorithm
+from corral.runtime.storage.checkpoints import Checkpoint
 from corral.runtime.updates import LossTerms
 
 
@@ -63,6 +68,7 @@ class SAC(Algorithm):
         self.collector = TransitionCollector(self, self.envs, self.replay, self._explore)
         if type(self)._explore is SAC._explore:
             self.collector.compile_with(self.learner)
+        self.anchor = Anchor(self)
         self.evaluator = EnvEvaluator(self)
 
     @property
@@ -73,10 +79,12 @@ class SAC(Algorithm):
         """Act and learn in turns, for `report_steps` steps."""
         with self.learner.training(self.config.minibatch_size):
             for _ in self.collector.rounds():
-                if not self.collector.run_compiled(self.learner):
+                if self.anchor.holds or not self.collector.run_compiled(self.learner):
                     self.lr = self.config.scheduled(self.config.lr, self.steps)
                     updates = self.collector.collect()
                     self.learner.fit_replay(self.replay, updates, self.lr)
+                    if self.anchor.holds and updates:
+                        self.anchor.pull(self.replay)
         settings = {"lr": self.lr, "entropy_coef": self.entropy_coef.item()}
         return {**self.collector.metrics(), **self.learner.replay_metrics(), **settings}
 
@@ -103,6 +111,14 @@ class SAC(Algorithm):
         terms = self.loss(batch, SACPrediction(values, targets, policy_values, log_probs))
         errors = (values.detach() - targets).abs().mean(0)
         return Objective(terms, {"q": values, "entropy": -log_probs}, errors)
+
+    def start_from(self, start: Checkpoint, training: Callable[[], State]) -> None:
+        if start.manifest.policy == handover.KIND:
+            teacher = handover.in_env(start, self.envs.spec, self.config.model.network)
+            imitate(self.policy, teacher, training().get("observations"), self.rng)
+        else:
+            super().start_from(start, training)
+        self.anchor.drop()
 
     def _sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Fresh actions and their log-probabilities, with gradients."""

@@ -1,11 +1,12 @@
 from collections.abc import Mapping
-from typing import ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from corral.control.config.model import ModelWithCritics, ReluModelConfig, Widths
 from corral.control.config.off_policy import OffPolicyConfig
-from corral.core.fields import NameOrCode, Positive
+from corral.core.fields import NameOrCode, Positive, at_least
+from corral.core.protocols import State
 
 
 class WideModelConfig(ReluModelConfig, ModelWithCritics):
@@ -35,9 +36,16 @@ class SACConfig(OffPolicyConfig):
     """Move entropy_coef so that the policy's entropy meets target_entropy."""
     target_entropy: float | None = None
     """For actions scaled to between -1 and 1; null for minus their number of dimensions."""
+    anchor_steps: Annotated[int, at_least(0)] | None = None
+    """Steps in which the actor may stray only by degrees; null for 0, or for many after bc or iql."""
 
     @model_validator(mode="after")
     def _check_target(self) -> Self:
         if self.target_entropy is not None and not self.tune_entropy_coef:
             raise ValueError("target_entropy needs tune_entropy_coef=true.")
         return self
+
+    def keys_of_policy(self, state: State) -> dict[str, Any]:
+        """New critics and a high temperature would lead a policy of BC or IQL astray."""
+        keys = {"entropy_coef": 0.01, "anchor_steps": 100_000} if "logs" in state else {}
+        return super().keys_of_policy(state) | {key: keys[key] for key in keys if not self.changed_keys(key)}

@@ -17,8 +17,8 @@ _CELLS_AT_ONCE = 2**18
 
 class Match(NamedTuple):
     is_seen: ndarray
-    expected_novel: float | None = None
-    """If every episode could be an old one, but none provably is: how many novel ones new logs would have."""
+    overlaps: bool | None = False
+    """Whether others were seen too, which cannot be picked out. None if that cannot be told."""
 
 
 class SeenEpisodes(NamedTuple):
@@ -66,9 +66,14 @@ class SeenEpisodes(NamedTuple):
             ranks = np.empty(len(new), int)  # Of each episode among those that equal it.
             ranks[order] = np.arange(len(new)) - (np.cumsum(new_counts) - new_counts)[new[order]]
             return Match(ranks < np.bincount(old[self.is_seen], minlength=len(kinds))[new])
-        if (new_counts <= old_counts).all():  # The share of singles estimates that of novelties (Good 1953).
-            return Match(none, len(new) * singles / len(old))
-        return Match(none)
+        is_seen = np.bincount(old[self.is_seen], minlength=len(kinds)) > 0
+        seen, unseen = (np.count_nonzero(((old_counts == 1) & own)[new]) for own in (is_seen, ~is_seen))
+        # A fresh episode equals one that the old logs hold once about as often as they hold one twice.
+        chance = len(new) * 2 * np.count_nonzero(old_counts == 2) / len(old)  # (Good 1953)
+        if seen > chance + 4 * np.sqrt((chance + 1) * (1 + 2 * len(new) / len(old))):
+            return Match(none, overlaps=True)
+        could_be_part = (new_counts <= old_counts).all() and unseen < _ENOUGH_SINGLES
+        return Match(none, overlaps=None if could_be_part else False)
 
 
 def fingerprints_of(observations: ndarray, actions: ndarray, t: ndarray) -> ndarray:

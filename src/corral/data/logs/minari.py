@@ -28,11 +28,11 @@ class _Episode(NamedTuple):
 def find_folder(path: Path) -> Path | None:
     """The data of the set that `path` names: by its folder, its file or its id."""
     own = expanded(path)
-    if own.name == _HDF5:
-        own = own.parent
-    elif not own.exists():
-        own = expanded(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")) / path
-    for folder in own, own / "data":
+    places = [own.parent if own.name == _HDF5 else own]
+    if not own.exists():  # A config makes an id absolute, so it is the end of the path.
+        root = expanded(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets"))
+        places = [root.joinpath(*own.parts[start:]) for start in range(len(own.parts))]
+    for folder in (place / inner for place in places for inner in ("", "data")):
         has_steps = (folder / _HDF5).is_file() or (folder / "0" / _METADATA).is_file()
         if has_steps and (folder / _METADATA).is_file():
             return folder

@@ -106,9 +106,14 @@ def _read_parquet(file: Path, roles: ColumnRoles) -> Table:
         lazy = pl.scan_parquet(_without_arrow_schema(file))
         header = lazy.collect_schema().names()
     assigned = roles.assign(header, str(file))
-    frame = lazy.select(pl.nth([header.index(name) for name in headings(assigned)])).collect()
-    cells = {column.name: Cells(plain(column), is_typed=True) for column in frame.get_columns()}
-    return make_table(str(file), header, assigned, cells.__getitem__, np.arange(len(frame)) + 1)
+    wanted, schema = headings(assigned), lazy.collect_schema()
+    lists = [name for name in wanted if schema[name].is_nested()]
+    cells, count = {}, lazy.select(pl.len()).collect().item()
+    # Lists are read one by one and made one piece, so that NumPy needs no second copy of them all.
+    for names in [[name] for name in lists] + [[name for name in wanted if name not in lists]]:
+        for column in lazy.select(pl.nth(list(map(header.index, names)))).collect().get_columns():
+            cells[column.name] = Cells(plain(column.rechunk()), is_typed=True)
+    return make_table(str(file), header, assigned, cells.__getitem__, np.arange(count) + 1)
 
 
 def _without_arrow_schema(file: Path) -> bytes:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # Only this flag needs scikit-learn.
     from corral.ope.propensities.fit import Estimated
 
 _EDGES = (0, 0.01, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 0.9, 0.99, 1.01)
-_MISCALIBRATION, _MISMATCH = 0.2, 0.05  # Smaller relative errors draw no warning.
+_MISCALIBRATION, _MISMATCH = 0.1, 0.05  # Smaller errors draw no warning.
 _CHECKED_ACTIONS = 16
 _STRICTNESS = 25  # All of a check's tests together raise a false alarm one time in 500.
 
@@ -67,23 +67,22 @@ class PropensityChecks:
 
     def _calibrate(self) -> Iterator[CalibrationBin]:
         """Over every action of every row: how often those of a predicted probability were the ones taken."""
-        table, taken, worst = self._estimated.table, self._estimated.of_logged.astype(np.float32), 0.0
+        table, taken = self._estimated.table, self._estimated.of_logged.astype(np.float32)
+        misplaced = 0.0
         for low, high in pairwise(np.array(_EDGES, np.float32)):
             is_inside = (table > low) & (table <= high)
-            if not (count := int(np.count_nonzero(is_inside))):
-                continue
-            expected, happened = table.sum(1, np.float64, where=is_inside), (taken > low) & (taken <= high)
-            own = CalibrationBin(float(expected.sum() / count), float(happened.sum() / count), count)
-            yield own
-            # An action that is rarer than predicted, and already rare, is the overlap's concern.
-            if self.are_used and (high > _EDGES[1] or own.observed > own.predicted):
-                margin = _MISCALIBRATION * expected.mean()
-                if self._is_beyond(happened - expected, margin, len(_EDGES)) and own.count > worst:
-                    worst = own.count
-                    self.warnings[:] = [
-                        f"The estimated propensities are poorly calibrated: actions that get "
-                        f"{own.predicted:.3g} were taken with a frequency of {own.observed:.3g}."
-                    ]
+            if count := int(np.count_nonzero(is_inside)):
+                expected = table.sum(1, np.float64, where=is_inside)
+                errors = ((taken > low) & (taken <= high)) - expected
+                yield CalibrationBin(
+                    float(expected.sum() / count), float((expected + errors).sum() / count), count
+                )
+                misplaced += abs(errors.mean()) / 2 * self._is_beyond(errors, 0, len(_EDGES))
+        if self.are_used and misplaced > _MISCALIBRATION:
+            self.warnings.append(
+                f"The estimated propensities are poorly calibrated: {misplaced:.0%} of their probability "
+                "goes to the wrong actions. Give obs the features that the logged policy used."
+            )
 
     def _check_logged(self, logged: ndarray) -> bool:
         """If they are right, weights lead from the logs to the classifier's own shares of the actions."""

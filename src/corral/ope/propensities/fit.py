@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import SplineTransformer
+from sklearn.tree import DecisionTreeClassifier
 from threadpoolctl import threadpool_limits
 
 from corral.core.errors import InputError
@@ -59,7 +60,7 @@ def estimate(logs: Logs, seed: int) -> Estimated:
                 for rows in ((folds != fold) & ~is_calibrating, is_calibrating)
             )
             fits = {name: _Fit(kind, inputs, actions, training, calibrating) for name, kind in kinds.items()}
-            model = min(fits, key=lambda name: fits[name].loss)
+            model = _best(fits)
             kinds = {model: kinds[model]}  # The first fold chooses for all.
             own = (folds == fold).nonzero()[0]
             for part in chunks(len(own)):
@@ -120,12 +121,16 @@ def _kinds(inputs: ndarray, action_count: int, seed: int) -> dict[str, _Kind]:
         settings = {"max_iter": 300, "max_leaf_nodes": 8, "min_samples_leaf": 40, "l2_regularization": 10}
         return HistGradientBoostingClassifier(early_stopping=True, random_state=seed % 2**32, **settings)
 
+    def tree() -> Any:
+        return DecisionTreeClassifier(max_leaf_nodes=8, min_samples_leaf=50, random_state=seed % 2**32)
+
     kinds = {"logistic regression": _Kind(logistic)}
     if len(amounts := (inputs[:_MAX_ROWS] % 1 != 0).any(0).nonzero()[0][:_MAX_SPLINES]):
         splines = SplineTransformer(n_knots=6).fit(inputs[:_MAX_ROWS, amounts])
         kinds["logistic regression on splines"] = _Kind(
             logistic, lambda rows: np.hstack([rows, splines.transform(rows[:, amounts])])
         )
+    kinds["a decision tree"] = _Kind(tree)
     if action_count <= _MAX_BOOSTED_ACTIONS:  # It grows a tree for each action.
         kinds["gradient boosting"] = _Kind(boosted)
     return kinds
@@ -155,7 +160,14 @@ class _Fit:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # The weights are for it alone.
             self._model.fit(features, labels, sample_weight=weights)
         taken = self.predict(calibrating)[np.arange(len(calibrating)), actions[calibrating]]
-        self.loss = float(-np.log(np.maximum(taken, 1e-6)).mean())
+        self.losses = -np.log(np.maximum(taken, 1e-6))
 
     def predict(self, rows: ndarray) -> ndarray:
         return self._model.predict_proba(self._kind.features(self._inputs[rows]))
+
+
+def _best(fits: dict[str, _Fit]) -> str:
+    """The first whose log-loss is within a standard error of the lowest. Smoother ones leave less bias."""
+    lowest = min((fit.losses for fit in fits.values()), key=np.mean)
+    gaps = {name: fit.losses - lowest for name, fit in fits.items()}
+    return next(name for name, own in gaps.items() if own.mean() <= own.std() / np.sqrt(len(own)))

@@ -9,8 +9,6 @@ from corral.core.errors import InputError
 from corral.data.logs import Logs
 from corral.ope.targets.candidates import Candidate
 
-_UNLIKELY_NOVELTIES = 5  # New logs would have none with a chance under 1%.
-
 
 def leave_out_seen(logs: Logs, candidates: Sequence[Candidate]) -> Logs:
     """For every candidate alike, so that they are compared on the same episodes."""
@@ -20,10 +18,11 @@ def leave_out_seen(logs: Logs, candidates: Sequence[Candidate]) -> Logs:
         fingerprints = policy.fingerprints_in(logs, name)
         for match in (earlier.find(*fingerprints) for earlier in policy.seen):
             is_seen |= match.is_seen
-            if match.expected_novel is not None:
-                (warnings if match.expected_novel >= _UNLIKELY_NOVELTIES else notes).append(
-                    f"These logs may be part of those that {name} learned from: their rows repeat too often "
-                    "to tell. If so, give the whole file in its first order, and those rows are left out."
+            if match.overlaps is not False:
+                messages, hold = (warnings, "hold") if match.overlaps else (notes, "may hold")
+                messages.append(
+                    f"These logs {hold} episodes that {name} learned from, and their rows repeat too often "
+                    "to tell which. Give its whole file in the first order, and those are left out."
                 )
     names, clusters = ", ".join(name for name, _ in learners), logs.episodes.clusters
     if is_seen.all():

@@ -30,6 +30,16 @@ cases:
     recipe: maddpg-spread
     overrides: {eval.episodes: 0, stop.steps: 3_000, warmup_steps: 200, report_steps: 200}
   - <<: *case
+    name: bc
+    recipe: bc
+    setup: corral.regress.logged:setup
+    overrides: {eval.episodes: 0, stop.steps: 100}
+  - <<: *case
+    name: iql
+    recipe: iql
+    setup: corral.regress.logged:setup
+    overrides: {eval.episodes: 0, stop.steps: 25}
+  - <<: *case
     name: grpo
     recipe: grpo
     setup: corral.regress.tiny:setup

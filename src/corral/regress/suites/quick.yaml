@@ -25,6 +25,18 @@ cases:
     overrides: {eval.episodes: 0}
     episodes: 1
     pass: {reward: 7.2, within_steps: 10_000}
+  - name: bc
+    recipe: bc
+    setup: corral.regress.logged:setup
+    overrides: {eval.episodes: 0, model.hidden: [32, 32], lr: 3e-3}
+    episodes: 10
+    pass: {reward: 120, within_steps: 10}
+  - name: iql
+    recipe: iql
+    setup: corral.regress.logged:setup
+    overrides: {eval.episodes: 0, model.hidden: [32, 32], lr: 3e-3}
+    episodes: 10
+    pass: {reward: 120, within_steps: 10}
   - name: grpo
     recipe: grpo
     setup: corral.regress.tiny:setup
