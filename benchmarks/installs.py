@@ -11,6 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BRIEF = "eval.episodes=0 stop.steps=1"
+RECORD = "record cartpole --episodes 3 --out logs.parquet"
 # What each extra must be able to do alone. `cartpole` is the run that the core trained.
 JOBS = {
     "atari": [f"train a3c-pong workers=0 stop.reward=null {BRIEF}"],
@@ -18,10 +19,14 @@ JOBS = {
     "llm": [f"train grpo-arithmetic eval.at_start=false prompts_per_step=1 group_size=2 {BRIEF}"],
     "mujoco": [f"train ppo-halfcheetah {BRIEF}"],
     "multiagent": ["train maddpg-spread eval.episodes=0 stop.steps=2500"],
-    "ope": ["record cartpole --episodes 3 --out logs.parquet", "ope logs.parquet --policy cartpole"],
+    "ope": [RECORD, "ope logs.parquet --policy cartpole", f"train iql logs=logs.parquet {BRIEF}"],
     "ray": [f"train a3c-cartpole workers.backend=ray {BRIEF}"],
     "report": ["report cartpole --out report.html"],
     "robot": [f"train ppo-pushcube workers=0 env.num_envs=1 rollout_steps=8 stop.reward=null {BRIEF}"],
+    "sklearn": [
+        "record cartpole --episodes 5 --out five.parquet",
+        "ope five.parquet --policy uniform --estimators wis --estimate-propensities",
+    ],
     "tensorboard": [f"train ppo-cartpole log.tensorboard=true {BRIEF}"],
     "tune": ["tune ppo-cartpole stop.steps=1 --trials 2 --finalists 1 --repeats 1 --out search"],
     "video": ["eval cartpole --episodes 1 --video video.mp4"],

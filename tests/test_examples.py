@@ -88,10 +88,14 @@ def test_a_model_plays_a_text_game(example):
 
 @versions_of("choose_policy.py")
 def test_two_policies_are_judged_from_a_csv(example, capsys):
-    """By hand, they are worth 4.4 and 3, and the logged policy 3.455."""
+    """By hand, the best policy of today's example is worth 4.05."""
     runpy.run_path(example, run_name="__main__")
-    first, second = capsys.readouterr().out.splitlines()
-    assert first.startswith("coupon_if_new: better") and second.startswith("always_coupon: worse")
+    lines = capsys.readouterr().out.splitlines()
+    if len(lines) == 2:  # As released, with two rules that are worth 4.4 and 3, against 3.455.
+        assert lines[0].startswith("coupon_if_new: better") and lines[1].startswith("always_coupon: worse")
+    else:
+        assert lines[0].startswith("learned is better than the logged policy. It earns about 4.0")
+        assert "learned is better than rule." in lines and lines[-1].endswith("coupon")
 
 
 @versions_of("plugin")

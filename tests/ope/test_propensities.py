@@ -85,7 +85,9 @@ def test_masks_and_rare_actions_are_respected():
     action[0] = 2
     logs = {"obs": rng.random(900), "action": action, "reward": action, "action_mask": masks}
     table = estimate(read_logs(logs, {}), 0).table
-    assert (table[::2, 1] == 0).all() and table[1::2, 1].mean() == pytest.approx(action[1::2].mean(), abs=0.04)
+    assert (table[::2, 1] == 0).all() and table[1::2, 1].mean() == pytest.approx(
+        action[1::2].mean(), abs=0.04
+    )
     assert table.sum(1) == pytest.approx(1, abs=1e-6) and table[:, 2].max() < 0.05
 
 
