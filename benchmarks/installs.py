@@ -78,7 +78,9 @@ def main(extras: list[str]) -> None:
             run(f"{own}/bin/python", "-m", "pip", "uninstall", "--yes", "corral")
             pip(own, "install", f"git+{ROOT.as_uri()}", ROOT / "examples/plugin")
         else:
-            assert re.search(rf'pip install "corral\[({name}|ope)\]"', corral("core", JOBS[name][0], status=2))
+            assert re.search(
+                rf'pip install "corral\[({name}|ope)\]"', corral("core", JOBS[name][0], status=2)
+            )
             pip(own, "install", "--no-compile", f"{wheel}[{name}]")
         for words in JOBS.get(name, [f"train ppo-cartpole {BRIEF}", f"train cem {BRIEF}"]):
             corral(own, words)

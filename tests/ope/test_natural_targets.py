@@ -112,6 +112,68 @@ def test_an_estimator_that_cannot_be_a_policy_is_refused(logs):
         corral.assess(logs, "model.joblib")
 
 
+def top_fifth(people: pd.DataFrame):
+    people = people.sort_values("score")
+    return (people["score"] > people["score"].quantile(0.8)).map({True: "call", False: "mail"})
+
+
+def test_a_frame_function_sees_all_rows_and_may_reorder_them():
+    rng = np.random.default_rng(0)
+    logs = pd.DataFrame({"score": -np.arange(10_000), "action": rng.choice(["call", "mail"], 10_000)})
+    logs = logs.assign(reward=rng.random(10_000), action_prob=0.5)
+    expected = by_hand(logs, (logs.index < 2000) == (logs["action"] == "call"))
+    assert value(logs, top_fifth) == pytest.approx(expected)
+    assert value(logs.set_index("score"), top_fifth_of_index) == pytest.approx(expected)
+    (
+        logs[:5000].to_csv("1.csv", index=False),
+        logs[5000:].rename(columns=str.title).to_csv("2.csv", index=False),
+    )
+    assert value(["1.csv", "2.csv"], top_fifth) == pytest.approx(expected)
+    logs[5000:].drop(columns="score").assign(other=1).to_csv("2.csv", index=False)
+    with pytest.raises(InputError, match="has no column 'score'"):
+        value(["1.csv", "2.csv"], top_fifth)
+
+
+def top_fifth_of_index(people: pd.DataFrame):
+    return np.where(people["score"] > -2000, "call", "mail")
+
+
+def test_a_csv_gives_a_pandas_function_what_read_csv_would():
+    Path("a.csv").write_text(
+        "flag,zone,action,reward,action_prob\nTrue,NA,0,1,1\n,EU,0,2,1\nFalse,None,0,3,1\n"
+    )
+
+    def check(rows: pd.DataFrame):
+        pd.testing.assert_frame_equal(rows, pd.read_csv("a.csv")[["flag", "zone"]])
+        return [0] * len(rows)
+
+    assert value("a.csv", check) == 2
+
+
+def test_an_estimators_columns_do_not_hide_a_confounder():
+    """The logged policy gave action 1 mostly to VIPs, who pay more. The action itself costs 0.2."""
+    rng = np.random.default_rng(0)
+    logs = pd.DataFrame({"obs_0": rng.random(2000), "obs_1": rng.integers(2, size=2000)})
+    logs["action"] = 1 * (rng.random(2000) < 0.2 + 0.6 * logs["obs_1"])
+    logs["reward"] = logs["obs_1"] - 0.2 * logs["action"]
+    model = LogisticRegression().fit(logs[["obs_0"]], logs["obs_0"] > 0.001)
+    options = {"estimate_propensities": True, "estimators": ["wis"]}
+    assert corral.assess(logs, model, **options).verdict == "worse"
+    assert "without vip" in corral.assess(logs.rename(columns={"obs_1": "vip"}), model, **options).answer
+
+
+def test_rounded_amounts_are_still_continuous():
+    rng = np.random.default_rng(0)
+    action = rng.uniform(0, 1, 2000).round(2)
+    logs = {"obs": rng.random(2000), "action": action, "reward": action, "action_prob": np.ones(2000)}
+
+    def leaning(rows: pd.DataFrame):
+        return stats.beta(2 + rows["obs"], b=1)
+
+    assert value(logs, leaning) == pytest.approx(by_hand(logs, stats.beta.pdf(action, 2 + logs["obs"], 1)))
+    assert "no density" in corral.assess(logs, lambda obs: obs / 3, **IS).unavailable["is"]
+
+
 def test_a_column_of_chosen_actions_is_a_target(logs):
     logs["new"] = np.where(logs["Age"] > 50, "call", "mail")
     is_same = logs["new"] == logs["action"]
@@ -142,6 +204,8 @@ def test_a_frame_of_probabilities_goes_by_its_columns_names(logs):
     def mostly_mail(people: pd.DataFrame):
         return pd.DataFrame({"mail": 0.9, "call": 0.1}, people.index)
 
+    with pytest.raises(InputError, match="Name them as the logs do"):
+        value(logs, lambda obs: pd.DataFrame({"p_mail": 0.9, "p_call": 0.1}, range(len(obs))))
     assert value(logs, mostly_mail) == pytest.approx(
         by_hand(logs, np.where(logs["action"] == "mail", 0.9, 0.1))
     )

@@ -1,6 +1,7 @@
 """BC and IQL, from the logs to a verdict, an exported file or an env."""
 
 import json
+import re
 from pathlib import Path
 
 import gymnasium
@@ -13,7 +14,7 @@ from helpers import assert_same_state, small, small_replay
 
 import corral
 from corral import InputError
-from corral.control.offline.seen import SeenEpisodes
+from corral.control.offline.seen import Fingerprints, SeenEpisodes
 from corral.core import registry
 from corral.regress import logged
 from corral.runtime.storage.policies import find_policy
@@ -76,7 +77,7 @@ def test_a_csv_becomes_a_better_policy_judged_on_clusters_that_it_never_saw(band
     file, run = bandit
     status, out, _ = cli("ope", file, "--policy", f"learned={run}")
     assert status == 0 and out.startswith("learned is better than the logged policy")
-    assert "2,250 of 3,000 episodes were used to train or choose learned" in out
+    assert re.search("2,2[45]. of 3,000 episodes were used to train or choose learned", out)
     policy, table = corral.load_policy(run), offers()
     is_kept = ~policy.seen[0].is_seen
     assert not set(table["user"][is_kept]) & set(table["user"][~is_kept])
@@ -102,6 +103,7 @@ def test_a_policy_and_its_export_take_the_tables_own_values(bandit):
     assert policy.act({"town": "Oslo", "age": 30}) == "call" and policy.act(["Rome", np.nan]) == "mail"
     table = offers(200, seed=1)
     assert (policy.act(table) == np.where(table["town"] == "Oslo", "call", "mail")).all()
+    assert policy.act([{"town": pd.NA, "age": 3}, {"town": "Oslo", "age": 3}]).tolist() == ["mail", "call"]
     assert policy.act(table.iloc[3]) == policy.act(table)[3]
     chances = [np.exp(policy.log_prob({"town": None, "age": 40}, offer)) for offer in ("call", "mail")]
     assert sum(chances) == pytest.approx(1)
@@ -118,14 +120,61 @@ def test_a_run_without_an_env_says_how_to_judge_it(bandit, cli):
     assert cli("report", bandit[1], "--out", "report.html").status == 0
 
 
-def test_rows_that_repeat_are_recognised_only_as_a_whole():
+def fingerprints(codes, t=None):
+    t = np.zeros(len(codes), int) if t is None else t
+    return Fingerprints.of(codes[:, None], np.zeros((len(codes), 1)), t, np.zeros(np.count_nonzero(t == 0)))
+
+
+@pytest.mark.parametrize("kinds", [6, 600, 10**7])
+def test_seen_rows_are_left_out_or_warned_of_and_fresh_ones_are_not(kinds):
     rng = np.random.default_rng(0)
-    old, other = rng.integers(6, size=(2, 2000)).astype(np.uint64)
-    seen, returns = SeenEpisodes(old, np.zeros(2000), rng.random(2000) < 0.75), np.zeros(2000)
-    assert (seen.find(old, returns).is_seen == seen.is_seen).all()
-    assert (seen.find(old[500:], returns[500:]).is_seen == seen.is_seen[500:]).all()
-    assert seen.find(rng.permutation(old), returns).is_seen.sum() == seen.is_seen.sum()
-    assert not seen.find(other, returns).is_seen.any()
+    old, is_seen = rng.integers(kinds, size=6000), rng.random(6000) < 0.75
+    seen = SeenEpisodes(*fingerprints(old), is_seen)
+    for rows in np.arange(6000), np.arange(500, 6000), np.flatnonzero(rng.random(6000) > 0.002):
+        match = seen.find(fingerprints(old[rows]))
+        assert not match.overlaps and (match.is_seen != is_seen[rows]).mean() < 0.01
+    assert seen.find(fingerprints(rng.permutation(old))).is_seen.sum() == pytest.approx(is_seen.sum(), abs=3)
+    for rows in rng.permutation(6000)[:5900], np.flatnonzero(rng.random(6000) > 0.2):
+        match = seen.find(fingerprints(old[rows]))
+        assert match.overlaps is not False or match.is_seen[is_seen[rows]].all()
+        assert kinds == 6 or match.overlaps is not None
+    for _ in range(20):
+        match = seen.find(fingerprints(rng.integers(kinds, size=6000)))
+        assert not match.overlaps and match.is_seen.mean() < 0.002
+
+
+def test_an_episode_is_still_seen_once_it_has_grown_or_been_rounded():
+    steps, is_seen = np.random.default_rng(0).random((300, 3)), np.arange(300) % 4 > 0
+    seen = SeenEpisodes(*fingerprints(steps[:, :2].ravel(), np.arange(600) % 2), is_seen)
+    steps[1:-1:2] += 1e-3
+    assert (seen.find(fingerprints(steps.ravel(), np.arange(900) % 3)).is_seen == is_seen).all()
+
+
+def test_newer_logs_keep_each_clusters_use_and_the_policys_inputs(bandit):
+    newer = pd.concat(
+        [offers(), offers(600, seed=1).assign(town="Bern", user=lambda rows: -1 - rows["user"])]
+    )
+    newer.to_csv("newer.csv", index=False)
+    iql = config_of("iql", "newer.csv", **{"logs.columns": COLUMNS, "init_from": str(bandit[1])}).build()
+    own, earlier = iql.policy.seen
+    assert (own.is_seen[:3000] == earlier.is_seen).all() and iql.policy.act(["Oslo", 30]) == "call"
+    with pytest.raises(InputError, match="holds episodes that the run trains on"):
+        corral.train(config_of("iql", bandit[0], **{"logs.columns": COLUMNS, "eval.logs": "newer.csv"}))
+
+
+def test_many_prices_stay_discrete_on_the_few_rows_that_choose():
+    rng = np.random.default_rng(0)
+    logs = {"obs": rng.random(800), "action": rng.integers(100, size=800) + 0.99, "reward": rng.random(800)}
+    assert round(corral.load_policy(corral.train(config_of("bc", logs))).act([0.5]) % 1, 2) == 0.99
+
+
+@pytest.mark.slow
+def test_a_search_needs_no_env(bandit, cli):
+    Path("recipe.yaml").write_text(config_of("iql", bandit[0], **{"logs.columns": COLUMNS}).to_yaml())
+    status, out, _ = cli(
+        "tune", "recipe.yaml", "--trials", 2, "--finalists", 1, "--repeats", 2, "--out", "search"
+    )
+    assert status == 0 and "held-out logs" in out and Path("search/best.yaml").exists()
 
 
 def test_bc_learns_the_logged_frequencies_among_legal_actions(engine):
@@ -177,7 +226,7 @@ def test_a_continuous_policy_is_learned_exported_and_judged():
         policy.act(observations), abs=1e-5
     )
     result = corral.assess(logs, run, target_mode="stochastic")
-    assert (result.episodes, result.verdict) == (375, "better")
+    assert (result.episodes, result.verdict) == (pytest.approx(375, abs=2), "better")
 
 
 @both
@@ -223,6 +272,10 @@ def test_an_own_loss_is_used(name, cartpole):
         ("logs=a.csv logs.columns={reward:bought}", "reward"),
         ("logs=a.csv logs.judge_share=0.9", "leave a tenth"),
         ("logs=a.csv env.num_envs=2", "learns from logs"),
+        (
+            "logs=a.csv logs.columns.reward=user logs.columns.obs=user logs.columns.action=offer",
+            "not known before",
+        ),
         ("logs=none.csv", "none.csv"),
     ],
 )

@@ -104,6 +104,14 @@ def test_logged_propensities_are_kept_and_checked(fault):
     assert replaced.propensities.are_estimated and replaced.verdict == "better"
 
 
+def test_an_action_that_was_not_always_available_refutes_nothing():
+    rng = np.random.default_rng(0)
+    count = rng.integers(2, 4, 4000)
+    logs = {"obs": rng.random(4000), "action": rng.integers(count), "action_prob": 1 / count}
+    result = corral.assess(logs | {"reward": logs["action"] == 1}, treat_all, **ESTIMATED)
+    assert result.verdict == "better" and "not always available" in result.answer
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -88,6 +88,16 @@ def test_slates_without_repeats_ask_which_probabilities_they_hold():
     assert not result.warnings
 
 
+def test_a_fixed_ranking_has_support_where_every_ranking_is_logged():
+    rng = np.random.default_rng(0)
+    items = np.argsort(rng.random((9000, 5)))[:, :3].ravel()
+    logs = {"episode": np.arange(27_000) // 3, "position": np.arange(27_000) % 3, "action": items}
+    logs |= {"reward": rng.random(27_000) < items / 10, "action_prob": 1 / (5 - logs["position"])}
+    result = corral.assess(logs, lambda obs: [[4, 3]] * len(obs), **RANKED, estimators=["rips"], horizon=2)
+    assert (result.verdict, result.support) == ("better", 1)
+    assert result.estimates["rips"].value == pytest.approx(0.7, abs=0.1)
+
+
 @pytest.mark.parametrize("name", ["iips", "rips"])
 def test_intervals_cover_the_truth(name):
     problem = problems.slates(name, count=500)

@@ -12,6 +12,7 @@ from corral.core.log import log, rounded, table
 from corral.runtime import ranks
 
 if TYPE_CHECKING:
+    from corral.core.config import RunConfig
     from corral.tune.record import Record
 
 DEFAULT_TRIALS = 40
@@ -46,7 +47,6 @@ def tune(
     """
     require_extra("tune", "corral tune")
     from corral.core.recipes import load_config
-    from corral.language.config.base import LanguageConfig
     from corral.parallel.pool import Pool
     from corral.parallel.seeds import pool_size
     from corral.tune.folder import BEST, SearchFolder
@@ -85,10 +85,12 @@ def tune(
         except KeyboardInterrupt:
             log.info("Interrupted. The same command goes on with the search.")
             raise
-    print(*_summary(record, isinstance(config, LanguageConfig)), f"Recipe: {folder.path / BEST}", sep="\n")
+    print(*_summary(record, config), f"Recipe: {folder.path / BEST}", sep="\n")
 
 
-def _summary(record: "Record", is_language: bool) -> list[str]:
+def _summary(record: "Record", config: "RunConfig") -> list[str]:
+    from corral.language.config.base import LanguageConfig
+    from corral.parallel.jobs import has_only_logs
     from corral.scoring import DEFAULT_EPISODES
     from corral.tune.search import as_overrides
 
@@ -99,8 +101,12 @@ def _summary(record: "Record", is_language: bool) -> list[str]:
     rows += [[f"trial {number}", "failed", error] for number, error in record.disqualified.items()]
     winner = record.finalists[0]
     tests = (
-        f"up to {DEFAULT_EPISODES} held-out prompts" if is_language else f"{DEFAULT_EPISODES} fresh episodes"
+        "the held-out logs that judged the trials"
+        if has_only_logs(config)
+        else f"{DEFAULT_EPISODES} fresh episodes"
     )
+    if isinstance(config, LanguageConfig):
+        tests = f"up to {DEFAULT_EPISODES} held-out prompts"
     lines = [
         f"Trials: {', '.join(counts)}",
         *table(rows),

@@ -17,7 +17,7 @@ from corral.ope.propensities.checks import PropensityChecks
 from corral.ope.propensities.sensitivity import confounder_strength
 from corral.ope.results import Assessment, Estimate, Ranking
 from corral.ope.support import Gap, find_gap
-from corral.ope.targets.base import ColumnTarget, Target, Unavailable
+from corral.ope.targets.base import ColumnTarget, Target, Unavailable, listed
 
 if TYPE_CHECKING:
     from corral.ope.fqe.fit import CrossFit
@@ -38,6 +38,8 @@ class Findings:
     weights: Weights | None = None
     errors: np.ndarray | None = None
     """FQE's, in each row of the sample."""
+    is_reached: np.ndarray | None = None
+    """The rows of the sample in which the target's actions need support, if not all."""
     doubts: verdicts.Doubts = field(default_factory=verdicts.Doubts)
     notes: list[str] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
@@ -158,11 +160,17 @@ class Assessor:
         doubts.logs[:0] = self.logs.warnings
         if self._propensities:
             (doubts.weights if self._are_estimated else doubts.logs)[:0] = self._propensities.warnings
+            doubts.questions += self._propensities.questions
         if len(self.sample):
             doubts.sample += diagnostics.reward_warnings(weights.sample if weights else self.sample, weights)
             doubts.sample += diagnostics.cluster_warnings(self.sample)
         if column is not None:
             doubts.questions += diagnostics.column_warnings(self.logs, column)
+        if self.logs.beside_obs and (self._are_estimated or found.basis == "dm"):
+            doubts.questions.append(
+                f"obs is what the targets read, without {listed(list(self.logs.beside_obs))}. If the logged "
+                "policy saw any of those, the verdict may be wrong: name them with --column obs=NAME,NAME."
+            )
         doubts.add_disagreements(estimates)
 
     def why_not(self, estimator: str, target: Target) -> str | None:
@@ -312,7 +320,10 @@ class Assessor:
         """The share of the target's actions that the logs support. Warns of the largest gap."""
         episodes, weights = self.logs.episodes, None if self._are_estimated else found.weights
         rows = self.sample.rows if weights else (episodes.t < self.horizon).nonzero()[0]
-        gap = find_gap(self.logs, target, rows, weights.log_ratios if weights else None)
+        log_ratios = weights.log_ratios if weights else None
+        if found.is_reached is not None and log_ratios is not None:
+            rows, log_ratios = rows[found.is_reached], log_ratios[found.is_reached]
+        gap = find_gap(self.logs, target, rows, log_ratios)
         steps = len(rows) / len(self.sample if weights else episodes)  # Each is a chance to fall in the gap.
         if gap.share * steps > _MAX_GAP:
             found.gaps.append(gap)

@@ -17,6 +17,7 @@ from corral.ope.targets.candidates import Candidate, wanted_by
 from corral.ope.targets.runs import require_single_agent, run_target
 
 _NAME = "the policy"
+_MOST_SEEN_SHARE = 0.02  # A few may match by chance.
 
 
 class LogEvaluator:
@@ -52,9 +53,14 @@ class LogEvaluator:
         policy, wanted = self._policy, wanted_by([Candidate(_NAME, self._policy)], settings.columns)
         logs = read_logs(settings.path, settings.columns, wanted, settings.policy_batch)
         if isinstance(policy, OfflinePolicy):
-            policy.remember(
-                SeenEpisodes(*policy.fingerprints_in(logs, _NAME), np.ones(len(logs.episodes), bool))
-            )
+            fingerprints = policy.fingerprints_in(logs, _NAME)
+            match = policy.seen[0].find(fingerprints)
+            if match.overlaps or match.is_seen.mean() > _MOST_SEEN_SHARE:
+                raise InputError(
+                    "eval.logs.path holds episodes that the run trains on. Give other logs, or leave it out "
+                    "to choose on logs.choose_share."
+                )
+            policy.remember(SeenEpisodes(*fingerprints, np.ones(len(logs.episodes), bool)))
         return logs
 
     def _target(self) -> Target:

@@ -36,7 +36,10 @@ class SlateAssessor(Assessor):
         if horizon and not self._has_slates:
             raise InputError("--horizon keeps a slate's top positions, and these logs hold no whole slates.")
         episodes = replace(logs.episodes, is_ended=whole, has_start=whole)
-        super().__init__(replace(logs, episodes=episodes), 1.0, horizon, False, propensities)
+        positions = logs.positions.clip(max=horizon and horizon - 1)  # A target need not fill the others.
+        super().__init__(
+            replace(logs, episodes=episodes, positions=positions), 1.0, horizon, False, propensities
+        )
         slates, alone = self.sample.episodes, np.ones(len(self.sample.rows), bool)
         rows = Episodes(alone.astype(int), alone, alone, slates.by_row(slates.clusters))
         self._positions = Sample(rows, self.sample.rewards, 1.0, 1)
@@ -85,7 +88,10 @@ class SlateAssessor(Assessor):
         if self._never_repeats and isinstance(target, UniformTarget) and not self.logs.masks.shape[1]:
             log_ratios = log_ratios - np.log1p(-self.sample.episodes.t / target.sizes[0])  # Nor does it.
         weights = Weights(self.sample, log_ratios)
-        return self._findings("rips", weights.per_decision(self.sample.rewards), weights)
+        found = self._findings("rips", weights.per_decision(self.sample.rewards), weights)
+        # Below items that the target would not show, its own may already be taken.
+        found.is_reached = (self.sample.episodes.t == 0) | (np.roll(weights.of_rows, 1) > 0)
+        return found
 
     def _findings(self, name: str, statistic: Statistic, weights: Weights) -> Findings:
         found = Findings({name: self._with_heavy_tail(statistic, weights)}, basis=name, weights=weights)

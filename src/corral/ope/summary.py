@@ -113,7 +113,7 @@ def model_text(propensities: Stored) -> str:
     model = f"{propensities['model']}, whose calibration error is {propensities['calibration_error']:.2g}"
     if propensities["are_estimated"]:
         return f"The propensities are estimated, by {model}. The lowest is {propensities['lowest']:.2g}."
-    fit = "agree with" if propensities["logged_agree"] else "are refuted by"
+    fit = "agree with" if propensities["logged_agree"] else "differ from"
     return f"The logged propensities are used. They {fit} estimates by {model}."
 
 

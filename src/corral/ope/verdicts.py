@@ -99,14 +99,14 @@ def answer(result: Assessment, difference: Interval | None, doubts: Doubts) -> s
         f"{logged}, and the difference lies within {span}."
     )
     if result.basis == "dm":
-        return f"{text} That rests on a model of the rewards alone."
-    if result.propensities and (factor := result.propensities.confounder):
+        text += " That rests on a model of the rewards alone."
+    elif result.propensities and (factor := result.propensities.confounder):
         least = f"{'over' if factor == MAX_STRENGTH else 'at least'} {factor:.3g}"
-        return (
-            f"{text} The propensities are estimated: to overturn this, a cause that obs lacks would have to "
+        text += (
+            " The propensities are estimated: to overturn this, a cause that obs lacks would have to "
             f"change the odds of an action by a factor of {least}."
         )
-    return text
+    return " ".join([text, *doubts.questions])
 
 
 def assumptions(

@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from corral import pipeline, scoring
+from corral.control.config.offline import OfflineConfig
+from corral.core.config import RunConfig
 from corral.core.errors import CorralError, InputError, describe, exits_as_failures, plain_os_errors
 from corral.core.recipes import config_from
 from corral.runtime.monitoring.callbacks import Callback
+from corral.runtime.storage.run import Run
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,11 @@ class Job:
     """How many fresh episodes the final policy then plays."""
     is_quiet: bool = False
     """Whether its process logs only warnings."""
+
+
+def has_only_logs(config: RunConfig) -> bool:
+    """Then there are no fresh episodes, and a final policy's score is its estimate from held-out logs."""
+    return isinstance(config, OfflineConfig) and not config.env.id
 
 
 class Failure(NamedTuple):
@@ -59,6 +67,11 @@ def perform(job: Job, callbacks: Sequence[Callback] = ()) -> Result:
                 pipeline.train(config_from(job.settings), job.folder, callbacks=callbacks)
             if not job.episodes:
                 return Result(job)
+            run = Run(job.folder, trust_code=job.trust_code)
+            if has_only_logs(run.config):
+                return Result(
+                    job, score=[row["eval_return"] for row in run.metrics() if "eval_return" in row][-1]
+                )
             score = scoring.evaluate(job.folder, episodes=job.episodes, checkpoint="latest")
             return Result(job, score=score.mean)
     except Exception as error:

@@ -143,7 +143,7 @@ def _checked(config: RunConfig, key: str, space: Space) -> Range | Choices:
     """Refuse a value that no trial could have. A range takes the type of its key."""
     dimension = space[key]
     valid = [_valid_with(config, key, value, space) for value in dimension.extremes]
-    if any(own.eval != config.eval for own in valid):
+    if any(own.eval != config.eval for own in valid) or key.startswith("logs."):
         raise InputError(f"{key} changes how trials are evaluated. Set eval.opponents, to judge them alike.")
     if isinstance(dimension, Choices):
         return dimension

@@ -17,6 +17,6 @@ class BCConfig(OfflineConfig):
 
     @model_validator(mode="after")
     def _check_no_values(self) -> Self:
-        if keys := self.changed_keys("gamma", "clip_rewards"):
+        if keys := self.changed_keys("gamma", "clip_rewards") + self.model.changed_keys("critic_hidden"):
             raise ValueError(f"bc learns no values, so {keys[0]} would do nothing. Leave it out, or use iql.")
         return self

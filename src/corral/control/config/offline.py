@@ -16,6 +16,7 @@ from corral.core.fields import AbsolutePath, Count, NameOrCode, Positive, betwee
 from corral.core.schedule import Scheduled
 
 _CHOOSE_SHARE, _JUDGE_SHARE = 0.15, 0.25
+_PLAYING_KEYS = ("num_envs", "max_episode_steps")
 _LR: Any = {"start": 1e-3, "end": 0, "shape": "cosine"}
 
 Share = Annotated[float, between(0, 0.9)]
@@ -97,7 +98,7 @@ class OfflineConfig(ControlConfig):
             raise ValueError("logs.actions is for logs without an env, whose action space says it.")
         if not self.env.id:
             needs_env = [f"env.{key}" for key in self.env.changed_keys()]
-            needs_env += [f"eval.{key}" for key in self.eval.changed_keys("env", "metric")]
+            needs_env += [f"eval.{key}" for key in self.eval.changed_keys("env", "metric", *_PLAYING_KEYS)]
             if needs_env := needs_env + [f"log.{key}" for key in self.log.changed_keys("info")]:
                 raise ValueError(f"{needs_env[0]} needs an env, as in env=CartPole-v1.")
         return self
@@ -106,6 +107,10 @@ class OfflineConfig(ControlConfig):
     def _check_shares(self) -> Self:
         if sum(self.held_out_shares()) > 0.9:
             raise ValueError("logs.choose_share and logs.judge_share must leave a tenth to train on.")
+        if self.logs.choose_share and not self.eval.episodes:
+            raise ValueError(
+                "logs.choose_share holds rows out for evaluating, which eval.episodes=0 turns off."
+            )
         if self.logs.choose_share and self.eval.logs.path:
             raise ValueError("logs.choose_share and eval.logs.path both say where to choose. Give one.")
         if self.eval.episodes and not (self.env.id or self.evaluates_on_logs()):

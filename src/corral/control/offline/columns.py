@@ -12,7 +12,7 @@ from corral.core.errors import InputError
 from corral.core.log import warn_once
 from corral.data.names import MISSING, normalize
 
-_MOST_TEXTS, _FEWEST_ROWS = 512, 2
+_MOST_TEXTS, _FEWEST_ROWS, _MOST_OTHERS = 512, 2, 0.1
 
 
 class Column(NamedTuple):
@@ -46,7 +46,7 @@ class Column(NamedTuple):
 
 def as_text(value: Any) -> str:
     """A CSV file cannot tell 7 from "7"."""
-    if value is None or value != value or value == "":
+    if value is None or str(value) in ("", "<NA>", "NaT") or value != value:
         return MISSING
     if isinstance(value, float | np.floating):
         return str(np.float32(value) if value % 1 else int(value)) if np.isfinite(value) else str(value)
@@ -96,7 +96,13 @@ def from_logs(columns: Sequence[Column], names: Sequence[str], values: ndarray) 
         and not np.isnan(values.sum())
     ):
         return values.astype(np.float32, copy=False)
-    return np.hstack([column.encode(values[:, at]) for column, at in zip(columns, found, strict=True)])
+    parts = [column.encode(values[:, at]) for column, at in zip(columns, found, strict=True)]
+    for column, part in zip(columns, parts, strict=True):
+        if column.texts is not None and (share := np.mean(part == len(column.texts))) > _MOST_OTHERS:
+            warn_once(
+                f"In {share:.0%} of the rows, '{column.name}' has a value that training seldom or never saw."
+            )
+    return np.hstack(parts)
 
 
 def from_record(columns: Sequence[Column], record: Any) -> tuple[ndarray, bool]:
@@ -106,15 +112,17 @@ def from_record(columns: Sequence[Column], record: Any) -> tuple[ndarray, bool]:
     }
     parts, are_many = [], set()
     for column in columns:
-        if normalize(column.name) not in held:
-            raise InputError(f"The observation lacks '{column.name}', which the policy reads.")
-        given = record[held[normalize(column.name)]]
+        is_negated = normalize(column.name) not in held and column.name.startswith("-")
+        if (name := normalize(column.name[is_negated:])) not in held:
+            raise InputError(f"The observation lacks '{column.name[is_negated:]}', which the policy reads.")
+        given = record[held[name]]
         if hasattr(given, "fillna"):  # The missing values of pandas are neither None nor NaN.
             given = given.astype(object).where(given.notna(), None)
         values = np.array(given.to_list() if hasattr(given, "to_list") else given, object)
         is_many = values.ndim > (column.width > 1)
         if values.size != (len(values) if is_many else 1) * column.width:
             raise InputError(f"'{column.name}' must have {column.width} values in each observation.")
+        values = -values.astype(np.float32) if is_negated else values
         parts.append(column.encode(values.reshape(-1, column.width)))
         are_many.add(is_many)
         if column.texts is not None and (parts[-1] == len(column.texts)).any():

@@ -14,6 +14,9 @@ from corral.core.errors import InputError
 if TYPE_CHECKING:  # A policy loads without the reader of logs.
     from corral.data.logs import Logs
 
+MASK_ORDER = (
+    "Entry j is for action j, or for the j-th of the names in sorted order. Other orders need numbers."
+)
 _CELLS_AT_ONCE = 2**20
 
 
@@ -76,7 +79,9 @@ def steps_of(
     if masks.shape[1] and codec.choices:
         taken = rows[:, codec.width - codec.choices.width :].astype(int) + np.cumsum((0, *codec.sizes[:-1]))
         if not (is_legal := np.take_along_axis(masks[: len(rows)], taken, 1).all(1)).all():
-            logs.refuse(int(is_legal.argmin()), "action_mask", "it forbids the action that was taken.")
+            logs.refuse(
+                int(is_legal.argmin()), "action_mask", f"it forbids the action that was taken. {MASK_ORDER}"
+            )
     terminated = np.zeros(len(rows), bool)
     terminated[logs.episodes.lasts[logs.episodes.is_ended]] = True
     is_known = logs.next_states >= 0

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from gymnasium.spaces import Box
 from numpy import ndarray
 
 from corral.control.config.offline import OfflineModelConfig
@@ -13,7 +14,7 @@ from corral.control.envs.base import AgentSpec
 from corral.control.export import names as onnx_names
 from corral.control.offline import columns as table
 from corral.control.offline import fitting
-from corral.control.offline.seen import SeenEpisodes, fingerprints_of
+from corral.control.offline.seen import Fingerprints, SeenEpisodes
 from corral.control.policies.actor_critic import ActorCriticPolicy
 from corral.control.spaces import log_values
 from corral.core.errors import InputError, check_format
@@ -42,7 +43,7 @@ class OfflinePolicy(ActorCriticPolicy):
     def coded(self) -> Self:
         """The same network, taking and giving only the numbers of its spaces."""
         plain = copy(self)
-        plain.columns, plain.action_names = [], []
+        plain.columns, plain.action_names, plain.roles = [], [], {}
         return plain
 
     def act(self, observation: Any, **settings: Any) -> Any:
@@ -58,10 +59,17 @@ class OfflinePolicy(ActorCriticPolicy):
         return super().log_prob(self._observed(observation), action, **settings)
 
     def _observed(self, observation: Any) -> Any:
-        if not self.columns:
+        if isinstance(observation, list) and observation and isinstance(observation[0], Mapping):
+            observation = {key: [row.get(key) for row in observation] for key in observation[0]}
+        is_named = (
+            isinstance(observation, Mapping) or hasattr(observation, "columns") or _is_named_row(observation)
+        )
+        names, space = self.roles.get("obs", []), self.observation_space
+        if is_named and (self.columns or (isinstance(space, Box) and (len(names),) == space.shape)):
+            columns = self.columns or [table.Column(name, 1, None) for name in names]
+            values, is_many = table.from_record(columns, observation)
+        elif not self.columns:
             return observation
-        if isinstance(observation, Mapping) or hasattr(observation, "columns") or _is_named_row(observation):
-            values, is_many = table.from_record(self.columns, observation)
         else:
             given, widths = np.array(observation, object), [column.width for column in self.columns]
             is_many = given.ndim > 1 or (sum(widths) == 1 and given.size > 1)
@@ -95,15 +103,14 @@ class OfflinePolicy(ActorCriticPolicy):
         names, codes = logs.action_names()
         return self._action_codes(np.array(names, object))[codes, None]
 
-    def fingerprints_in(self, logs: "Logs", owner: str) -> tuple[ndarray, ndarray]:
-        """And the episodes' returns."""
+    def fingerprints_in(self, logs: "Logs", owner: str) -> Fingerprints:
         fitting.require_roles(logs, owner, "--column ")
-        fingerprints = fingerprints_of(self.values_in(logs, owner), self.actions_in(logs), logs.episodes.t)
-        return fingerprints, logs.episodes.sum(logs.rewards).astype(np.float32)
+        numbers, episodes = (self.values_in(logs, owner), self.actions_in(logs)), logs.episodes
+        return Fingerprints.of(*numbers, episodes.t, episodes.sum(logs.rewards))
 
     def remember(self, episodes: SeenEpisodes) -> None:
         for at, earlier in enumerate(self.seen):
-            if np.array_equal(earlier.fingerprints, episodes.fingerprints):
+            if np.array_equal(earlier.wholes, episodes.wholes):
                 self.seen[at] = earlier._replace(is_seen=earlier.is_seen | episodes.is_seen)
                 return
         self.seen.append(episodes)
@@ -143,7 +150,7 @@ class OfflinePolicy(ActorCriticPolicy):
         if self.seen and (theirs, logs["action_names"]) != (own, self.action_names):
             raise InputError(
                 "The saved policy does not fit: it learned from other columns, texts or actions than these "
-                "logs have, or only one of the two has an env. Train a new run."
+                "logs have, or only one of the two has an env. To go on with other logs, use init_from."
             )
         super().load_state_dict(state)
         self.columns, self.action_names = columns, logs["action_names"]

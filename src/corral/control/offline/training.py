@@ -22,6 +22,7 @@ from corral.control.replay.priorities import NO_TREE
 from corral.control.replay.sampling import Replay
 from corral.control.spaces.actions import action_codec
 from corral.control.spaces.observations import ObservationCodec
+from corral.control.spaces.storage import space_from_state
 from corral.core.errors import InputError
 from corral.core.log import log
 from corral.core.protocols import State
@@ -29,9 +30,11 @@ from corral.data.logs import Logs, Wanted, read_logs
 from corral.data.logs.roles import by_role, mapped_by
 from corral.runtime.hardware import free_memory
 from corral.runtime.parts import AlgorithmPart
+from corral.runtime.storage.policies import find_init_from
 
 TRAIN, CHOOSE, JUDGE = range(3)
 MAX_OPTIONS = 4096
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 _HOW = "logs.columns."
 _FEWEST_UPDATES, _MOST_UPDATES = 10, 1_000
 _KEPT_OBSERVATIONS, _ROWS_AT_ONCE = 4096, 2**16
@@ -89,6 +92,11 @@ class TrainingLogs(AlgorithmPart):
 
 def _review(logs: Logs, config: OfflineConfig) -> None:
     fitting.require_roles(logs, "Training", _HOW)
+    for role in "action", "reward":
+        if both := [name for name in logs.roles.get(role, ()) if name in logs.roles["obs"]]:
+            raise InputError(
+                f"obs holds '{both[0]}', the {role}, which is not known before acting. Take it out."
+            )
     if logs.positions is not None:
         raise InputError("A policy here takes one action at a time. Put the position in obs instead.")
     if "reward" not in logs.roles and config.held_out_shares()[0]:
@@ -103,16 +111,16 @@ def _review(logs: Logs, config: OfflineConfig) -> None:
 
 
 def _deal(clusters: ndarray, choose_share: float, judge_share: float) -> ndarray:
-    """Each episode's use. It does not depend on the run's seed, so runs on the same logs can be compared."""
-    count = int(clusters.max()) + 1
-    judged, chosen = (math.ceil(share * count) for share in (judge_share, choose_share))
-    if judged + chosen >= count:
+    """Each episode's use. It stays the same for any seed, and when rows are added at the end."""
+    firsts = np.unique(clusters, return_index=True)[1]
+    points = (np.argsort(np.argsort(firsts)) * _GOLDEN_RATIO + 0.3) % 1  # Spread evenly, with no period.
+    uses = np.where(points < judge_share, JUDGE, np.where(points < judge_share + choose_share, CHOOSE, TRAIN))
+    if len(set(uses)) < 1 + bool(choose_share) + bool(judge_share):
         raise InputError(
-            f"The logs have too few episodes or clusters to hold some out: {count}. Log more, or set "
+            f"The logs have too few episodes or clusters to hold some out: {len(uses)}. Log more, or set "
             "logs.judge_share=0 and eval.episodes=0."
         )
-    places = np.random.default_rng(0).permutation(count)[clusters]
-    return np.where(places < judged, JUDGE, np.where(places < judged + chosen, CHOOSE, TRAIN))
+    return uses[clusters]
 
 
 def _policy_and_steps(
@@ -127,22 +135,39 @@ def _policy_and_steps(
         policy = OfflinePolicy(spec, config.model, config.normalize_observations)
         steps = fitting.steps_for_env(logs, spec, config.clip_rewards, _HOW)
     else:
-        columns = table.columns_of(logs.states.names, logs.states.values, is_trained.nonzero()[0])
-        action_space, action_names = _action_space(logs, config.logs.actions)
+        columns, action_space, action_names = _inherited_spaces(config) or (
+            table.columns_of(logs.states.names, logs.states.values, is_trained.nonzero()[0]),
+            *_action_space(logs, config.logs.actions),
+        )
         codec, actions = ObservationCodec(table.space_of(columns)), action_codec(action_space)
         _check_fits(len(logs.masks), codec)
         spec = AgentSpec(codec, actions, "info" if logs.masks.shape[1] else None)
         policy = OfflinePolicy(spec, config.model, config.normalize_observations)
         policy.columns, policy.action_names = columns, action_names
         if logs.masks.shape[1] not in (0, sum(actions.sizes)):
-            logs.refuse(0, "action_mask", f"its {logs.masks.shape[1]} entries do not fit {action_space}.")
+            problem = f"it has {logs.masks.shape[1]} entries, and the actions are {action_space}."
+            logs.refuse(0, "action_mask", f"{problem} {fitting.MASK_ORDER}")
         numbers = policy.values_in(logs, "the policy"), policy.actions_in(logs)
+        if actions.choices and not (is_known := actions.choices.holds(numbers[1])).all():
+            logs.refuse(
+                int(is_known.argmin()), "action", "the policy of init_from does not have this action."
+            )
         steps = fitting.steps_of(logs, spec, *numbers, config.clip_rewards)
         named = f": {', '.join(map(str, action_names[:8]))}" if action_names else ""
         log.info(f"From the logs: {codec.size:,} inputs, and actions in {action_space}{named}")
     policy.roles = by_role(config.logs.columns) | {"obs": logs.roles["obs"]}
     policy.network.to(control_device(config, policy.network))
     return policy, steps
+
+
+def _inherited_spaces(config: OfflineConfig) -> tuple[list[table.Column], Space, list[Any]] | None:
+    """The policy of `init_from` keeps its own, whatever texts and amounts these logs have."""
+    start = find_init_from(config)
+    state = start.held_policy() if start else {}
+    if not state.get("logs", {}).get("columns"):
+        return None
+    columns = [table.Column(**column) for column in state["logs"]["columns"]]
+    return columns, space_from_state(state["action_space"]), state["logs"]["action_names"]
 
 
 def _action_space(logs: Logs, kind: str) -> tuple[Space, list[Any]]:

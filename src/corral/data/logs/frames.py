@@ -13,8 +13,9 @@ from corral.data.logs import cells
 from corral.data.logs.blocks import Block, read_block
 from corral.data.logs.roles import FRAME
 from corral.data.logs.table import Table
-from corral.data.names import MISSING
+from corral.data.names import MISSING, matching
 
+_MISSING_TO_PANDAS = ["NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "nan", "None"]
 _NO_NUMBER = r"(?i)^(na|n/a|#n/a|nan|null|none)$"
 
 
@@ -24,25 +25,44 @@ class Frame(NamedTuple):
     original: Any
     """The same from the user's own pandas frame, whose types polars would not give back. Or None."""
     order: ndarray
+    untyped: list[str]
+    """The columns of a CSV file."""
 
     @classmethod
     def of(cls, source: Any, tables: Sequence[Table], order: ndarray) -> Self:
-        parts = [{name: _typed(table, name) for name in table.roles[FRAME]} for table in tables]
+        names = tables[0].roles[FRAME]
+        parts = [
+            {name: _typed(table, _namesake(name, table, tables[0])) for name in names} for table in tables
+        ]
+        for table in tables:
+            for name in table.roles[FRAME]:
+                _namesake(name, tables[0], table)
         try:
-            columns = pl.concat(list(map(pl.DataFrame, parts)), how="diagonal_relaxed")
+            columns = pl.concat(list(map(pl.DataFrame, parts)), how="vertical_relaxed")
         except pl.exceptions.PolarsError as error:
             raise InputError(f"The files' columns differ in their types: {error}") from error
-        if not hasattr(source, "iloc"):
-            return cls(columns, None, order)
-        return cls(columns, source.loc[:, [str(name) in columns.columns for name in source.columns]], order)
+        original = None
+        if hasattr(source, "iloc"):
+            original = source.loc[:, [str(name) in names for name in source.columns]]
+            levels = [name for name in source.index.names if str(name) in names and name not in original]
+            original = original.assign(**{name: source.index.get_level_values(name) for name in levels})
+        return cls(columns, original, order, [name for name in names if not tables[0].columns[name].is_typed])
 
-    def as_polars(self, rows: slice) -> pl.DataFrame:
-        return self.columns[self.order[rows]]
+    def as_pandas(self) -> Any:
+        """From a CSV file, with the gaps that `pandas.read_csv` finds, which a model may have learned."""
+        if self.original is not None:
+            return self.original.copy()
+        texts = [pl.col(name) for name in self.untyped if self.columns[name].dtype == pl.String]
+        frame = self.columns.with_columns(own.replace(_MISSING_TO_PANDAS, None) for own in texts).to_pandas()
+        for name in frame.columns[frame.dtypes == "object"]:
+            frame[name] = frame[name].where(frame[name].notna(), np.nan)
+        return frame
 
-    def as_pandas(self, rows: slice) -> Any:
-        if self.original is None:
-            return self.as_polars(rows).to_pandas()
-        return self.original.iloc[self.order[rows]]
+
+def _namesake(name: str, table: Table, other: Table) -> str:
+    if not (found := matching(name, table.roles[FRAME])):
+        raise InputError(f"{table.source} has no column '{name}', as {other.source} has.")
+    return found[0]
 
 
 def _typed(table: Table, column: str) -> pl.Series:

@@ -1,6 +1,6 @@
 """Tables as one set of episodes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NoReturn
@@ -49,6 +49,8 @@ class Logs:
     positions: ndarray | None = None
     """Of each row in its ranking, from 0."""
     frame: frames.Frame | None = None
+    beside_obs: Sequence[str] = ()
+    """If obs is only what the targets read, the columns without a role."""
 
     @property
     def has_discrete_actions(self) -> bool:
@@ -153,6 +155,7 @@ def read_logs(
         action_columns={name: block.values[order] for name, block in chosen.items() if block},
         positions=rows.positions()[order] if "position" in rows.roles else None,
         frame=frames.Frame.of(source, filled, order) if FRAME in rows.roles else None,
+        beside_obs=roles.beside_obs,
     )
 
 

@@ -91,6 +91,8 @@ class ColumnRoles:
         self._suggested = {role: own for role, own in by_role(wanted.columns).items() if role not in settled}
         self.followed: dict[str, list[str]] = {}
         """The targets' own mappings that were used."""
+        self.beside_obs: list[str] = []
+        """If obs is the targets' own, the columns without a role."""
         self.reordered: dict[str, list[str]] = {}
         """For each pattern whose sorted columns stand otherwise in some table, that table's order."""
 
@@ -111,7 +113,12 @@ class ColumnRoles:
             with suppress(InputError):
                 found[role] = [column for name in listed for column in self._find(role, name, header, source)]
                 self.followed[role] = listed
+        if "obs" in self.followed and not self._wanted.in_order:  # The logs' own may hold confounders.
+            own = _named("obs", header, source) or _numbered("obs", "obs", header)
+            found["obs"] = list(dict.fromkeys([*map(Column, own), *found["obs"]]))
         if found.get("position"):
+            if "t" in self._given and found["t"] not in ([], found["position"]):
+                raise InputError("A position orders a slate's rows, so leave out --column t.")
             found["t"] = found["position"]
         mapped = set(found)
         exclusive = [own for role in found if role.split()[0] not in _SHARING_ROLES for own in found[role]]
@@ -130,6 +137,9 @@ class ColumnRoles:
         if self._wanted.rewards and not found.get("reward"):
             hint = _offer("reward", header)
             raise InputError(f"{source} has no column 'reward'. Name it with --column reward=NAME.{hint}")
+        if "obs" in self.followed:
+            used = {column.heading for columns in found.values() for column in columns}
+            self.beside_obs = [name for name in header if name and name not in used]
         if self._wanted.frame:
             later = {column.heading for role in OUTCOMES for column in found.get(role, ())}
             later -= {column.heading for column in found.get("obs", ())}

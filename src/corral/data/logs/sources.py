@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from corral.core.errors import InputError, check_format
+from corral.core.log import log
 from corral.data import csv_file, files, json_file
 from corral.data.logs import minari, rllib
 from corral.data.logs.roles import NAMES, ColumnRoles
@@ -34,7 +35,8 @@ def read_tables(logs: Any, roles: ColumnRoles, policy_batch: str | None) -> Iter
             yield _from_memory(logs, roles)
         return
     folders = {path: minari.find_folder(path) for path in map(Path, paths)}
-    for folder in filter(None, folders.values()):
+    for folder in dict.fromkeys(own.resolve() for own in folders.values() if own):
+        log.info(f"Reading the Minari data set in {folder}")
         rllib.refuse_choice(policy_batch, folder)
         yield _from_memory(minari.read(folder), roles, str(folder))
     for file in files.find_files([path for path, folder in folders.items() if not folder]):

@@ -27,6 +27,8 @@ class PropensityChecks:
         self._estimated, self._clusters = estimated, logs.episodes.by_row(logs.episodes.clusters)
         self.are_used = logs.log_probs is None
         self.warnings: list[str] = []
+        self.questions: list[str] = []
+        """What only the user can settle."""
         self._rare = min(0.01, 0.1 / len(estimated.names))
         self._calibration = list(self._calibrate())
         self._logged_agree = None if logs.log_probs is None else self._check_logged(np.exp(logs.log_probs))
@@ -89,19 +91,26 @@ class PropensityChecks:
         table, actions, names, _ = self._estimated
         ratios = self._estimated.of_logged / logged
         commonest = np.argsort(-np.bincount(actions), kind="stable")[:_CHECKED_ACTIONS]
+        misfits = {}
         for action in [*commonest, None]:
-            weighted, share = (
-                (ratios, 1) if action is None else (ratios * (actions == action), table[:, action])
+            is_own, share = (True, 1) if action is None else (actions == action, table[:, action])
+            if self._is_beyond(
+                ratios * is_own - share, _MISMATCH * float(np.mean(share)), len(commonest) + 1
+            ):
+                subject = "The actions were" if action is None else f"The action {names[action]} was"
+                misfits[float(np.mean(ratios * is_own) / np.mean(share))] = subject
+        if not misfits:
+            return True
+        ratio = max(misfits)
+        found = f"{misfits[ratio]} taken {ratio:.3g} times as often as the logged probabilities imply."
+        if ratio > 1:
+            self.warnings.append(
+                f"The logged probabilities do not fit the logged actions. {found} To use estimates instead, "
+                "give --column action_prob= with no name."
             )
-            if self._is_beyond(weighted - share, _MISMATCH * float(np.mean(share)), len(commonest) + 1):
-                rows = "The actions were" if action is None else f"The action {names[action]} was"
-                self.warnings.append(
-                    f"The logged probabilities do not fit the logged actions. {rows} taken "
-                    f"{weighted.mean() / np.mean(share):.3g} times as often as they imply. To use estimates "
-                    "instead, give --column action_prob= with no name."
-                )
-                return False
-        return True
+        else:
+            self.questions.append(f"{found} Either they are too high, or an action was not always available.")
+        return False
 
     def _is_beyond(self, errors: ndarray, margin: float, tests: int) -> bool:
         """Whether their mean is further than `margin` from 0, and further than chance would put it."""

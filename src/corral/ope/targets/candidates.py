@@ -9,10 +9,10 @@ from corral.core.errors import InputError
 from corral.data.logs import Logs, Wanted
 from corral.data.logs.roles import Columns, by_role
 from corral.ope.targets.base import GREEDY, Mode, Target
-from corral.ope.targets.continuous import ValuesTarget
+from corral.ope.targets.continuous import ValuesTarget, are_amounts
 from corral.ope.targets.functions import function_target
 from corral.ope.targets.models import Caller, Model, is_estimator
-from corral.ope.targets.tables import ChosenTarget, UniformTarget, has_continuous_actions
+from corral.ope.targets.tables import ChosenTarget, UniformTarget
 
 _PICKLES = (".pkl", ".pickle", ".joblib")
 
@@ -103,7 +103,7 @@ def wanted_by(candidates: Sequence[Candidate], columns: Columns) -> Wanted:
 
 def action_column_target(column: str, mode: Mode | None, logs: Logs) -> Target:
     chosen = logs.action_columns[column]
-    if has_continuous_actions(logs):
+    if are_amounts(chosen, logs):
         return ValuesTarget(column, chosen, mode, logs)
     if chosen.shape[1] > 1:
         raise InputError(f"'{column}' must hold one action in each row, and has {chosen.shape[1]}.")

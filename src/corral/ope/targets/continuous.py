@@ -18,12 +18,20 @@ from corral.ope.targets.base import (
     chunks,
 )
 from corral.ope.targets.models import Caller
-from corral.ope.targets.tables import has_continuous_actions
 
 
 def is_distribution(given: Any) -> bool:
     """One of SciPy's, such as `scipy.stats.norm(means, 0.1)`."""
     return all(hasattr(given, method) for method in ("logpdf", "rvs", "median"))
+
+
+def are_amounts(answers: ndarray, logs: Logs) -> bool:
+    """Rounded amounts recur as prices do. A target that mostly lies between them shows which they are."""
+    if logs.has_discrete_actions or not logs.has_recurring_actions():
+        return not logs.has_discrete_actions
+    assert logs.actions is not None
+    is_numbers = answers.dtype.kind == "f" and answers.shape[1:] in ((), (1,))
+    return is_numbers and np.isin(answers.astype(np.float32), logs.actions.astype(np.float32)).mean() < 0.5
 
 
 class _ContinuousTarget(Target):
@@ -33,7 +41,7 @@ class _ContinuousTarget(Target):
         super().__init__(name, logs, mode)
         if mode.name.startswith("epsilon"):
             raise InputError(f"{mode.name} needs discrete actions, and those of {name} are continuous.")
-        if not has_continuous_actions(logs):
+        if logs.has_discrete_actions:
             raise InputError(f"{name} gives densities, and the logs have no column of continuous actions.")
         assert logs.actions is not None
         self.actions = logs.actions

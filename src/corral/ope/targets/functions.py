@@ -8,8 +8,9 @@ from numpy import ndarray
 
 from corral.core.errors import InputError
 from corral.data.logs import Logs
+from corral.data.names import natural_key
 from corral.ope.targets.base import GREEDY, STOCHASTIC, Mode, Target, chunks, listed
-from corral.ope.targets.continuous import DensityTarget, ValuesTarget, is_distribution
+from corral.ope.targets.continuous import DensityTarget, ValuesTarget, are_amounts, is_distribution
 from corral.ope.targets.models import Caller
 from corral.ope.targets.tables import ChosenTarget, TableTarget, has_continuous_actions
 
@@ -22,7 +23,9 @@ def function_target(caller: Caller, mode: Mode | None, logs: Logs) -> Target:
     elif has_continuous_actions(logs):
         target = ValuesTarget(caller.name, _all_answers(caller), mode, logs)
     elif _are_choices(caller.first, logs):
-        target = ChosenTarget(caller.name, _chosen(caller, logs), mode or GREEDY, logs)
+        chosen = _chosen(caller, logs)
+        is_continuous = are_amounts(chosen, logs)
+        target = (ValuesTarget if is_continuous else ChosenTarget)(caller.name, chosen, mode or GREEDY, logs)
     else:
         target = ProbabilityTarget(caller, mode or STOCHASTIC, logs)
     target.notes += caller.notes
@@ -36,10 +39,10 @@ def _is_keyed(given: Any) -> bool:
 
 
 def _as_array(given: Any) -> ndarray:
-    """One without dimensions, if it is ragged."""
+    """One without dimensions, if it is no array."""
     try:
         return np.asarray(given.to_list() if hasattr(given, "to_list") else given)
-    except ValueError:
+    except (ValueError, TypeError, RuntimeError):
         return np.zeros(())
 
 
@@ -119,7 +122,8 @@ class ProbabilityTarget(TableTarget):
     def _parsed(self, given: Any, states: slice) -> ndarray | dict[Any, ndarray]:
         count, columns = states.stop - states.start, list(getattr(given, "columns", ()))
         is_numbered = columns == list(range(len(columns)))  # As a pandas frame without names is.
-        if not is_numbered and set(map(self._logged_name, columns)) & set(self._names):
+        is_sorted = columns == sorted(columns, key=lambda column: natural_key(str(column).lower()))
+        if not is_numbered and (not is_sorted or set(map(self._logged_name, columns)) & set(self._names)):
             given = {column: given[column] for column in columns}
         try:
             if _is_keyed(given):
@@ -136,6 +140,6 @@ class ProbabilityTarget(TableTarget):
                     return given
         except InputError:
             raise
-        except (TypeError, ValueError, AttributeError) as error:
+        except (TypeError, ValueError, AttributeError, RuntimeError) as error:
             raise self._caller.misshapen(states) from error
         raise self._caller.misshapen(states)

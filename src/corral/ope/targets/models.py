@@ -1,7 +1,7 @@
 """Calling the user's function or scikit-learn estimator on the logs, in the form that it asks for."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -18,7 +18,7 @@ _PROBED_ROWS = 3
 
 
 def is_estimator(policy: Any) -> bool:
-    return hasattr(policy, "predict") and hasattr(policy, "get_params")
+    return hasattr(policy, "predict") and hasattr(policy, "get_params") and not callable(policy)
 
 
 class Model(NamedTuple):
@@ -61,6 +61,20 @@ def _frame_asked_for(function: Callable[..., Any]) -> str | None:
     return "polars" if name.startswith(("pl.", "polars.")) else "pandas"
 
 
+def _take(given: Any, rows: ndarray, count: int) -> Any:
+    """Those rows of what a function gave for `count` of them, in the same form."""
+    if isinstance(given, Mapping):
+        return {key: _take(own, rows, count) for key, own in given.items()}
+    if hasattr(given, "dist"):  # One of SciPy's distributions.
+        arguments = [_take(np.asarray(own), rows, count) for own in given.args]
+        return given.dist(
+            *arguments, **{key: _take(np.asarray(own), rows, count) for key, own in given.kwds.items()}
+        )
+    if isinstance(given, list | tuple):
+        return [given[row] for row in rows]
+    return getattr(given, "iloc", given)[rows] if np.shape(given)[:1] == (count,) else given
+
+
 class Caller:
     """A model, bound to the logs."""
 
@@ -72,11 +86,36 @@ class Caller:
         self.probed = slice(0, min(len(logs.rewards), _PROBED_ROWS))
         if model.frame:
             self._check_frame()
+            self._answers = self._call_on_frame()
         self.first = self(self.probed) if model.frame else self._first_call()
         """What it gives for the `probed` states."""
 
     def __call__(self, states: slice) -> Any:
-        inputs = self._inputs(states)
+        if self._model.frame and self._logs.frame:
+            return _take(self._answers, self._logs.frame.order[states], len(self._logs.frame.columns))
+        return self._call(self._inputs(states))
+
+    def _call_on_frame(self) -> Any:
+        """Once, on every row as the files have them, since it may use a median, a rank or a group."""
+        inputs = self._inputs(slice(None))
+        given = self._call(inputs)
+        if isinstance(given, Mapping):
+            return {key: self._aligned(column, inputs) for key, column in given.items()}
+        return self._aligned(given, inputs)
+
+    def _aligned(self, given: Any, inputs: Any) -> Any:
+        """pandas goes by labels, and a function may have sorted its rows."""
+        if hasattr(given, "__len__") and getattr(given, "ndim", 1) and len(given) != len(inputs):
+            raise self.misshapen(slice(None))
+        if not (hasattr(given, "iloc") and hasattr(inputs, "iloc")) or given.index.equals(inputs.index):
+            return given
+        if type(given.index).__name__ == "RangeIndex" and given.index[0] == 0:  # It was made from an array.
+            return given
+        if not (given.index.is_unique and given.index.isin(inputs.index).all()):
+            raise InputError(f"{self.name} gives rows under another index than its frame's. Keep that one.")
+        return given.reindex(inputs.index)
+
+    def _call(self, inputs: Any) -> Any:
         try:
             return self._model.function(inputs)
         except Exception as error:
@@ -118,7 +157,7 @@ class Caller:
         model, frame = self._model, self._logs.frame
         if model.frame:
             assert frame
-            inputs = frame.as_polars(states) if model.frame == "polars" else frame.as_pandas(states)
+            inputs = frame.columns if model.frame == "polars" else frame.as_pandas()
             return inputs[model.features] if model.features else inputs
         observations = self._observations[states].copy()
         if observations.shape[1] == 1 and not model.is_estimator:

@@ -55,7 +55,7 @@ class NamedRunTarget(TableTarget):
     """A policy whose actions came from logs. These logs may have others."""
 
     def __init__(self, name: str, policy: OfflinePolicy, mode: Mode, logs: Logs) -> None:
-        super().__init__(name, logs)
+        super().__init__(name, logs, are_known_as_discrete=True)
         self._policy, self.mode, self._observations = policy.coded(), mode, policy.values_in(logs, name)
         (count,), width = policy.actions.sizes, logs.masks.shape[1]
         if width not in (0, count):

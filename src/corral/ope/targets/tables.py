@@ -22,7 +22,7 @@ def has_continuous_actions(logs: Logs) -> bool:
 class TableTarget(Target):
     """A policy as a table of probabilities."""
 
-    def __init__(self, name: str, logs: Logs) -> None:
+    def __init__(self, name: str, logs: Logs, are_known_as_discrete: bool = False) -> None:
         super().__init__(name, logs)
         if logs.actions is None:
             raise InputError(f"{name} needs the logged actions. Name their column with --column action=NAME.")
@@ -30,7 +30,7 @@ class TableTarget(Target):
             logs.refuse(
                 0, "action", f"{name} needs one name or number as the action. Or give a run or a column."
             )
-        if has_continuous_actions(logs):
+        if not are_known_as_discrete and has_continuous_actions(logs):
             problem = f"{name} needs discrete actions, and these look continuous. Give a run or a function."
             logs.refuse(int(np.argmax(logs.actions[:, 0] % 1 != 0)), "action", problem)
         self._names, codes = logs.action_names()
@@ -56,7 +56,7 @@ class TableTarget(Target):
                 if isinstance(self._names[0], float):
                     return float(str(np.float32(number)))
                 return int(number) if number.is_integer() else number
-        return self._by_text.get(str(key), key)
+        return self._by_text.get(str(key).removesuffix(".0" if isinstance(key, float) else ""), key)
 
     def _places(self, keys: Iterable[Any]) -> ndarray:
         """The table's column for each of a target's own actions. One that the logs lack gets a new one."""

@@ -9,6 +9,8 @@ from corral.core.errors import InputError
 from corral.data.logs import Logs
 from corral.ope.targets.candidates import Candidate
 
+_MOST_SHARED = 0.1
+
 
 def leave_out_seen(logs: Logs, candidates: Sequence[Candidate]) -> Logs:
     """For every candidate alike, so that they are compared on the same episodes."""
@@ -16,7 +18,7 @@ def leave_out_seen(logs: Logs, candidates: Sequence[Candidate]) -> Logs:
     is_seen, notes, warnings = np.zeros(len(logs.episodes), bool), list(logs.notes), list(logs.warnings)
     for name, policy in learners:
         fingerprints = policy.fingerprints_in(logs, name)
-        for match in (earlier.find(*fingerprints) for earlier in policy.seen):
+        for match in (earlier.find(fingerprints) for earlier in policy.seen):
             is_seen |= match.is_seen
             if match.overlaps is not False:
                 messages, hold = (warnings, "hold") if match.overlaps else (notes, "may hold")
@@ -37,7 +39,8 @@ def leave_out_seen(logs: Logs, candidates: Sequence[Candidate]) -> Logs:
         )
     elif learners:
         notes.append(f"No episode here is known as one that was used to train or choose {names}.")
-    if shared := np.count_nonzero(~is_seen & np.isin(clusters, clusters[is_seen])):
+    shared = np.count_nonzero(~is_seen & np.isin(clusters, clusters[is_seen]))
+    if shared > _MOST_SHARED * np.count_nonzero(~is_seen):
         warnings.append(
             f"{shared:,} of the episodes that are left belong to clusters that training saw. Train with "
             f"logs.columns.cluster={logs.roles['cluster'][0]}, or give logs of other clusters."
