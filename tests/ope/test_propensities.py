@@ -133,9 +133,9 @@ def test_intervals_cover_the_truth(name):
     problem = problems.PROBLEMS[name]()
     results = [
         corral.assess(problem.log(seed), problem.target, **problem.options, estimators=["wpdis"])
-        for seed in range(1, 21)
+        for seed in range(1, 41)
     ]
     assert (
         sum(own.estimates["wpdis"].low <= problem.truth <= own.estimates["wpdis"].high for own in results)
-        >= 17
+        >= 34
     )
