@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from corral.algorithms.sac.config import SACConfig as SACConfig
     from corral.algorithms.sft.algorithm import SFT as SFT
     from corral.algorithms.sft.config import SFTConfig as SFTConfig
+    from corral.algorithms.td7.algorithm import TD7 as TD7
+    from corral.algorithms.td7.config import TD7Config as TD7Config
     from corral.control.envs.compiled.env import CompiledEnv as CompiledEnv
     from corral.core.config import RunConfig as RunConfig
     from corral.core.errors import CorralError as CorralError

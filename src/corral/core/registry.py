@@ -13,6 +13,7 @@ ALGORITHMS = {
     "a3c": "A3C",
     "dqn": "DQN",
     "sac": "SAC",
+    "td7": "TD7",
     "maddpg": "MADDPG",
     "bc": "BC",
     "iql": "IQL",
@@ -25,6 +26,7 @@ ALGORITHMS = {
 POLICIES = {
     "actor_critic": "corral.control.policies.actor_critic:ActorCriticPolicy",
     "actor_critic_team": "corral.control.policies.actor_critic_team:ActorCriticTeam",
+    "embedding_actor": "corral.algorithms.td7.policy:EmbeddingPolicy",
     "noisy_actor": "corral.control.policies.deterministic:DeterministicPolicy",
     "offline": "corral.control.offline.policy:OfflinePolicy",
     "q_network": "corral.algorithms.dqn.policy:QPolicy",

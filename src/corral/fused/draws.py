@@ -9,6 +9,7 @@ from numpy.random import _generator
 
 from corral.fused.jit import subkernel
 from corral.fused.native import ADDRESS, address_of, exported
+from corral.fused.tasks import Task, task
 
 _LIBRARY = _generator.__file__
 _uniform = exported(_LIBRARY, "random_standard_uniform", c_double, ADDRESS)
@@ -34,3 +35,14 @@ def integer(source: int, count: int) -> int:
 @subkernel
 def fill_normal(source: int, floats: ndarray) -> None:
     _fill_normal(source, floats.size, address_of(floats))
+
+
+def normal_task(rng: np.random.Generator, noise: ndarray) -> Task:
+    """Fills `noise`, as `rng.standard_normal` would."""
+    return _draw_normal.bind(source_of(rng), noise.reshape(-1))
+
+
+@task
+def _draw_normal(_: int, source: int, noise: ndarray) -> int:
+    fill_normal(source, noise)
+    return 0

@@ -46,10 +46,11 @@ class Pass(NamedTuple):
     forward: Task
     outputs: ndarray
     by_outputs: ndarray
-    """The loss's gradient at the outputs, which the next two start from."""
+    """The loss's gradient at the outputs, which the next three start from."""
     backward: Task
     """Adds to the gradients of the parameters."""
     backward_to_inputs: Task
+    backward_to_both: Task
     by_inputs: ndarray
 
 
@@ -114,8 +115,9 @@ def new_pass(network: FlatNetwork, lanes: int) -> Pass:
         forward=_forward.bind(memory),
         outputs=values[slice(*span)],
         by_outputs=by_values[slice(*span)],
-        backward=_backward.bind(memory, False),
-        backward_to_inputs=_backward.bind(memory, True),
+        backward=_backward.bind(memory, True, False),
+        backward_to_inputs=_backward.bind(memory, False, True),
+        backward_to_both=_backward.bind(memory, True, True),
         by_inputs=by_values[:inputs],
     )
 
@@ -179,13 +181,13 @@ def _forward(rows: int, memory: _Memory) -> int:
 
 
 @task
-def _backward(rows: int, memory: _Memory, is_to_inputs: bool) -> int:
+def _backward(rows: int, memory: _Memory, is_to_weights: bool, is_to_inputs: bool) -> int:
     lanes = memory.lanes
     for index in range(len(memory.operations) - 1, -1, -1):
         operation = memory.operations[index]
         inputs, outputs = _inputs_and_outputs(memory.values, operation)
         by_inputs, by_outputs = _inputs_and_outputs(memory.by_values, operation)
-        if not is_to_inputs:
+        if is_to_weights:
             by_weight, by_bias = _weight_and_bias(memory.gradients, operation)
             layers.add_bias_gradient(by_bias, by_outputs, lanes, rows)
             if operation[KIND] == LINEAR and memory.is_tiled:
@@ -194,8 +196,8 @@ def _backward(rows: int, memory: _Memory, is_to_inputs: bool) -> int:
                 blas.add_weight_gradient(by_weight, by_outputs, inputs, lanes, rows, memory.blas_room)
             elif operation[KIND] == LAYER_NORM:
                 layers.add_gain_gradient(by_weight, by_outputs, inputs, lanes, rows)
-            if index == 0:
-                break
+        if index == 0 and not is_to_inputs:
+            break
 
         weight, _ = _weight_and_bias(memory.parameters, operation)
         if operation[KIND] == LINEAR and memory.is_tiled:

@@ -48,7 +48,7 @@ class SACKernel(ReplayKernel[_Passes]):
 
     def explore_task(self, envs: EnvTable, epsilon: ndarray) -> Task:
         act = _act.bind(self._actor, envs.observations, self.scaling, self._noise, envs.actions)
-        return in_order(self._draw_task(self._noise), act)
+        return in_order(draws.normal_task(self.algorithm.rng, self._noise), act)
 
     def passes(self, shard: Shard) -> _Passes:
         sac, twins = self.algorithm, self._learner.networks["critics"].twins
@@ -68,22 +68,15 @@ class SACKernel(ReplayKernel[_Passes]):
     def gradient_task(self, batch: Transitions[ndarray], errors: ndarray) -> Task:
         """The noise of all rows is drawn first, so that it does not depend on the shards."""
         noises = np.zeros((2, len(errors), self._width), np.float32)
-        return in_order(self._draw_task(noises), super().gradient_task((batch, *noises), errors))
+        return in_order(
+            draws.normal_task(self.algorithm.rng, noises), super().gradient_task((batch, *noises), errors)
+        )
 
     def chunk_task(self, term: int, passes: _Passes, chunk: Chunk, batch: Any, errors: ndarray) -> Task:
         transitions, next_noise, noise = batch
         if self.terms[term].network == "critics":
             return _critics_gradient.bind(passes, chunk, transitions, next_noise, errors)
         return _actor_gradient.bind(passes, chunk, transitions.observations, noise, *self.settings())
-
-    def _draw_task(self, noise: ndarray) -> Task:
-        return _draw.bind(draws.source_of(self.algorithm.rng), noise.reshape(-1))
-
-
-@task
-def _draw(_: int, source: int, noise: ndarray) -> int:
-    draws.fill_normal(source, noise)
-    return 0
 
 
 @task

@@ -34,6 +34,8 @@ class ReplayConfig(Section):
     """How much of their bias is corrected, from none (0) to all (1): a number or a schedule."""
     frame_stack: Annotated[int, between(1, 64)] | None = None
     """The frames in an image that your env stacks by itself; null for what Gymnasium or ale-py states."""
+    hindsight: bool | Fraction = False
+    """On a goal env, the share of transitions replayed with a goal that was reached later; true for 0.8."""
     logs: ReplayLogsConfig = Field(default_factory=ReplayLogsConfig)
 
     @model_validator(mode="after")
@@ -51,7 +53,7 @@ class OffPolicyConfig(ControlConfig):
     fixed_keys: ClassVar[tuple[str, ...]] = (
         *ControlConfig.fixed_keys,
         *("env.num_envs", "workers.count", "clip_rewards", "warmup_steps"),
-        *("replay.size", "replay.prioritized", "replay.alpha", "replay.frame_stack"),
+        *("replay.size", "replay.prioritized", "replay.alpha", "replay.frame_stack", "replay.hindsight"),
         *("replay.logs.path", "replay.logs.columns", "replay.logs.policy_batch"),
     )
 
@@ -72,9 +74,15 @@ class OffPolicyConfig(ControlConfig):
     report_steps: Count = 500
     """Steps between rows of metrics, and so between chances to evaluate, save or stop."""
 
+    @model_validator(mode="after")
+    def _check_hindsight(self) -> Self:
+        if self.replay.hindsight and self.env.schedule:
+            raise ValueError("replay.hindsight would not follow an env that env.schedule changes. Give one.")
+        return self
+
     def starting_from(self, init_from: str | None) -> Self:
         """A checkpoint's buffer already holds the logs."""
         return self.replace(init_from=init_from, replay={"logs": ReplayLogsConfig()})
 
     def for_evaluation(self) -> Self:
-        return super().for_evaluation().replace(replay={"size": 1}, warmup_steps=0)
+        return super().for_evaluation().replace(replay={"size": 1, "hindsight": False}, warmup_steps=0)

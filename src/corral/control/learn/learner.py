@@ -87,7 +87,7 @@ class Learner(AlgorithmPart):
             if networks:  # Checkpoints hold a target for every named network, whether or not it moves.
                 self._copies[name] = TargetNetwork(network, self.optimizers[name])
         self.targets = {name: self._copies[name].network for name in targets}
-        self._target_every, self._delays = target_every, delays or {}
+        self._target_every, self.delays = target_every, delays or {}
         self.weights = [optimizer.parameters for optimizer in self.optimizers.values()]
         """All that a replica needs to act as the policy does: parameters, frozen parameters and buffers."""
         tensors = self.policy.network.state_dict(keep_vars=True).values()
@@ -214,7 +214,7 @@ class Learner(AlgorithmPart):
             return batch.normalized(self.policy.preprocessor)
 
         self._check_kernel(sample)
-        return bool(self.compiled) and type(replay) in (Replay, ReplayBuffer)
+        return bool(self.compiled) and type(replay) in (Replay, ReplayBuffer) and not replay.hindsight
 
     @contextmanager
     def timing_apart_from(self, collecting: Stopwatch) -> Iterator[None]:
@@ -248,7 +248,7 @@ class Learner(AlgorithmPart):
 
     def is_due(self, name: str) -> bool:
         """Whether the next update steps that network. The check of a kernel covers them all."""
-        return self._is_checking or (self._algorithm.updates + 1) % self._delays.get(name, 1) == 0
+        return self._is_checking or (self._algorithm.updates + 1) % self.delays.get(name, 1) == 0
 
     def torch_gradient(self, batch: Minibatch | Transitions) -> Gradient:
         tensors = batch.to_tensors(self.policy.preprocessor)

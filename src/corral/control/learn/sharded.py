@@ -83,6 +83,9 @@ class ShardedKernel(ABC, Generic[Passes]):
         self.is_tiled = all(map(mlp.is_tiled, self._tables))
         weights = sum(len(optimizer.parameters) for optimizer in learner.optimizers.values())
         self.terms = [Term(name, piece) for name, own in learner.optimizers.items() for piece in own.pieces]
+        self.delays = np.array([learner.delays.get(term.network, 1) for term in self.terms])
+        self.is_due = np.ones(len(self.terms), bool)
+        """Whether each term has a part in the next update."""
         self.shard_count = _shard_count(rows, weights, len(self.terms))
         self.width = self.shard_count * len(self.terms) if rows * weights >= 2 * _LEAST_WORK else 1
         """The most threads that an update can use."""
@@ -123,17 +126,24 @@ class ShardedKernel(ABC, Generic[Passes]):
             clear = adam.blend.bind(own, 0.0, own, 0.0)
             self._parts.append(_Part(term, index, self.passes(shard), chunk, clear))
         sums = (adam.blend.bind(total, 1.0, other, 1.0) for other in others)
-        self._totals.append(in_order(*sums, piece.measure))
+        self._totals.append(self.when_due(term, in_order(*sums, piece.measure)))
 
     def gradient_task(self, batch: Any, errors: ndarray) -> Task:
         """Leaves the gradient in the parameters, measured. Its number is how many of the rows count."""
         tasks, lanes = [], self._shards[0].lanes
         for term, shard, passes, chunk, clear in self._parts:
             add = self.chunk_task(term, passes, chunk, batch, errors)
-            tasks.append(_shard_gradient.bind(shard, self.shard_count, lanes, chunk, clear, add))
+            whole = _shard_gradient.bind(shard, self.shard_count, lanes, chunk, clear, add)
+            tasks.append(self.when_due(term, whole, chunk.metrics))
         if self.shard_count == 1:  # No term has to wait for another thread.
             return self.side_by_side(list(map(in_order, tasks, self._totals)))
         return in_order(self.side_by_side(tasks), self.side_by_side(self._totals))
+
+    def when_due(self, term: int, work: Task, metrics: ndarray | None = None) -> Task:
+        """In the other updates, it only clears `metrics`."""
+        if self.delays[term] == 1:
+            return work
+        return _when_due.bind(self.is_due[term:], work, np.zeros(0) if metrics is None else metrics)
 
     def side_by_side(self, tasks: Sequence[Task]) -> Task:
         return self.threads.together(tasks) if self.width > 1 else in_order(*tasks)
@@ -141,6 +151,7 @@ class ShardedKernel(ABC, Generic[Passes]):
     def gradient(self, batch: Minibatch | Transitions) -> Gradient:
         rows = len(batch.rows if isinstance(batch, Minibatch) else batch.weights)
         errors = np.zeros(rows, np.float32)
+        self.is_due[:] = [self._learner.is_due(term.network) for term in self.terms]
         self.threads.repeat(self.gradient_task(batch, errors), range(rows, rows + 1), self.width)
         metrics = dict(zip(self.metric_names, self.task_metrics.sum(0).tolist(), strict=False))
         return Gradient(metrics, None if isinstance(batch, Minibatch) else errors)
@@ -186,6 +197,15 @@ def _shard_count(rows: int, weights: int, terms: int) -> int:
             break
         count *= 2
     return count
+
+
+@task
+def _when_due(number: int, is_due: ndarray, work: Task, metrics: ndarray) -> int:
+    if is_due[0]:
+        return run(work, number)
+    for metric in range(len(metrics)):
+        metrics[metric] = 0
+    return 0
 
 
 @task

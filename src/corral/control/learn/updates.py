@@ -38,6 +38,8 @@ class _Rules(NamedTuple):
     kl_column: int
     target_kl: float
     target_every: int
+    delays: ndarray
+    is_due: ndarray
 
 
 class _Stages(NamedTuple):
@@ -67,7 +69,11 @@ class CompiledUpdates:
         width = len(kernel.metric_names)
         self._tally = _Tally(kernel.task_metrics, np.zeros(width), np.zeros(width), np.zeros(4))
         squares = np.zeros(1)
-        plans = [_plan.bind(own.plan, own.numbers, self.settings, squares) for own in optimizers.values()]
+        terms = {term.network: at for at, term in enumerate(kernel.terms)}
+        plans = [
+            kernel.when_due(terms[name], _plan.bind(own.plan, own.numbers, self.settings, squares))
+            for name, own in optimizers.items()
+        ]
         self._plan, self._squares = in_order(*plans), squares
         self._replay_task: tuple[tuple[Any, ...], Task] | None = None
         # So that compiling is not counted as training time.
@@ -119,18 +125,20 @@ class CompiledUpdates:
         names = self.kernel.metric_names
         kl = (0, math.inf) if target_kl is None else (names.index("kl"), float(target_kl))
         steps = []
-        for name, piece in self.kernel.terms:
+        for term, (name, piece) in enumerate(self.kernel.terms):
             target = self._targets.get(name)
             move = target.move_task(self._algorithm.config.tau, piece.span) if target else in_order()
-            steps.append(_step.bind(piece.step, move))
+            steps.append(_step.bind(self.kernel.when_due(term, piece.step), move))
         stages = _Stages(draw, gradient, self._plan, self.kernel.side_by_side(steps), finish)
-        rules = _Rules(names.index("loss"), *kl, self._target_every)
+        rules = _Rules(names.index("loss"), *kl, self._target_every, self.kernel.delays, self.kernel.is_due)
         return _update.bind(stages, rules, self._tally, self._squares)
 
 
 @task
 def _update(number: int, stages: _Stages, rules: _Rules, tally: _Tally, squares: ndarray) -> int:
     latest, counts = tally.latest, tally.counts
+    for term in range(len(rules.delays)):
+        rules.is_due[term] = (int(counts[_UPDATES]) + 1) % rules.delays[term] == 0
     run(stages.gradient, run(stages.draw, number))
     for metric in range(len(latest)):
         latest[metric] = 0

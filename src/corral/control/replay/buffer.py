@@ -9,6 +9,7 @@ from corral.control.config.off_policy import OffPolicyConfig
 from corral.control.envs.base import Envs, Step
 from corral.control.replay import kernels
 from corral.control.replay.frames import Frames
+from corral.control.replay.hindsight import Hindsight
 from corral.control.replay.priorities import NO_TREE, SumTree
 from corral.control.replay.sampling import Replay
 from corral.core.errors import InputError
@@ -59,6 +60,8 @@ class ReplayBuffer(Replay, Part):
         ring = kernels.Ring(observations, masks, self._is_transition, self._written, self._tree)
         links = kernels.Links._make([*others, self._is_transition, self._tree])
         super().__init__(ring, links, envs.spec, run_config.gamma, config, example.rewards.shape[1:])
+        if config.hindsight:
+            self.hindsight = Hindsight(envs, run_config, ring, links)
         # Calls that change nothing, so that compiling is not counted as training time.
         self.add(example.next_observations, example.next_masks, examples["actions"], example)
         self.sample(np.random.default_rng(0), 0, 1.0)
@@ -66,6 +69,8 @@ class ReplayBuffer(Replay, Part):
     def add(self, observations: ndarray, masks: ndarray, actions: ndarray, step: Step) -> None:
         """Store a step of every env."""
         valid, count = step.valid, len(step.valid)
+        if self.hindsight:
+            self.hindsight.watch(observations, step)
         is_new = valid & (self._newest[:count] < 0)
         if is_new.any():
             self._write_history(is_new, observations, masks)
@@ -106,7 +111,7 @@ class ReplayBuffer(Replay, Part):
             "top_priority": float(self._tree.top_priority[0]),
             "newest": self._newest.copy(),
         }
-        return {"replay": state}
+        return {"replay": state | (self.hindsight.state_dict() if self.hindsight else {})}
 
     def load_state_dict(self, state: State) -> None:
         state = state["replay"]
@@ -114,6 +119,8 @@ class ReplayBuffer(Replay, Part):
             raise InputError(
                 f"The saved replay buffer is for {len(state['written'])} envs, not {self._envs}."
             )
+        if self.hindsight:
+            self.hindsight.load_state_dict(state)
         self._is_transition[:] = np.unpackbits(state["is_transition"], count=self._size)
         if self._priorities:
             priorities = np.zeros(self._size)
@@ -129,6 +136,10 @@ class ReplayBuffer(Replay, Part):
                 reach = self._depth * self._envs
                 self._drop(np.arange(start - reach, start + state["shard_rows"] + reach) % self._size)
         self._written[:], self._newest[:] = state["written"], -1
+
+    def close(self) -> None:
+        if self.hindsight:
+            self.hindsight.close()
 
     def continue_episodes(self, state: State) -> None:
         """After `load_state_dict`, if the envs stand where they stood."""

@@ -118,6 +118,19 @@ def follow(links: Links, rows: ndarray, n_step: int, gamma: float, followed: Fol
 
 
 @kernel
+def find_futures(links: Links, rows: ndarray, draws: ndarray, futures: ndarray) -> None:
+    """For each row, one of the rows that its episode went on to. `draws` are uniform from 0 to 1."""
+    for index in range(len(rows)):
+        row, count = rows[index], 1
+        while not links.is_last[row] and links.is_transition[links.successors[row]]:
+            row, count = links.successors[row], count + 1
+        row = rows[index]
+        for _ in range(1 + int(draws[index] * count)):
+            row = links.successors[row]
+        futures[index] = row
+
+
+@kernel
 def draw(ring: Ring, source: int, beta: float, rows: ndarray, weights: ndarray) -> None:
     """Fill `rows` with transitions, and `weights` with what undoes the bias of any priorities."""
     if len(ring.tree.starts):

@@ -8,6 +8,7 @@ from numpy import ndarray
 from corral.control.batches import Transitions
 from corral.control.config.off_policy import ReplayConfig
 from corral.control.replay import kernels
+from corral.control.replay.hindsight import Hindsight
 from corral.core.errors import InputError
 from corral.fused.draws import source_of
 from corral.fused.mlp import Scaling
@@ -27,6 +28,7 @@ class Replay:
         self._ring, self._links, self._spec, self._config = ring, links, spec, config
         self._gamma, self._reward_shape = float(gamma), reward_shape
         self.is_prioritized = config.prioritized
+        self.hindsight: Hindsight | None = None
 
     def __len__(self) -> int:
         return int(np.count_nonzero(self._ring.is_transition))
@@ -40,7 +42,10 @@ class Replay:
         if count and self.is_empty():  # The kernel would look for a transition for ever.
             raise InputError("The replay buffer is empty. Collect some steps before sampling it.")
         kernels.draw(self._ring, source_of(rng), float(beta), rows, weights)
-        return rows, self.transitions(rows, weights)
+        batch = self.transitions(rows, weights)
+        if self.hindsight:
+            self.hindsight.relabel(rng, rows, batch)
+        return rows, batch
 
     def transitions(self, rows: ndarray, weights: ndarray) -> Transitions[ndarray]:
         *sums, reached = followed = self._room_to_follow(len(rows))
