@@ -1,4 +1,4 @@
-"""DQN, SAC and MADDPG beside their peers. Run it with `make benchmark-replay`, on an idle machine."""
+"""DQN, SAC and MADDPG beside their peers, and TD7 on both engines: `make benchmark-replay`, when idle."""
 
 import argparse
 import sys
@@ -6,11 +6,22 @@ import sys
 from trials import setting, take_turns
 
 
+def compare_td7s_engines(seconds: float, repeats: int) -> None:
+    for width in 128, 256:
+        contenders = {
+            engine: [
+                setting(sys.executable, "td7_trial.py", engine, width, threads, seconds) for threads in (1, 2)
+            ]
+            for engine in ("fused", "torch")
+        }
+        take_turns(f"TD7 on HalfCheetah-v5, {width} wide", contenders, repeats)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", required=True, help="a Python with benchmarks/peers.txt installed")
     parser.add_argument("--agilerl-python", required=True, help="one with benchmarks/agilerl.txt")
-    parser.add_argument("--cases", nargs="+", default=["dqn", "sac", "maddpg"])
+    parser.add_argument("--cases", nargs="+", default=["dqn", "sac", "td7", "maddpg"])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=5, help="timed in each trial, after warm-up")
     options = parser.parse_args()
@@ -19,7 +30,11 @@ def main() -> None:
         "sac": ("SAC on HalfCheetah-v5", ["replay_trial.py", "sac"], ["SBX"]),
         "maddpg": ("MADDPG on spread", ["team_trial.py"], ["BenchMARL", "AgileRL"]),
     }
-    for title, (script, *arguments), peers in map(cases.__getitem__, options.cases):
+    for case in options.cases:
+        if case == "td7":
+            compare_td7s_engines(options.seconds, options.repeats)
+            continue
+        title, (script, *arguments), peers = cases[case]
         arguments = [*arguments, options.seconds]
         contenders = {"Corral": [setting(sys.executable, script, "corral", *arguments)]}
         for peer in peers:

@@ -40,9 +40,10 @@ def small_a3c(**changes):
 
 def small_replay(name, /, **changes):
     """A config with 3 stretches of 32 steps, and 8 updates in each after the first."""
-    env = {"dqn": toy("strict"), "sac": toy("pendulum"), "maddpg": toy("Party")}[name]
+    env = {"dqn": toy("strict"), "maddpg": toy("Party")}.get(name, toy("pendulum"))
     shared = {key: SMALL[key] for key in ("model", "stop", "eval", "log")}
     sizes = {"report_steps": 32, "warmup_steps": 32, "minibatch_size": 16, "updates_per_step": 0.25}
+    sizes |= {"model.embedding": 6, "target_every_updates": 6} if name == "td7" else {}
     return load_config(name, **shared, **sizes, env={**env, "num_envs": 2}, replay={"size": 1000}).replace(
         **changes
     )

@@ -32,6 +32,7 @@ OBSERVATIONS = {
     "a3c": np.float32([0.6, 0.8, -1]),
     "dqn": np.float32([0, 1, 0.1, -1]),
     "sac": np.float32([0.6, 0.8, -1]),
+    "td7": np.float32([0.6, 0.8, -1]),
     "maddpg": None,
     "bc": np.float32([0, 1, 0.1, -1]),
     "iql": np.float32([0, 1, 0.1, -1]),
@@ -83,6 +84,11 @@ LOSSES = {
         "batch": TRANSITIONS,
         "prediction": "values targets log_probs policy_values",
         "self": "config policy.network entropy_coef log_entropy_coef target_entropy",
+    },
+    "td7": {
+        "batch": TRANSITIONS,
+        "prediction": "values targets policy_values embeddings next_embeddings",
+        "self": "config policy.network",
     },
     "maddpg": {
         "batch": "agents rewards weights",
@@ -152,6 +158,7 @@ def tiny_configs():
         "a3c": small_a3c(model={"lstm": 4}),
         "dqn": small_replay("dqn", env=cartpole, replay={"prioritized": True}),
         "sac": small_replay("sac", env={"id": "Pendulum-v1", "kwargs": {}}),
+        "td7": small_replay("td7", env={"id": "Pendulum-v1", "kwargs": {}}),
         "maddpg": small_replay("maddpg", env="two_step"),
         "bc": corral.load_config("bc", **offline),
         "iql": corral.load_config("iql", **offline),

@@ -15,7 +15,7 @@ from corral import CorralError, InputError
 from corral.core import registry
 from corral.runtime.storage.policies import find_policy
 
-NAMES = ["ppo", "a3c", "dqn", "sac", "maddpg"]
+NAMES = ["ppo", "a3c", "dqn", "sac", "td7", "maddpg"]
 REPLAYING = NAMES[2:]
 every_algorithm = pytest.mark.parametrize("name", NAMES)
 
@@ -28,7 +28,7 @@ def config_of(name, **changes):
 
 def on_toy(name, toy_name, **kwargs):
     """A toy with two actions, in the form that the algorithm takes."""
-    wrapper = {"sac": "boxed", "maddpg": "Solo"}.get(name)
+    wrapper = {"sac": "boxed", "td7": "boxed", "maddpg": "Solo"}.get(name)
     return toy(wrapper, name=toy_name, **kwargs) if wrapper else toy(toy_name, **kwargs)
 
 
@@ -177,15 +177,17 @@ def test_nan_from_a_loss_stops_the_run(name):
 def test_a_time_limit_is_no_ending(name, terminate, value):
     """The env's states look alike, so an ending is one chance in five at each step."""
     rate = {"start": 0.1, "end": 0.003}
-    own = {"dqn": {"target_every_updates": 1}, "sac": {"entropy_coef": 1e-6}, "maddpg": {"critic_lr": rate}}[
-        name
-    ]
+    own = {"sac": {"entropy_coef": 1e-6}, "maddpg": {"critic_lr": rate}}.get(
+        name, {"target_every_updates": 1}
+    )
     env = on_toy(name, "Constant", terminate=terminate)
     config = small_replay(
         name, env=env, gamma=0.9, tau=1, lr=rate, model={"hidden": []}, stop={"steps": 1400}, **own
     )
     if name == "dqn" and terminate:  # Huber's loss clips each error at 1: 4/5 (1 - v/10) = 1/5.
         value = 7.5
+    if name == "td7" and terminate:  # Its priorities weight the clipped error: 4 (1 - v/10) = (v - 1)^0.4.
+        value = 5.45
     run = corral.train(config.replace(minibatch_size=128, replay={"n_step": 1}, max_grad_norm=None))
     assert run.metrics()[-1]["q"] == pytest.approx(value, rel=0.12)
 

@@ -19,6 +19,7 @@ CONTROL = {
     "ppo lstm": lambda: small(env=toy("Masked"), model={"lstm": 4}, epochs=1),
     "a3c pixels": lambda: small_a3c(env=toy("Spot"), model={**PIXELS, "lstm": 4}),
     "dqn": lambda: small_replay("dqn", env=toy("Masked"), **REPLAY),
+    "td7": lambda: small_replay("td7", **REPLAY),
     "sac": lambda: small_replay("sac", env=toy("boxed", name="Spot"), model=PIXELS, **REPLAY),
     "maddpg": lambda: small_replay("maddpg", critic_input="state", twin_critics=True, **REPLAY),
 }

@@ -41,6 +41,7 @@ def test_exports_act_as_their_policies_do_without_torch(cli):
         "a3c": small_a3c(env=toy("Spot", flip=True), model={"lstm": 6, "image_features": 8}),
         "dqn": small_replay("dqn", env=toy("Masked"), normalize_observations=True),
         "sac": small_replay("sac"),
+        "td7": small_replay("td7"),
         "layer_norm": small_replay("sac", model={"activation": "elu", "layer_norm": True}),
         "maddpg": small_replay("maddpg"),
         "masked": small(env=toy("Masked", source="observation", sizes=[3, 4])),

@@ -100,7 +100,7 @@ class TD7(Algorithm):
             policy_values = self._frozen_critics(observations, actions, fixed, embedded).mean(0)
         embeddings = encoders.of_pair(encoders.of_state(observations), batch.actions)
         terms = self.loss(batch, TD7Prediction(values, targets, policy_values, embeddings, next_embeddings))
-        # Huber's loss is linear past 1, so drawing by larger errors only, with no weights, adds no bias.
+        # Only past 1, where Huber's loss is linear, does an error raise a priority (Fujimoto et al. 2020).
         errors = (values.detach() - targets).abs().amax(0).clamp(min=1)
         return Objective(terms, {"q": values}, errors)
 

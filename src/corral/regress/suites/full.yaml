@@ -24,6 +24,8 @@ cases:
     overrides: {stop.steps: 60_000}
     seeds: [0]
     pass: {reward: 4_000}
+  - {name: sac-reach-her, recipe: sac-reach-her, pass: {reward: 0.95}}
+  - {name: td7-halfcheetah, recipe: td7-halfcheetah, seeds: [0, 1], timeout_seconds: 30_000, pass: {reward: 11_000}}
   - {name: maddpg-two-step, recipe: maddpg-two-step, seeds: [0, 1, 2, 3, 4], pass: {reward: 7.9}}
   - {name: maddpg-speaker-listener, recipe: maddpg-speaker-listener, episodes: 500, pass: {reward: -23}}
   - name: maddpg-speaker-listener-independent

@@ -26,6 +26,10 @@ cases:
     recipe: sac-pendulum
     overrides: {eval.episodes: 0, stop.steps: 10_000, warmup_steps: 100, report_steps: 100}
   - <<: *case
+    name: td7
+    recipe: td7-halfcheetah
+    overrides: {eval.episodes: 0, stop.steps: 700, warmup_steps: 100, report_steps: 20}
+  - <<: *case
     name: maddpg
     recipe: maddpg-spread
     overrides: {eval.episodes: 0, stop.steps: 3_000, warmup_steps: 200, report_steps: 200}

@@ -20,6 +20,19 @@ cases:
     overrides: {eval.episodes: 0, minibatch_size: 64, lr: 3e-3, gamma: 0.95, tau: 0.02, warmup_steps: 500}
     episodes: 20
     pass: {reward: -500, within_steps: 4_000}
+  - name: td7
+    recipe: td7
+    overrides:
+      env: Pendulum-v1
+      eval.episodes: 0
+      model: {hidden: [32, 32], embedding: 16}
+      minibatch_size: 64
+      lr: 3e-3
+      gamma: 0.95
+      target_every_updates: 25
+      warmup_steps: 1_000
+    episodes: 20
+    pass: {reward: -500, within_steps: 8_000}
   - name: maddpg
     recipe: maddpg-two-step
     overrides: {eval.episodes: 0}
