@@ -36,7 +36,7 @@ class SlateAssessor(Assessor):
         if horizon and not self._has_slates:
             raise InputError("--horizon keeps a slate's top positions, and these logs hold no whole slates.")
         episodes = replace(logs.episodes, is_ended=whole, has_start=whole)
-        positions = logs.positions.clip(max=horizon and horizon - 1)  # A target need not fill the others.
+        positions = np.minimum(logs.positions, (horizon or 2**31) - 1)  # A target need not fill the others.
         super().__init__(
             replace(logs, episodes=episodes, positions=positions), 1.0, horizon, False, propensities
         )

@@ -129,7 +129,7 @@ def _encoders_gradient(count: int, encoders: _Encoders, chunk: Chunk, batch: Tra
     run(pair.backward_to_both, count)
     _back_through_norm(state, pair.by_inputs, count)
     run(state.network.backward, count)
-    mlp.add_metrics(chunk, (0.0, 0.0, loss / width, loss / width, 0.0))
+    mlp.add_metrics(chunk, (0.0, 0.0, float(loss / width), float(loss / width), 0.0))
     return 0
 
 

@@ -105,7 +105,7 @@ class Caller:
 
     def _aligned(self, given: Any, inputs: Any) -> Any:
         """pandas goes by labels, and a function may have sorted its rows."""
-        if hasattr(given, "__len__") and getattr(given, "ndim", 1) and len(given) != len(inputs):
+        if hasattr(given, "__len__") and getattr(given, "ndim", None) != 0 and len(given) != len(inputs):
             raise self.misshapen(slice(None))
         if not (hasattr(given, "iloc") and hasattr(inputs, "iloc")) or given.index.equals(inputs.index):
             return given
