@@ -89,7 +89,7 @@ def test_a_model_plays_a_text_game(example):
 @versions_of("choose_policy.py")
 def test_two_policies_are_judged_from_a_csv(example, capsys):
     """By hand, the best policy of today's example is worth 4.05."""
-    runpy.run_path(example, run_name="__main__")
+    runpy.run_path(str(example), run_name="__main__")
     lines = capsys.readouterr().out.splitlines()
     if len(lines) == 2:  # As released, with two rules that are worth 4.4 and 3, against 3.455.
         assert lines[0].startswith("coupon_if_new: better") and lines[1].startswith("always_coupon: worse")
