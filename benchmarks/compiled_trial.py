@@ -79,7 +79,7 @@ def corral_config(case: Case, seed: int) -> Any:
     if case.algorithm == "sac":
         return corral.SACConfig(model=model, tau=TAU, **shared)
     return corral.DQNConfig(
-        model=model | {"dueling": False},
+        model=model | {"dueling": False, "layer_norm": False},
         double=True,
         epsilon=EPSILON,
         target_every_updates=TARGET_EVERY_UPDATES,

@@ -22,7 +22,8 @@ def run_corral(algorithm: str, seed: int, stopwatch: Stopwatch) -> None:
         "device": "cpu",
     }
     if algorithm == "dqn":
-        plain = {"model": {"hidden": [64, 64], "dueling": False}, "double": False, "replay.n_step": 1}
+        model = {"hidden": [64, 64], "dueling": False, "layer_norm": False}
+        plain = {"model": model, "double": False, "replay.n_step": 1, "normalize_observations": False}
         rhythm = {
             "rollout_steps": 4,
             "updates_per_step": 0.25,

@@ -3,7 +3,6 @@ algorithm: dqn
 env: CartPole-v1
 model:
   hidden: [64, 64]
-  layer_norm: true  # without it, most runs lose the pole again after learning to hold it
 stop:
   steps: 50_000
 eval:

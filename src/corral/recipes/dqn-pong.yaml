@@ -6,6 +6,9 @@ env:
   kwargs: {repeat_action_probability: 0}
 model:
   hidden: []
+replay:
+  n_step: 3
+normalize_observations: false
 stop:
   steps: 2_000_000
   reward: 20

@@ -13,13 +13,22 @@ _EPSILON: Any = {"start": 1.0, "end": 0.05, "steps": 20_000}
 
 class QNetworkConfig(ReluModelConfig):
     hidden: Widths = (128, 128)
+    layer_norm: bool = True
+    """Put a LayerNorm before each of the MLP's activations, where there is an MLP with layers to normalise."""
     dueling: bool = True
     """Predict the state's value and each action's advantage, and add them."""
+
+    @model_validator(mode="after")
+    def _check_layer_norm(self) -> Self:
+        """Here it is the default, so it gives way to a network that cannot have it."""
+        if self.network is not None or min(self.hidden, default=0) < 2:
+            vars(self)["layer_norm"] = False
+        return self
 
 
 class DQNReplayConfig(ReplayConfig):
     size: Count = 100_000
-    n_step: Annotated[int, between(1, 100)] = 3
+    n_step: Annotated[int, between(1, 100)] = 4
 
 
 class DQNConfig(OffPolicyConfig):
@@ -38,6 +47,7 @@ class DQNConfig(OffPolicyConfig):
     """dqn, or your own subclass of DQN as file.py:Class."""
     model: QNetworkConfig = Field(default_factory=QNetworkConfig)
     replay: DQNReplayConfig = Field(default_factory=DQNReplayConfig)
+    normalize_observations: bool = True
     lr: Scheduled = 5e-4
     updates_per_step: Annotated[Positive, between(0, 1_000)] = 0.25
     minibatch_size: Annotated[int, between(1, 2**20)] = 64
@@ -45,7 +55,7 @@ class DQNConfig(OffPolicyConfig):
     """Let the learned network choose the next action, and the target network value it."""
     epsilon: Scheduled = _EPSILON
     """The chance of a random action: a number or a schedule."""
-    target_every_updates: Count = 100
+    target_every_updates: Count = 150
     """Updates between moves of the target network."""
     tau: Annotated[Positive, between(0, 1)] = 1.0
     """The share of the way that the target network moves towards the learned one each time."""

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from corral.control.config.env import EnvConfig, EnvCount, EvalEnvConfig
 from corral.control.config.foreign import FOREIGN_KEYS
-from corral.control.config.model import ModelConfig
+from corral.control.config.model import ModelConfig, saved_keys
 from corral.core import identity, references
 from corral.core.config import EvalConfig, LogConfig, RunConfig, WorkersConfig, plain
 from corral.core.errors import suggest
@@ -174,7 +174,7 @@ class ControlConfig(RunConfig):
             set() if self.model.network else {"kwargs"}
         )
         own = self.to_dict()["model"]
-        saved = {key: plain(value) for key, value in state["model"].items() if key in own.keys() - kept}
+        saved = {key: plain(value) for key, value in saved_keys(state).items() if key in own.keys() - kept}
         keys = {f"model.{key}": value for key, value in saved.items() if value != own[key]}
         normalizes = state["normalizer"] is not None
         if normalizes != self.normalize_observations and not self.changed_keys("normalize_observations"):

@@ -1,6 +1,7 @@
 """The keys that shape a network."""
 
 import math
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
@@ -36,6 +37,11 @@ Convolution = Annotated[tuple[Any, ...], BeforeValidator(_check_convolution)]
 
 def _weights_between(widths: tuple[int, ...]) -> int:
     return sum(inputs * outputs for inputs, outputs in pairwise(widths))
+
+
+def saved_keys(policy: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's keys in a policy's state. One that was saved before `layer_norm` existed has none."""
+    return {"layer_norm": False, **policy["model"]}
 
 
 class ModelConfig(Section):

@@ -10,7 +10,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from corral.control.config.base import ControlConfig
-from corral.control.config.model import ModelConfig
+from corral.control.config.model import ModelConfig, saved_keys
 from corral.control.envs.base import AgentSpec
 from corral.control.envs.conventions import MASK_KEY
 from corral.control.export import onnx
@@ -175,7 +175,7 @@ class ControlPolicy(Generic[Network]):
         action_space = space_from_state(state["action_space"])
         if layout(observation_space) == layout(self.observation_space):
             observation_space = self.observation_space
-        saved_model, own_model = map(self._architecture, (self.model_class(**state["model"]), self._model))
+        saved_model, own_model = map(self._architecture, (self.model_class(**saved_keys(state)), self._model))
         pairs = {
             "the observation space": (observation_space, self.observation_space),
             "the action space": (action_space, self.action_space),
@@ -202,7 +202,7 @@ class ControlPolicy(Generic[Network]):
                 f"This policy's network is {saved_network}, and loading it runs that code. "
                 "Pass trust_code=True if you trust it, or pass the class itself as network=."
             )
-        state = {**state, "model": {**state["model"], "network": network or saved_network}}
+        state = {**state, "model": {**saved_keys(state), "network": network or saved_network}}
         observations, actions = map(space_from_state, (state["observation_space"], state["action_space"]))
         spec = AgentSpec(ObservationCodec(observations), action_codec(actions), state["mask_source"])
         spec = spec._replace(central_width=state.get("central_width", 0))

@@ -71,6 +71,7 @@ def _dqn(config: RLlibKeys, side: int | None) -> Recipe:
         **_priorities(config, is_prioritized),
         "lr": _scheduled(config, "lr", 5e-4),
         "model.dueling": config.take("dueling", True),
+        "model.layer_norm": False,
         "double": config.take("double_q", True),
         "max_grad_norm": config.take("grad_clip", 40.0),
         "target_every_updates": max(

@@ -37,7 +37,8 @@ def model_keys(model: SavedModel, algorithm: str) -> dict[str, Any]:
         raise InputError(f"It has the weight {other}, which is no part of {algorithm}'s MlpPolicy.")
     if algorithm == "DQN":
         hidden = _widths(_sequence(model, "q_net.q_net")[:-1])
-        return {"hidden": hidden, "activation": activation_of(model.data, "relu"), "dueling": False}
+        activation = activation_of(model.data, "relu")
+        return {"hidden": hidden, "activation": activation, "dueling": False, "layer_norm": False}
     if algorithm == "SAC":
         actor, critic = _sequence(model, "actor.latent_pi"), _sequence(model, "critic.qf0")[:-1]
     else:

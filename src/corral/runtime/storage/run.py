@@ -38,8 +38,8 @@ DEFAULT_PARENT = Path("runs")
 WARM_START = "warm_start"
 """The folder, within a run's, of the run that trained first."""
 
-VALUES_BEFORE_KEYS = {("env", "compiled"): False}
-"""By group and key: how runs behaved before a key existed, where that is not its default."""
+VALUES_BEFORE_KEYS = {("env", "num_envs"): {"compiled": False}, ("model", "hidden"): {"layer_norm": False}}
+"""How runs behaved before a key existed, where that is not its default: by a group, and an older key in it."""
 
 PathLike = str | os.PathLike[str]
 
@@ -178,9 +178,9 @@ class RunFolder:
     def stored_config(self) -> dict[str, Any]:
         """With the keys that were added since it was written, at the values that it ran with."""
         stored = read_layer(self._absolute / CONFIG)
-        for (group, key), value in VALUES_BEFORE_KEYS.items():
-            if isinstance(stored.get(group), dict):
-                stored[group].setdefault(key, value)
+        for (group, older_key), values in VALUES_BEFORE_KEYS.items():
+            if isinstance(stored.get(group), dict) and older_key in stored[group]:
+                stored[group] = values | stored[group]
         return stored
 
     def rewind(self, config: RunConfig, tasks: Tasks, start: Checkpoint | None, damaged: list[Path]) -> None:
