@@ -10,7 +10,7 @@ PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rs
 CORE_TESTS = a3c cli compiled config dqn envs faults kit maths memory pipeline policy ppo replay sac tensors twins workers
 
 .PHONY: demo install test test-slow lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo benchmark-ope benchmark-cuda \
-	benchmark-compiled benchmark-offline benchmark-regress check-install check-kills check-python check-vllm check-weights curves perf scores
+	benchmark-compiled benchmark-defaults benchmark-offline benchmark-regress check-install check-kills check-python check-vllm check-weights curves perf scores
 
 demo: $(VENV)/.core
 	run="$$($(BIN)/corral train ppo-cartpole)" && $(BIN)/corral eval "$$run"
@@ -56,6 +56,9 @@ benchmark-ope: $(VENV)/.all
 
 benchmark-offline: $(VENV)/.all $(PEERS)/.peers
 	$(BIN)/python benchmarks/offline.py speed memory verdicts scores --peer-python $(PEERS)/bin/python
+
+benchmark-defaults: $(VENV)/.dev $(PEERS)/.peers
+	$(BIN)/python benchmarks/defaults.py compare ppo dqn --peer-python $(PEERS)/bin/python
 
 benchmark-cuda: $(VENV)/.core
 	$(BIN)/python benchmarks/cuda_speed.py
