@@ -14,7 +14,7 @@ _EPSILON: Any = {"start": 1.0, "end": 0.05, "steps": 20_000}
 class QNetworkConfig(ReluModelConfig):
     hidden: Widths = (128, 128)
     layer_norm: bool = True
-    """Put a LayerNorm before each of the MLP's activations, where there is an MLP with layers to normalise."""
+    """Put a LayerNorm before each of the MLP's activations, if there is an MLP with layers to normalise."""
     dueling: bool = True
     """Predict the state's value and each action's advantage, and add them."""
 

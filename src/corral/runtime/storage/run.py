@@ -39,7 +39,7 @@ WARM_START = "warm_start"
 """The folder, within a run's, of the run that trained first."""
 
 VALUES_BEFORE_KEYS = {("env", "num_envs"): {"compiled": False}, ("model", "hidden"): {"layer_norm": False}}
-"""How runs behaved before a key existed, where that is not its default: by a group, and an older key in it."""
+"""How runs behaved before a key existed, where that is not its default: by group, and an older key in it."""
 
 PathLike = str | os.PathLike[str]
 
