@@ -1,8 +1,11 @@
+import tarfile
+
 import numpy as np
 import pytest
 import torch
 from helpers import small_replay, toy, weights
-from toys import Masked
+from stored import FIXTURES
+from toys import Gated, Masked
 
 import corral
 from corral import DQN, InputError
@@ -92,3 +95,22 @@ def test_epsilon_follows_its_schedule_and_one_key_changes_the_default():
 def test_other_actions_are_refused(actions):
     with pytest.raises(InputError, match="DQN needs one Discrete action"):
         small_replay("dqn", env=toy("strict", actions=actions)).build()
+
+
+def test_a_run_and_a_policy_from_before_layer_norm_go_on_without_it():
+    with tarfile.open(FIXTURES / "format-1.tar.xz") as archive:
+        archive.extractall(filter="data")
+    stored = corral.Run("dqn").config
+    assert (stored.model.layer_norm, stored.normalize_observations) == (False, False)
+    assert (stored.replay.n_step, stored.target_every_updates) == (3, 100)
+    started = corral.train(corral.load_config("dqn", env=stored.env.id, init_from="dqn", stop={"steps": 64}))
+    assert (started.config.model.layer_norm, started.config.normalize_observations) == (False, False)
+
+
+@pytest.mark.parametrize(
+    ("model", "has_it"), [({}, True), ({"hidden": []}, False), ({"network": Gated}, False)]
+)
+def test_the_default_layer_norm_gives_way_to_a_network_that_cannot_have_it(model, has_it):
+    config = corral.DQNConfig(env="CartPole-v1")
+    assert config.replace(model=model).model.layer_norm is has_it
+    assert corral.DQNConfig(env="CartPole-v1", model=model).model.layer_norm is has_it
