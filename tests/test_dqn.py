@@ -108,9 +108,20 @@ def test_a_run_and_a_policy_from_before_layer_norm_go_on_without_it():
 
 
 @pytest.mark.parametrize(
-    ("model", "has_it"), [({}, True), ({"hidden": []}, False), ({"network": Gated}, False)]
+    ("keys", "expected"),
+    [
+        ({}, (True, True)),
+        ({"model.hidden": []}, (False, True)),
+        ({"model.network": Gated}, (False, False)),
+        ({"model.network": Gated, "normalize_observations": True}, (False, True)),
+    ],
 )
-def test_the_default_layer_norm_gives_way_to_a_network_that_cannot_have_it(model, has_it):
-    config = corral.DQNConfig(env="CartPole-v1")
-    assert config.replace(model=model).model.layer_norm is has_it
-    assert corral.DQNConfig(env="CartPole-v1", model=model).model.layer_norm is has_it
+def test_the_default_normalisations_suit_the_network(keys, expected):
+    policy = corral.DQNConfig(env="CartPole-v1").replace(**keys).build().policy
+    has_layer_norm = any(isinstance(part, torch.nn.LayerNorm) for part in policy.network.modules())
+    assert (has_layer_norm, policy.normalizer is not None) == expected
+
+
+def test_a_layer_norm_that_cannot_be_had_is_refused():
+    with pytest.raises(InputError, match="needs hidden layers"):
+        corral.load_config("dqn", env="CartPole-v1", model={"hidden": [], "layer_norm": True})

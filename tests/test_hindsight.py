@@ -10,6 +10,7 @@ from corral import InputError
 from corral.runtime.storage.policies import find_policy
 
 BITS = {"id": "stable_baselines3.common.envs:BitFlippingEnv", "num_envs": 2}
+STACK = {"name": "FrameStackObservation", "kwargs": {"stack_size": 2}}
 
 
 def corridor(name="dqn", toy="Corridor", replay=None, **kwargs):
@@ -47,6 +48,7 @@ def by_hand(length, n_step, ends_at_goal, falls=False):
         ({"ending": "stated"}, 6, True, False),
         ({"ending": "stated", "goal": 4}, 4, True, False),
         ({"ending": "silently", "goal": 4}, 4, True, False),
+        ({"ending": "overruled", "goal": 4}, 6, False, False),
         ({"pit": 3}, 3, False, True),
         ({"ending": "stated", "pit": 3}, 3, True, True),
     ],
@@ -70,12 +72,41 @@ def test_a_running_episode_gives_only_the_goals_that_it_has_reached():
     assert set(relabelled(corridor().replace(report_steps=8), steps=1)) == set(by_hand(4, 1, False))
 
 
+def test_a_success_that_is_bootstrapped_ends_no_relabelled_step():
+    config = corridor(ending="stated", goal=4).replace(env={"bootstrap_on_success": True})
+    assert set(relabelled(config)) == set(by_hand(4, 1, False))
+
+
+def test_the_normaliser_clips_no_relabelled_goal():
+    dqn = corridor(goal=10**6).build()
+    dqn.step()
+    batch = dqn.replay.sample(np.random.default_rng(0), 500, 1)[1]
+    assert np.abs(dqn.policy.normalizer(batch.observations)).max() < 3
+
+
+def test_stacked_images_are_whole_in_relabelled_steps():
+    dqn = corridor(toy="Filmed", replay={"frame_stack": 2, "n_step": 3}).build()
+    dqn.step()
+    batch = dqn.replay.sample(np.random.default_rng(0), 200, 1)[1]
+    places = dqn.envs.spec.observation_codec.floats(batch.next_observations)[:, 0] % 100
+    assert (batch.next_observations[:, -1] == places).all() and len(set(places)) > 3
+    assert (batch.next_observations[:, -2] == places - 1).all()
+
+
+def test_endings_that_a_dense_reward_cannot_explain_bring_a_warning(capsys):
+    corridor(toy="Distances", goal=4, reports=False).build().step()
+    assert "A dense reward does not show" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("name", ["dqn", "sac", "td7"])
 def test_each_algorithm_resumes_with_hindsight(name):
     config = corridor(name, ending="silently", goal=4, is_continuous=name != "dqn")
     run = corral.resume(corral.train(config), stop={"steps": 128})
     state = find_policy(run.path, "latest").read_all()
-    assert state["replay"]["ends_at_goal"] and run.metrics()[-1]["engine"] == "fused"
+    assert (
+        state["replay"]["endings"] == state["replay"]["arrivals"] > 20
+        and run.metrics()[-1]["engine"] == "fused"
+    )
     assert_same_state(state["policy"], corral.load_policy(run, "latest").state_dict())
     assert corral.evaluate(run, episodes=2).mean == -3
 
@@ -92,7 +123,8 @@ def test_workers_step_the_envs_and_hindsight_has_its_own():
         (lambda: small_replay("dqn", replay={"hindsight": True}), "a Dict with achieved_goal"),
         (lambda: small_replay("maddpg", replay={"hindsight": True}), "one agent"),
         (lambda: corridor(bonus=0.5), "paid -0.5, and its compute_reward gives -1"),
-        (lambda: corridor(toy="Distances", goal=4), "give it compute_terminated"),
+        (lambda: corridor(toy="Distances", goal=4), "give the env compute_terminated"),
+        (lambda: corridor().replace(env={"wrappers": [STACK]}), "no wrapper has stacked"),
         (lambda: corridor().replace(env={"schedule": {"_goal": {"start": 1, "end": 3}}}), "env.schedule"),
     ],
 )

@@ -3,9 +3,13 @@ algorithm: dqn
 env: CartPole-v1
 model:
   hidden: [64, 64]
+replay:
+  n_step: 3
+normalize_observations: false
 stop:
   steps: 50_000
 eval:
   every_steps: 10_000
   episodes: 20
 lr: {start: 2e-3, end: 0}
+target_every_updates: 100

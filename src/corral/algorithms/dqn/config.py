@@ -13,17 +13,10 @@ _EPSILON: Any = {"start": 1.0, "end": 0.05, "steps": 20_000}
 
 class QNetworkConfig(ReluModelConfig):
     hidden: Widths = (128, 128)
-    layer_norm: bool = True
-    """Put a LayerNorm before each of the MLP's activations, if there is an MLP with layers to normalise."""
+    layer_norm: bool | None = None  # type: ignore[assignment]
+    """Put a LayerNorm before each of the MLP's activations; null for wherever the network can have one."""
     dueling: bool = True
     """Predict the state's value and each action's advantage, and add them."""
-
-    @model_validator(mode="after")
-    def _check_layer_norm(self) -> Self:
-        """Here it is the default, so it gives way to a network that cannot have it."""
-        if self.network is not None or min(self.hidden, default=0) < 2:
-            vars(self)["layer_norm"] = False
-        return self
 
 
 class DQNReplayConfig(ReplayConfig):
@@ -47,7 +40,8 @@ class DQNConfig(OffPolicyConfig):
     """dqn, or your own subclass of DQN as file.py:Class."""
     model: QNetworkConfig = Field(default_factory=QNetworkConfig)
     replay: DQNReplayConfig = Field(default_factory=DQNReplayConfig)
-    normalize_observations: bool = True
+    normalize_observations: bool | None = None  # type: ignore[assignment]
+    """Standardise observations; null for true, unless model.network is yours and may expect them raw."""
     lr: Scheduled = 5e-4
     updates_per_step: Annotated[Positive, between(0, 1_000)] = 0.25
     minibatch_size: Annotated[int, between(1, 2**20)] = 64

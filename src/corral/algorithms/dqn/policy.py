@@ -1,6 +1,7 @@
 """A Q-network as a policy."""
 
 import math
+from typing import Self
 
 import torch
 from gymnasium import spaces
@@ -8,6 +9,8 @@ from numpy import ndarray
 from torch import Tensor
 
 from corral.algorithms.dqn.config import QNetworkConfig
+from corral.control.config.base import ControlConfig
+from corral.control.envs.base import AgentSpec
 from corral.control.networks.base import PolicyNetwork, masks_or_none
 from corral.control.networks.mlp import build_network
 from corral.control.policies.base import ControlPolicy
@@ -49,6 +52,16 @@ class QPolicy(ControlPolicy[QNetwork]):
     kind = "q_network"
     network_class = QNetwork
     model_class = QNetworkConfig
+
+    @classmethod
+    def for_envs(cls, spec: AgentSpec, config: ControlConfig) -> Self:
+        """Settles the two keys that may be null, since they depend on the network."""
+        model, normalize = config.model, config.normalize_observations
+        is_mlp = model.network is None
+        if model.layer_norm is None:
+            model = model.model_copy(update={"layer_norm": is_mlp and min(model.hidden, default=0) > 1})
+        settled = {"model": model, "normalize_observations": is_mlp if normalize is None else normalize}
+        return super().for_envs(spec, config.model_copy(update=settled))
 
     @torch.no_grad()
     def best_actions(self, observations: ndarray, masks: ndarray) -> ndarray:

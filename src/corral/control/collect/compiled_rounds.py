@@ -81,7 +81,7 @@ class CompiledRounds:
             counts=np.zeros(_CLOCK + 2, np.int64),
             owed_updates=np.zeros(1),
             seen=np.zeros(
-                (rows if config.normalize_observations else 0, table.observations.shape[1]), np.float32
+                (rows if algorithm.policy.normalizer else 0, table.observations.shape[1]), np.float32
             ),
             episode_envs=np.zeros(rows, np.int64),
             episode_outcomes=np.zeros((rows, table.outcomes.shape[1])),

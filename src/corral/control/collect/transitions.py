@@ -127,8 +127,9 @@ class TransitionCollector(AlgorithmPart):
         if config.clip_rewards:
             step = step._replace(rewards=step.rewards.clip(-1, 1))
         self._replay.add(observations, masks, actions, step)
-        if config.normalize_observations:
-            self._see(observations, masks, step.valid)
+        if config.normalize_observations is not False:
+            for rows in self._replay.as_replayed(observations):
+                self._see(rows, masks, step.valid)
         count = int(np.count_nonzero(step.valid))
         algorithm.steps += count
         after_warm_up = min(max(algorithm.steps - config.warmup_steps, 0), count)

@@ -40,7 +40,8 @@ def fill(replay: ReplayBuffer, envs: Envs, config: OffPolicyConfig, policy: Any)
         step = Step(*outcome, steps.observations[after], steps.masks[after], valid, [])
         replay.add(steps.observations[rows], steps.masks[rows], steps.actions[rows], step)
     for rows in np.array_split(kept, len(kept) // _ROWS_AT_ONCE + 1):
-        policy.preprocessor.update(steps.observations[rows], steps.masks[rows], np.ones(len(rows), bool))
+        for observations in replay.as_replayed(steps.observations[rows]):
+            policy.preprocessor.update(observations, steps.masks[rows], np.ones(len(rows), bool))
     if len(replay) < len(kept):
         log.warning(f"replay.size has room for only {len(replay):,} of the logs' {len(kept):,} transitions.")
     log.info(f"The replay buffer starts with {len(replay):,} transitions, of {len(steps.rewards):,} rows")

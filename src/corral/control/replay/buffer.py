@@ -61,7 +61,7 @@ class ReplayBuffer(Replay, Part):
         links = kernels.Links._make([*others, self._is_transition, self._tree])
         super().__init__(ring, links, envs.spec, run_config.gamma, config, example.rewards.shape[1:])
         if config.hindsight:
-            self.hindsight = Hindsight(envs, run_config, ring, links)
+            self.hindsight = Hindsight(envs, run_config, links, self._observed)
         # Calls that change nothing, so that compiling is not counted as training time.
         self.add(example.next_observations, example.next_masks, examples["actions"], example)
         self.sample(np.random.default_rng(0), 0, 1.0)
@@ -84,6 +84,10 @@ class ReplayBuffer(Replay, Part):
             actions, rewards, terminated, self._spec.has_departure(step), step.ended, valid
         )
         kernels.link(self._links, outcome, self._newest, self._successors)
+
+    def as_replayed(self, observations: ndarray) -> list[ndarray]:
+        """Each form in which updates will meet them, which a normaliser must know lest it clip one."""
+        return [observations, self.hindsight.at_goal(observations)] if self.hindsight else [observations]
 
     # For compiled loops, which have one agent and observations of floats
 

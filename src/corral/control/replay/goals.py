@@ -33,7 +33,8 @@ class GoalEnv:
             env, self._space = self._envs.first_env(), deepcopy(self._goal_codec.space)
             if not (compute_reward := _method(env, "compute_reward")):
                 raise InputError(
-                    "replay.hindsight needs the env's compute_reward(achieved_goal, desired_goal, info)."
+                    "replay.hindsight needs compute_reward(achieved_goal, desired_goal, info) on the env, "
+                    "or, if you give a vector env, on that."
                 )
             self._reward = self._for_batches(compute_reward)
             compute_terminated = _method(env, "compute_terminated")
@@ -51,11 +52,10 @@ class GoalEnv:
     def rewards(self, achieved: ndarray, desired: ndarray) -> ndarray:
         return self._reward(achieved, desired)
 
-    def terminated(self, achieved: ndarray, desired: ndarray) -> ndarray:
-        return self._terminated(achieved, desired) != 0
-
-    def is_reached(self, achieved: ndarray, desired: ndarray) -> ndarray:
-        """Whether it pays what the goal itself does."""
+    def has_arrived(self, achieved: ndarray, desired: ndarray) -> ndarray:
+        """By compute_terminated, or else by whether it pays what the goal itself does."""
+        if self._terminated:
+            return self._terminated(achieved, desired) != 0
         return self.rewards(achieved, desired) == self.rewards(desired, desired)
 
     def close(self) -> None:
@@ -67,12 +67,18 @@ class GoalEnv:
         def one_by_one(achieved: ndarray, desired: ndarray) -> ndarray:
             pairs = zip(self._as_goals(achieved), self._as_goals(desired), strict=True)
             try:
-                return np.array([np.asarray(function(*pair, {}), float).item() for pair in pairs])
+                results = np.array([function(*pair, {}) for pair in pairs], float)
             except Exception as error:
                 raise InputError(
                     f"The env's {function.__name__} failed with {describe(error)}. replay.hindsight calls it "
                     "with two goals and an empty info."
                 ) from error
+            if results.size != len(achieved):
+                raise InputError(
+                    f"The env's {function.__name__} gives several numbers for one goal of the shape "
+                    f"{self._space.shape}. replay.hindsight needs goals that no wrapper has stacked."
+                )
+            return results.ravel()
 
         def at_once(achieved: ndarray, desired: ndarray) -> ndarray:
             infos = np.array([{}] * len(achieved))
