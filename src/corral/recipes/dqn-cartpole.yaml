@@ -4,7 +4,7 @@ env: CartPole-v1
 model:
   hidden: [64, 64]
 replay:
-  n_step: 3
+  n_step: 5
 normalize_observations: false
 stop:
   steps: 50_000
@@ -12,4 +12,5 @@ eval:
   every_steps: 10_000
   episodes: 20
 lr: {start: 2e-3, end: 0}
+gamma: 0.995  # far enough to see the cart drift off the track
 target_every_updates: 100
