@@ -40,9 +40,10 @@ def pendulum(folder: Path) -> Path:
 
 
 def halfcheetah(folder: Path) -> Path:
-    """200 episodes of ppo-halfcheetah, stopped once it has half of its usual final score."""
+    """200 episodes of a PPO that is stopped at half of its final score."""
     if not (file := folder / "halfcheetah.parquet").exists():
-        half = {"stop.reward": 2_700, "eval.every_steps": 20_000}
+        half = {"stop.reward": 2_700, "eval.every_steps": 20_000, "lr.start": 3e-4, "entropy_coef": 0}
+        half |= {"model.activation": "relu", "model.log_std": -1.5, "gamma": 0.98, "gae_lambda": 0.92}
         run = corral.train(corral.load_config("ppo-halfcheetah", **QUIET, **half), folder / "half-trained")
         corral.record(run, file, episodes=200)
     return file

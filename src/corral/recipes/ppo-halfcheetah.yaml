@@ -8,9 +8,10 @@ eval:
   episodes: 5
 model:
   hidden: [128, 128]
-  activation: relu
-  log_std: -1.5
-lr: {start: 3e-4, end: 0}
-gamma: 0.98
-gae_lambda: 0.92
+  activation: elu
+  log_std: -1
+lr: {start: 5e-4, end: 0}
+gamma: 0.97
+gae_lambda: 0.85
+entropy_coef: 0.003
 minibatch_size: 128

@@ -3,6 +3,8 @@ cases:
   - {name: ppo-cartpole, recipe: ppo-cartpole, pass: {reward: 475}}
   - {name: ppo-pendulum, recipe: ppo-pendulum, pass: {reward: -200}}
   - {name: ppo-halfcheetah, recipe: ppo-halfcheetah, pass: {reward: 4_500}}
+  - {name: ppo-hopper, recipe: ppo-hopper, pass: {reward: 2_500}}
+  - {name: ppo-walker2d, recipe: ppo-walker2d, pass: {reward: 3_500}}
   - {name: ppo-lunarlander, recipe: ppo-lunarlander, pass: {reward: 200}}
   - {name: ppo-minigrid, recipe: ppo-minigrid, pass: {reward: 0.9}}
   - name: ppo-acrobot-defaults
