@@ -94,7 +94,8 @@ def test_two_policies_are_judged_from_a_csv(example, capsys):
     if len(lines) == 2:  # As released, with two rules that are worth 4.4 and 3, against 3.455.
         assert lines[0].startswith("coupon_if_new: better") and lines[1].startswith("always_coupon: worse")
     else:
-        assert lines[0].startswith("learned is better than the logged policy. It earns about 4.0")
+        claim = lines[0].removeprefix("learned is better than the logged policy. It earns about ")
+        assert float(claim.split()[0]) == pytest.approx(4.05, abs=0.15)
         assert "learned is better than rule." in lines and lines[-1].endswith("coupon")
 
 

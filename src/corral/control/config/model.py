@@ -41,7 +41,7 @@ def _weights_between(widths: tuple[int, ...]) -> int:
 
 def saved_keys(policy: Mapping[str, Any]) -> dict[str, Any]:
     """The model's keys in a policy's state. One that was saved before `layer_norm` existed has none."""
-    return {"layer_norm": False, **policy["model"]}
+    return {**policy["model"], "layer_norm": policy["model"].get("layer_norm", False)}
 
 
 class ModelConfig(Section):
