@@ -10,7 +10,7 @@ PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -rs
 CORE_TESTS = a3c cli compiled config dqn envs faults kit maths memory pipeline policy ppo replay sac tensors twins workers
 
 .PHONY: demo install test test-slow lint benchmark-ppo benchmark-workers benchmark-replay benchmark-grpo benchmark-ope benchmark-cuda \
-	benchmark-compiled benchmark-defaults benchmark-offline benchmark-regress check-install check-kills check-python check-vllm check-weights curves perf scores
+	benchmark-compiled benchmark-defaults benchmark-offline benchmark-regress check-install check-kills check-python check-vllm check-weights curves perf reference scores
 
 demo: $(VENV)/.core
 	run="$$($(BIN)/corral train ppo-cartpole)" && $(BIN)/corral eval "$$run"
@@ -90,6 +90,9 @@ curves: $(VENV)/.all $(PEERS)/.peers
 perf: $(VENV)/.all
 	@test -n "$(BASE)" || { echo "Give a git ref to compare with: make perf BASE=main"; exit 2; }
 	$(BIN)/python benchmarks/against_ref.py "$(BASE)" $(FLAGS)
+
+reference: $(VENV)/.dev
+	$(BIN)/python tests/reference.py
 
 scores: $(VENV)/.all
 	$(BIN)/python benchmarks/scores.py

@@ -60,7 +60,7 @@ def speed(folder: Path, peer_python: str) -> None:
 
 def trial(logs: str, seconds: str, seed: str) -> None:
     """At d3rlpy's default sizes."""
-    keys = {"model.hidden": [256, 256], "lr": 3e-4, "updates_per_step": 50, "logs.judge_share": 0}
+    keys = {"model.hidden": [256, 256], "lr": 3e-4, "updates_per_step": 50, "logs.test_share": 0}
     config = corral.load_config("iql", logs=logs, seed=int(seed), **keys, **QUIET, **{"eval.episodes": 0})
     stopwatch = Stopwatch(float(seconds))
 

@@ -42,13 +42,14 @@ OBSERVATIONS = {
 }
 MEMBERS = {
     "corral:Algorithm": "step evaluate state_dict load_state_dict close",
-    "corral:Callback": "on_start on_step on_log on_checkpoint on_end",
+    "corral:Callback": "on_start on_step on_evaluation on_log on_checkpoint on_end",
     "corral:CompiledEnv": "start advance observe mask info",
     "corral:Run": "metrics",
     "corral:RunConfig": "build replace scheduled to_dict from_dict to_yaml from_yaml",
-    "corral.control.policies.base:ControlPolicy": "act log_prob reset",
-    "corral.control.policies.team:TeamPolicy": "act log_prob",
-    "corral.language.policy:LanguagePolicy": "act",
+    "corral.control.policies.base:ControlPolicy": "act log_prob reset save",
+    "corral.control.policies.team:TeamPolicy": "act log_prob reset save",
+    "corral.language.policy:LanguagePolicy": "act save",
+    "corral.control.envs.base:Envs": "call set_attr",
     "corral.kit:ActorCriticPolicy": "for_envs predict",
     "corral.kit:DeterministicPolicy": "for_envs",
     "corral.kit:EnvEvaluator": "__init__",
@@ -194,7 +195,7 @@ def surface():
             is_flag = own.kind is own.KEYWORD_ONLY
             yield f"corral {verb} " + (f"--{own.name.replace('_', '-')}" if is_flag else own.name.upper())
     for name in registry.ALGORITHMS:
-        yield from (f"key {name} {key}" for key, _ in registry.config_class(name).dotted_fields())
+        yield from (f"key {name} {key}" for key, _ in registry.config_class(name).offered_fields())
     yield from (f"key case {key.replace('bar.', 'pass.')}" for key, _ in suite.Case.dotted_fields())
     yield from (f"recipe {name}" for name in recipes.built_in_recipes())
     yield from (f"suite {file.stem}" for file in suite.BUILT_IN_FOLDER.glob("*.yaml"))

@@ -3,13 +3,14 @@ import runpy
 from pathlib import Path
 
 import pytest
+import reference
 from stored import PROGRAMS, kit_names
 
 import corral
 from corral.regress import suite
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def snippets(language):
@@ -51,9 +52,28 @@ def test_links_lead_somewhere(page):
         ]
 
 
-def test_every_public_name_is_documented():
-    """As a whole name in inline code or in a snippet. Prose has words such as `train` by chance."""
-    code = re.findall(r"```python.*?```|`[^`\n]+`", "".join(page.read_text() for page in PAGES), re.DOTALL)
-    documented = set(re.findall(r"\w+", " ".join(code)))
-    assert {*corral.__all__, *kit_names()} - documented == set()
-    assert all(getattr(corral, name) for name in corral.__all__)
+def test_the_tutorial_works_as_written(cli):
+    """A file's name is the last that the text above it mentions. Installing is left out."""
+    _, *parts = re.split(r"```(\w*)\n", (ROOT / "docs/tutorial.md").read_text())
+    text = ""
+    for language, code, _, following in zip(*(parts[at::4] for at in range(4)), strict=True):
+        if language in ("py", "yml"):
+            Path(re.findall(r"`(\w+\.(?:py|yaml))`", text)[-1]).write_text(code)
+        for program, *words in map(str.split, code.splitlines() if language == "sh" else ()):
+            if program == "corral":
+                status, _, errors = cli(*words)
+                assert status == 0 and "warning" not in errors, (words, errors)
+            elif program == "python":
+                runpy.run_path(words[0])
+        text = following
+    assert corral.evaluate("runs/first").mean > -100 and Path("thermostat.onnx").exists()
+
+
+def test_the_reference_is_what_the_code_says():
+    for path, text in reference.pages().items():
+        assert path.read_text() == text, "Run make reference."
+
+
+def test_every_public_name_is_in_the_reference():
+    words = set(re.findall(r"^### (\w+)|`(\w+)`", (reference.FOLDER / "calls.md").read_text(), re.MULTILINE))
+    assert {*corral.__all__, *kit_names()} - {heading or code for heading, code in words} == set()

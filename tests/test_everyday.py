@@ -257,7 +257,7 @@ def test_a_saved_policy_loads_and_starts_a_run_that_takes_its_shape(name, tmp_pa
 
     second = plain.replace(init_from=tmp_path / "policy")
     assert_same_state(second.build().policy.state_dict(), policy.state_dict())
-    assert "Taking from init_from: model.hidden=[5, 6] model.activation=elu" in capsys.readouterr().err
+    assert "their defaults become model.hidden=[5, 6] model.activation=elu" in capsys.readouterr().err
     run = corral.resume(corral.train(second), stop={"steps": 128})
     assert (run.config.model, run.config.normalize_observations) == (
         first.model,

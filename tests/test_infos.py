@@ -165,6 +165,10 @@ def test_a_key_that_never_comes_draws_a_warning(capsys):
         ),
         ({"env": ENVS["compiled"], "log": {"info": "costs"}}, "lack 'costs'. Did you mean 'cost'"),
         ({"env": {"compiled": True}, "log": {"info": "cost"}}, "gives no info"),
+        (
+            {"env": {"id": "gymnasium.envs:Pendulum-v1", "compiled": True}, "log.info": "cost"},
+            "gives no info",
+        ),
         ({"log": {"info": ["cost", "cost"]}}, "two metrics named 'cost'"),
         ({"log": {"info": "length"}}, "two metrics named 'length'"),
         ({"eval": {"metric": "cost"}}, "add it to log.info"),

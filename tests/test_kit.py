@@ -41,7 +41,6 @@ class Reinforce(corral.Algorithm):
         rollout = self.collector.collect()
         batch = rollout.to_batch(self.learner.advantages(rollout, self.config.gamma, 1), normalize=False)
         learning = self.learner.fit(batch.minibatches(self.rng, 1000, 1), self.config.lr)
-        self.steps += len(batch.returns)
         return {**self.collector.metrics(), **learning}
 
 
@@ -180,6 +179,7 @@ def with_changed(**attributes):
             {"learner": lambda q: kit.Learner(q, q.loss, {"q": q.policy.network}, delays={"Q": 2})},
             "not among",
         ),
+        ({"learner": lambda q: kit.Learner(q, q.loss, {"q": torch.nn.Linear(1, 1)})}, "would never learn"),
         ({"collector": lambda q: kit.RolloutCollector(q, q.envs, q.learner)}, "needs an ActorCriticPolicy"),
         (
             {"collector": lambda q: kit.TransitionCollector(q, q.envs, q.replay, lambda *_: np.zeros(2))},

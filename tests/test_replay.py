@@ -13,9 +13,10 @@ import corral
 from corral import InputError, preflight
 from corral.control.config.env import EnvConfig
 from corral.control.envs.make import make_local_envs
-from corral.control.replay import buffer
+from corral.control.replay import buffer, kernels
 from corral.control.replay.buffer import ReplayBuffer
 from corral.control.replay.priorities import SumTree
+from corral.fused.draws import source_of
 
 ENVS = [toy("stacked"), toy("Frames"), toy("Masked")] + [
     toy("counters", mode=mode, reuse_array=True) for mode in ("NEXT_STEP", "SAME_STEP", "DISABLED")
@@ -99,7 +100,8 @@ def test_the_tree_draws_in_proportion(size, seed):
     tree.set(np.arange(size), 0.0)
     rows = rng.choice(size, min(size, 4), replace=False)
     tree.set(rows, priorities := rng.random(len(rows)) + 0.01)
-    counts = np.bincount(tree.draw(rng, 4000), minlength=size)
+    kernels.descend(tree.tree, source_of(rng), drawn := np.zeros(4000, np.int64))
+    counts = np.bincount(drawn, minlength=size)
     assert counts[rows].sum() == 4000
     np.testing.assert_allclose(counts[rows] / 4000, priorities / priorities.sum(), atol=0.035)
 

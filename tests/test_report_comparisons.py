@@ -183,6 +183,8 @@ def test_language_models_are_compared_only_on_the_same_prompts_rewards_and_sampl
     assert differing(digest="edited") == ["data.path"]
     assert differing(max_new_tokens=999, eval={"samples": 16}) == ["eval.samples", "max_new_tokens"]
     assert differing(rewards=[base.rewards[0].model_dump() | {"weight": 7}])[0] == "rewards.0.weight"
+    base = corral.load_config("grpo-calculator")
+    assert differing(max_turns=7) == ["max_turns"] and differing(tools=["math:sqrt"]) == ["tools.0"]
 
 
 LAST = {"log": {"info": [{"key": "x", "reduce": "last"}]}, "eval": {"metric": "x"}}

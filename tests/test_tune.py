@@ -127,6 +127,7 @@ def test_finalists_are_the_best_trial_and_those_whose_neighbours_worked():
         ("--search epochs=1,2 epochs=3,4", "names epochs twice"),
         ("--search model.hidden=8:16", "must be a list"),
         ("--search model.hidden=[8,[16]", "not valid YAML"),
+        ("--search logs.test_share=0:0.5", "cannot be searched"),
         ("--search seed=1,2", "cannot be searched"),
         ("--search eval.metric=return,length", "cannot be searched"),
         ("lr.start=0.1 --search lr=0:1", "both set and searched"),

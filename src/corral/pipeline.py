@@ -13,6 +13,7 @@ from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from corral import preflight
 from corral.core import references, registry
 from corral.core.config import RunConfig
 from corral.core.errors import CorralError, InputError, Interrupted, exits_as_failures
@@ -64,7 +65,8 @@ def train(config: RunConfig, out: PathLike | None = None, *, callbacks: Sequence
         # Building comes first, so that bad input leaves no folder behind. But a warm start needs the folder.
         folder = None
         if config.warm_start_config():
-            _check_warm_start(config)
+            _import_algorithm(config)
+            preflight.check_before_warm_start(config)
             folder = create(config)
         algorithm = held.enter_context(closing(_build(_warm_started(config, folder) if folder else config)))
         config = config.replace(**algorithm.inherited_keys)
@@ -97,7 +99,7 @@ def resume(
                 log.info(f"{folder.path} has already reached {reason}. Raise that to train on.")
                 return Run(run, trust_code=trust_code)
         hooks = _hooks(config, callbacks)
-        to_build = config.starting_from(None) if start else _warm_started(config, folder)
+        to_build = config.resuming_from(str(start.path)) if start else _warm_started(config, folder)
         with closing(_build(to_build)) as algorithm:
             if start:
                 ranks.gather(lambda: _restore(algorithm, start, tasks))
@@ -108,15 +110,6 @@ def resume(
             log.info(f"Resuming {folder.path} from {origin}")
             _Loop(folder, config, algorithm, evaluate, hooks, signals, start, tasks.label).run()
     return Run(run, trust_code=trust_code)
-
-
-@exits_as_failures()
-def _check_warm_start(config: Any) -> None:
-    """So that bad input shows before the warm start, and not after it."""
-    _import_algorithm(config)
-    from corral.language.task import check_warm_start
-
-    check_warm_start(config)
 
 
 def _warm_started(config: RunConfig, folder: RunFolder) -> RunConfig:

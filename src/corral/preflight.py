@@ -6,7 +6,7 @@ from corral.algorithms.ppo.config import PPOConfig
 from corral.control.config.base import ControlConfig
 from corral.core import references, registry
 from corral.core.config import RunConfig, WorkersConfig
-from corral.core.errors import require_extra
+from corral.core.errors import exits_as_failures, require_extra
 from corral.language.config.base import LanguageConfig
 from corral.runtime.monitoring.callbacks import named_callback
 from corral.scoring import training_evaluator
@@ -23,6 +23,16 @@ def check(config: RunConfig) -> None:
         _check_language(config)
 
 
+@exits_as_failures()
+def check_before_warm_start(config: RunConfig) -> None:
+    """So that bad input shows before the warm start, and not after it. Unlike a dry run, this downloads."""
+    registry.require_extra_of("language")
+    from corral.language.task import check_warm_start
+
+    assert isinstance(config, LanguageConfig)
+    check_warm_start(config)
+
+
 def _check_control(config: ControlConfig) -> None:
     if config.workers.backend == "ray":
         require_extra("ray", "workers.backend=ray")
@@ -34,7 +44,7 @@ def _check_control(config: ControlConfig) -> None:
 def _envs_show_all(config: ControlConfig) -> bool:
     """Whether starting the envs is check enough. It is quicker than building the whole algorithm."""
     from corral.control.envs.base import AgentSpec
-    from corral.control.envs.compiled.choice import TWINS
+    from corral.control.envs.compiled.choice import has_twin
     from corral.control.envs.make import Maker, as_python, training_maker_for
     from corral.control.envs.teams.make import any_maker_for
 
@@ -51,7 +61,7 @@ def _envs_show_all(config: ControlConfig) -> bool:
     if config.model.network or config.model.image_keys_set():
         return False
     # Where auto cannot use a twin it uses the real env, so checking that one spares the wait for Numba.
-    is_optional = config.env.compiled == "auto" and str(config.env.id) in TWINS
+    is_optional = config.env.compiled == "auto" and has_twin(config.env.id)
     env = as_python(config.env) if is_optional else config.env
     make: Maker = training_maker_for(config)
     if isinstance(config, PPOConfig):

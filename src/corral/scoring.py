@@ -108,15 +108,27 @@ def evaluate(
             _env_evaluator(algorithm, "make a video of").record_video(expanded(video), seed)
         if render:
             _env_evaluator(algorithm, "render").watch(episodes, seed)
-        for part in parts_of(algorithm):
-            if hasattr(part, "recall_run"):
-                part.recall_run(RunFolder.open(run).stored_config())
-                part.completions_file = file
+        if isinstance(config, LanguageConfig):
+            _prepare_prompts(algorithm, RunFolder.open(run), file)
         outcomes = algorithm.evaluate(episodes, seed)
-        for part in parts_of(algorithm):
-            if hasattr(part, "point_out_sampling"):
-                part.point_out_sampling(outcomes, seed)
+        if isinstance(config, ControlConfig):
+            _point_out_sampling(algorithm, outcomes, seed)
     return _score(config.eval.metric, outcomes, str(found.path), found.manifest.steps)
+
+
+def _prepare_prompts(algorithm: Any, run: RunFolder, completions: Path | None) -> None:
+    from corral.language.evaluation import PromptEvaluator
+
+    for evaluator in parts_of(algorithm, PromptEvaluator):
+        evaluator.recall_run(run.stored_config())
+        evaluator.completions_file = completions
+
+
+def _point_out_sampling(algorithm: Any, outcomes: Outcomes, seed: int) -> None:
+    from corral.control.team_evaluation import TeamEvaluator
+
+    for evaluator in parts_of(algorithm, TeamEvaluator):
+        evaluator.point_out_sampling(outcomes, seed)
 
 
 def _is_recipe(run: PathLike) -> bool:
@@ -271,7 +283,9 @@ def _rendering(video: PathLike | None) -> AbstractContextManager[None]:
 
 
 def _env_evaluator(algorithm: Any, purpose: str) -> Any:
-    evaluators = [part for part in parts_of(algorithm) if hasattr(part, "record_video")]
+    from corral.control.evaluation import EnvEvaluator
+
+    evaluators = parts_of(algorithm, EnvEvaluator)
     if not evaluators:
         raise InputError(f"{type(algorithm).__name__} has no env to {purpose}.")
     return evaluators[0]

@@ -118,6 +118,8 @@ def test_export_writes_what_plain_transformers_loads(llama, cli):
     exports = {"full": ("full",), "adapter": ("lora",), "merged": ("lora", "--merge-lora")}
     for out, (kind, *flags) in exports.items():
         assert cli("export", runs[kind].path, "--out", out, *flags).status == 0
+        ends = json.loads(Path(out, "generation_config.json").read_text())["eos_token_id"]
+        assert ends == sorted(corral.load_policy(runs[kind]).end_tokens)
     assert Path("adapter/adapter_config.json").exists() and not Path("merged/adapter_config.json").exists()
     code = """
 import json, sys, torch, transformers

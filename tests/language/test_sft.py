@@ -6,11 +6,11 @@ from pathlib import Path
 import pandas
 import pytest
 import torch
-from agents import AGENTS, CALL, WITHOUT_TOOLS, calling, demonstrations, make_model, teaching
+from agents import AGENTS, CALL, WITHOUT_TOOLS, calling, demonstrations, make_model, problems, teaching
 from tiny import END, weights, write_lines
 
 import corral
-from corral import InputError, SFTConfig
+from corral import InputError, SFTConfig, preflight
 from corral.algorithms.sft.algorithm import _row
 
 CHAT = [
@@ -132,6 +132,22 @@ def test_a_warm_start_is_an_sft_run_that_the_rl_run_starts_from(base):
     assert len(corral.Run("run/warm_start").metrics()) == 5 and len(run.metrics()) == 3
 
 
+def test_a_warm_start_on_a_table_resumes_and_knows_its_prompts(base, capsys):
+    rows = [{"prompt": row["prompt"], "completion": [CHAT[1]]} for row in map(dict, problems())]
+    start = {"path": rows, "steps": 2, "prompts_per_step": len(rows)}
+    config = calling(base, warm_start=start, max_new_tokens=8, data={"holdout": 4})
+    with pytest.warns(UserWarning, match="needs it passed again"):
+        run = corral.resume(corral.train(config), warm_start=start, stop={"steps": 3})
+    assert len(run.metrics()) == 3
+    corral.evaluate(run, episodes=2)
+    assert "2 of these 2 prompts were trained on" in capsys.readouterr().err
+
+
+def test_a_mistyped_completion_column_is_refused(base):
+    with pytest.raises(InputError, match="answr"):
+        shown(base, [{"prompt": "a", "messages": CHAT}], completion_column="answr")
+
+
 def test_bad_input_shows_before_the_warm_start(base):
     write_lines("shown.jsonl", [{"prompt": "1?"}])
     config = calling(base, warm_start={"path": f"{AGENTS}:demonstrations"})
@@ -143,6 +159,8 @@ def test_bad_input_shows_before_the_warm_start(base):
     ]:
         with pytest.raises(InputError, match=message):
             corral.train(config.replace(**changes), "run")
+        with pytest.raises(InputError, match=message):
+            preflight.check(config.replace(**changes))
         assert not Path("run").exists()
 
 

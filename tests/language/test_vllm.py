@@ -39,7 +39,8 @@ def test_tools_work_on_a_server_with_one_sync_a_step(agent, serve):
 def test_a_small_gap_is_corrected_by_truncated_importance_weights(llama, serve, offset, weight):
     config, server = small(llama), serve(llama)
     server.offset = offset
-    remote = corral.train(served(config, server, max_gap=0.5, max_weight=1.2)).metrics()[0]
+    limits = {"max_log_prob_gap": 0.5, "max_importance_weight": 1.2}
+    remote = corral.train(served(config, server, **limits)).metrics()[0]
     assert remote["sampling_gap"] == pytest.approx(abs(offset), abs=1e-4)
     assert remote["grad_norm"] == pytest.approx(weight * config.build().step()["grad_norm"], rel=1e-3)
 
@@ -85,7 +86,7 @@ def test_a_server_that_cannot_serve_the_run_is_told_how_to_start(llama, model_of
             corral.train(served(config, server))
     other = serve(model_of("qwen2"))
     other.fault = "ignores weights"
-    with pytest.raises(CorralError, match=r"more than generation.max_gap=0.15"):
+    with pytest.raises(CorralError, match=r"more than generation.max_log_prob_gap=0.15"):
         corral.train(served(config, other))
     other.stop()
     with pytest.raises(InputError, match=r"does not answer.*generation.backend=local"):

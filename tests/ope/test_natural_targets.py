@@ -177,12 +177,12 @@ def test_rounded_amounts_are_still_continuous():
 def test_a_column_of_chosen_actions_is_a_target(logs):
     logs["new"] = np.where(logs["Age"] > 50, "call", "mail")
     is_same = logs["new"] == logs["action"]
-    assert value(logs, action_column="new") == pytest.approx(by_hand(logs, is_same))
-    mixed = value(logs, action_column="new", target_mode="epsilon:0.2")
+    assert value(logs, target_action_column="new") == pytest.approx(by_hand(logs, is_same))
+    mixed = value(logs, target_action_column="new", target_mode="epsilon:0.2")
     assert mixed == pytest.approx(by_hand(logs, 0.1 + 0.8 * is_same))
-    assert corral.assess(logs, action_column="new", columns={"obs": "Age"}).basis == "wdr"
+    assert corral.assess(logs, target_action_column="new", columns={"obs": "Age"}).basis == "wdr"
     logs.loc[:99, "new"] = "visit"
-    result = corral.assess(logs, action_column="new", **IS)
+    result = corral.assess(logs, target_action_column="new", **IS)
     assert result.verdict == "cannot tell" and "never show: visit" in result.notes[-1]
 
 
@@ -226,7 +226,7 @@ def test_continuous_functions_are_targets():
     assert sampling.estimates["is"].value == pytest.approx(expected)
     assert sampling.estimates["wdr"].value == pytest.approx(-0.25, abs=0.03)
     regression = LinearRegression().fit(obs[:, None], obs / 2)
-    for result in corral.rank(logs, [regression], action_columns=["half"]).targets:
+    for result in corral.rank(logs, [regression], target_action_columns=["half"]).targets:
         assert result.basis == "dm" and "no density" in result.unavailable["is"]
         assert result.estimates["dm"].value == pytest.approx(-1 / 12, abs=0.04)
 
@@ -257,7 +257,7 @@ def test_the_command_names_candidates_and_answers_first(logs, cli):
         "a.csv",
         "--policy",
         "old=natural.py:model",
-        "--action-column",
+        "--target-action-column",
         "new",
         "--estimators",
         "wis",
@@ -265,7 +265,9 @@ def test_the_command_names_candidates_and_answers_first(logs, cli):
     status, out, _ = cli(*words)
     assert status == 0 and out.startswith("new is better than the logged policy. It earns about")
     assert out.index("old is worse") < out.index("new is better than old.") < out.index("Logs ")
-    ranking = corral.rank("a.csv", {"old": "natural.py:model"}, action_columns=["new"], estimators=["wis"])
+    ranking = corral.rank(
+        "a.csv", {"old": "natural.py:model"}, target_action_columns=["new"], estimators=["wis"]
+    )
     assert f"{ranking}\n" == out and str(ranking.targets[1]).startswith("old is worse")
     Path("r.json").write_text(cli(*words, "--json").out)
     assert json.loads(Path("r.json").read_text())["differences"][0]["second"] == "old"

@@ -21,7 +21,7 @@ from corral.runtime.storage.policies import find_policy
 
 both = pytest.mark.parametrize("name", ["bc", "iql"])
 TINY = {"model.hidden": [16], "minibatch_size": 64, "stop.steps": 2, "threads": 1, "log.progress": False}
-UNJUDGED = {"eval.episodes": 0, "logs.judge_share": 0}
+UNJUDGED = {"eval.episodes": 0, "logs.test_share": 0}
 COLUMNS = {
     "obs": "town,age",
     "action": "offer",
@@ -162,6 +162,31 @@ def test_newer_logs_keep_each_clusters_use_and_the_policys_inputs(bandit):
         corral.train(config_of("iql", bandit[0], **{"logs.columns": COLUMNS, "eval.logs": "newer.csv"}))
 
 
+def test_a_run_that_went_on_from_another_resumes_on_its_newer_logs(bandit):
+    pd.concat([offers(300), offers(300, seed=1).assign(town="Bern")]).to_csv("newer.csv", index=False)
+    keys = {"logs.columns": COLUMNS, "init_from": str(bandit[1]), "lr": 0.01}
+    config = config_of("iql", "newer.csv", **keys, **UNJUDGED)
+    assert config.build().advantage_scale == corral.Run(bandit[1]).metrics()[-1]["advantage_scale"]
+    unbroken = corral.train(config.replace(stop={"steps": 4}), "unbroken")
+    resumed = corral.resume(corral.train(config, "broken"), stop={"steps": 4})
+    assert_same_state(*(find_policy(run.path, "latest").read_all() for run in (unbroken, resumed)))
+
+
+def test_columns_are_never_taken_for_others_in_silence(capsys):
+    rows = steering(60)
+    logs = dict(zip("abc", rows.pop("obs").T, strict=True)) | rows
+    keys = {"logs.columns.obs": "a,b,c", "eval.episodes": 0}
+    alone = corral.train(config_of("bc", logs, **keys))
+    with_env = corral.train(config_of("bc", logs, **keys, env="Pendulum-v1"))
+    fresh = {key: values / 2 for key, values in logs.items()} | {"action_prob": np.ones(60)}
+    renamed = {{"a": "x", "b": "y", "c": "z"}.get(key, key): values for key, values in fresh.items()}
+    settings = {"target_mode": "stochastic", "estimators": ["is"]}
+    corral.assess(renamed, alone, columns={"obs": "z,y,x"}, **settings)
+    assert "reads z,y,x as a,b,c" in capsys.readouterr().err
+    with pytest.raises(InputError, match="learned from obs=a,b,c, and here obs is c,b,a"):
+        corral.assess(fresh, with_env, columns={"obs": "c,b,a"}, **settings)
+
+
 def test_many_prices_stay_discrete_on_the_few_rows_that_choose():
     rng = np.random.default_rng(0)
     logs = {"obs": rng.random(800), "action": rng.integers(100, size=800) + 0.99, "reward": rng.random(800)}
@@ -270,8 +295,10 @@ def test_an_own_loss_is_used(name, cartpole):
         ("logs=a.csv", "logs.columns.reward=NAME"),
         ("logs=a.csv logs.columns.reward=bought", "logs.columns.obs=NAME"),
         ("logs=a.csv logs.columns={reward:bought}", "reward"),
-        ("logs=a.csv logs.judge_share=0.9", "leave a tenth"),
+        ("logs=a.csv logs.test_share=0.9", "leave a tenth"),
         ("logs=a.csv env.num_envs=2", "learns from logs"),
+        ("logs=a.csv workers=2", "workers.count is for training in an env"),
+        ("logs=a.csv env=CartPole-v1 env.bootstrap_on_success=true", "learns from logs"),
         (
             "logs=a.csv logs.columns.reward=user logs.columns.obs=user logs.columns.action=offer",
             "not known before",
@@ -292,7 +319,12 @@ def torques(policy):
 def test_ppo_starts_with_the_offline_policys_actions_and_inputs():
     run = corral.train(config_of("iql", steering(), **UNJUDGED, lr=0.01, **{"stop.steps": 10}))
     ppo = corral.load_config(
-        "ppo", env="Pendulum-v1", init_from=str(run.path), lr=1e-12, rollout_steps=64
+        "ppo",
+        env="Pendulum-v1",
+        init_from=str(run.path),
+        lr=1e-12,
+        rollout_steps=64,
+        **{"model.critic_hidden": [5]},
     ).build()
     ppo.step(), ppo.step()
     assert torques(ppo.policy) == pytest.approx(torques(corral.load_policy(run)), abs=1e-5)

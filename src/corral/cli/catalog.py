@@ -23,7 +23,7 @@ def config(algorithm: str, /) -> None:
     from corral.core import references, registry, yaml
 
     rows = []
-    for key, field in registry.config_class(references.anchor(algorithm, Path.cwd())).dotted_fields():
+    for key, field in registry.config_class(references.anchor(algorithm, Path.cwd())).offered_fields():
         default = field.get_default(call_default_factory=True)
         shown = "(required)" if field.is_required() else yaml.dump(default, inline=True).strip()
         rows.append((key, shown, " ".join((field.description or "").split())))

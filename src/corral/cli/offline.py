@@ -50,7 +50,7 @@ def record(
 def ope(
     *logs: str,
     policy: tuple[str, ...] = (),
-    action_column: tuple[str, ...] = (),
+    target_action_column: tuple[str, ...] = (),
     target_column: tuple[str, ...] = (),
     target_mode: str | None = None,
     gamma: float = 0.99,
@@ -71,7 +71,7 @@ def ope(
         logs: Files, folders or patterns of Parquet, CSV or JSON Lines, or a Minari data set.
         policy: A run, uniform, uniform:N, or file.py:name of a function or a scikit-learn estimator.
             Repeat it to rank several. NAME=POLICY names one.
-        action_column: A column with the action that a target would have chosen.
+        target_action_column: A column with the action that a target would have chosen.
         target_column: A column with the target's probability of each logged action.
         target_mode: greedy, stochastic or epsilon:E. By default a run or an estimator is greedy.
         gamma: The discount of each later step's reward.
@@ -103,7 +103,7 @@ def ope(
             logs,
             _named(policy),
             target_columns=target_column,
-            action_columns=action_column,
+            target_action_columns=target_action_column,
             gamma=gamma,
             horizon=horizon,
             columns=columns,

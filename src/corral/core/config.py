@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic.fields import FieldInfo
 
 from corral.core import identity, references, registry, yaml
 from corral.core.errors import InputError
@@ -130,6 +132,8 @@ class RunConfig(Section):
     """The training metric that progress shows."""
     fixed_keys: ClassVar[tuple[str, ...]] = ("seed", "init_from")
     """Keys that only matter at the start, so that a change on resuming would be ignored."""
+    refused_keys: ClassVar[Mapping[str, str]] = {}
+    """Inherited keys, or groups of them, that do not apply here. Each maps to the rest of its refusal."""
 
     format: int = CONFIG_FORMAT
     """The version of the recipe format."""
@@ -188,6 +192,23 @@ class RunConfig(Section):
             raise ValueError("must be auto, cpu, cuda, cuda:N or mps")
         return device
 
+    @classmethod
+    def offered_fields(cls) -> Iterator[tuple[str, FieldInfo]]:
+        return ((key, field) for key, field in cls.dotted_fields() if not cls._why_refused(key))
+
+    @classmethod
+    def _why_refused(cls, key: str) -> str | None:
+        """By the entry for the key, or for its group."""
+        return cls.refused_keys.get(key) or cls.refused_keys.get(key.rpartition(".")[0])
+
+    @model_validator(mode="after")
+    def _check_refused_keys(self) -> Self:
+        for key, field in self.dotted_fields():
+            reason = self._why_refused(key)
+            if reason and attrgetter(key)(self) != field.get_default(call_default_factory=True):
+                raise ValueError(f"{key} {reason}")
+        return self
+
     @model_validator(mode="after")
     def _check_stop_rules(self) -> Self:
         if self.stop.reward is not None and self.eval.episodes == 0:
@@ -203,10 +224,12 @@ class RunConfig(Section):
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """The config of nested or dotted keys, such as `to_dict` gives."""
         return cls(**cls.layered(values))
 
     @classmethod
     def from_yaml(cls, text: str) -> Self:
+        """The config of YAML text, such as `to_yaml` gives. For a file, use `load_config`."""
         values = yaml.parse(text, "The config", max_bytes=None)
         if not isinstance(values, Mapping):
             raise InputError("from_yaml takes YAML text of `key: value` lines. For a file, use load_config.")
@@ -217,6 +240,7 @@ class RunConfig(Section):
         return plain(self)
 
     def to_yaml(self) -> str:
+        """Every key, as the text of a recipe."""
         return yaml.dump(self.to_dict())
 
     def replace(self, /, **changes: Any) -> Self:
@@ -228,7 +252,9 @@ class RunConfig(Section):
         return registry.algorithm_for(self).build(self)
 
     def fixed_values(self) -> dict[str, Any]:
-        return {key: value for key, value in self.dotted_values() if key in self.fixed_keys}
+        values = dict(self.dotted_values())
+        # As they are stored, since a table or a lambda that is passed again is another object.
+        return {key: plain(values[key]) for key in values if key in self.fixed_keys}
 
     def for_evaluation(self) -> Self:
         """The same policy and task, without the cost of what only training needs."""
@@ -241,6 +267,10 @@ class RunConfig(Section):
     def starting_from(self, init_from: str | None) -> Self:
         """In place of the config's own `init_from` and warm start."""
         return self.replace(init_from=init_from)
+
+    def resuming_from(self, checkpoint: str) -> Self:
+        """The config to build, before the state of that checkpoint is loaded."""
+        return self.starting_from(None)
 
     def keys_of_policy(self, state: State) -> dict[str, Any]:
         """By dotted key, what this config leaves at its default and a saved policy needs otherwise."""
@@ -262,6 +292,7 @@ class RunConfig(Section):
         return self.name or references.name_of(self.algorithm)
 
     def scheduled(self, setting: float | Schedule, step: int) -> float:
+        """The value at that step of a key that holds a number or a schedule."""
         return setting.at(step, self.stop.steps) if isinstance(setting, Schedule) else setting
 
     def next_report(self, steps: int, every: int) -> int:

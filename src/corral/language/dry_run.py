@@ -7,7 +7,7 @@ from corral.core.errors import InputError, suggest
 from corral.core.log import log
 from corral.data.records import is_remote
 from corral.language.config.base import LanguageConfig
-from corral.language.data.prompt_set import PromptSet, task_format
+from corral.language.data.prompt_set import PromptSet, require_one_form, task_format
 from corral.language.rewards.judge import Reward
 from corral.language.turns.environment import Environment
 from corral.language.turns.tools import Tools
@@ -17,20 +17,23 @@ from corral.runtime.storage.policies import find_init_from
 _HUB_MODEL = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
-def check(config: LanguageConfig) -> None:
+def check(config: LanguageConfig) -> PromptSet | None:
+    """Gives the prompts, unless some are on the hub."""
     if config.device not in ("auto", "cpu"):
         from corral.runtime.hardware import choose_device  # It imports torch.
 
         choose_device(config.device)
     find_init_from(config)
-    if isinstance(first := config.warm_start_config(), LanguageConfig):
-        check(first)
+    first = config.warm_start_config()
+    demonstrations = check(first) if isinstance(first, LanguageConfig) else None
     if config.generation.backend == "vllm":
         log.info(f"Not checked: the vLLM server at {config.generation.url}.")
     tools = Tools(config.tools)
     if config.environment.name:
         Environment(config.environment, Caller(1, config.call_timeout_seconds))
     prompts = _prompts(config)
+    if demonstrations and prompts:
+        require_one_form(demonstrations, prompts)
     if prompts and config.eval.episodes and not prompts.held_out:
         raise InputError("No prompt is held out. Set data.holdout or data.eval_path, or eval.episodes=0.")
     for entry, label in zip(config.rewards, config.reward_labels(), strict=True):
@@ -43,6 +46,7 @@ def check(config: LanguageConfig) -> None:
             output_index(entry.model, load_config(entry.model, "rewards"), entry.kwargs)
     if _is_local_model(config.model.name, "model.name"):
         _check_model(config, prompts, tools)
+    return prompts
 
 
 def _prompts(config: LanguageConfig) -> PromptSet | None:

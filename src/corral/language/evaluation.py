@@ -59,7 +59,7 @@ class PromptEvaluator(AlgorithmPart):
         return judge(self.config, self._task, algorithm.policy, jobs, state, self.completions_file)
 
     def recall_run(self, stored: Mapping[str, Any]) -> None:
-        """Before a final score: learn from the run's own config, which overrides may differ from."""
+        """Mark the prompts that chose the best checkpoint, by the stored config, for a score to avoid."""
         data = type(self.config.data)(**stored["data"])
         # A warm start chose no checkpoint, yet must be scored on the same prompts as what followed it.
         is_warm_start = stored.get("warm_start", {}).get("path") and not self._history.has_selected

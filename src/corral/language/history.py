@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -93,5 +93,15 @@ class PromptHistory:
 
 
 def _key(prompt: Prompt, prompt_format: PromptFormat) -> int:
-    cells = json.dumps(prompt_format.source(prompt.columns), default=str)
+    cells = json.dumps(_as_text(prompt_format.source(prompt.columns)), default=str)
     return int.from_bytes(hashlib.sha256(cells.encode()).digest()[:8], signed=True)
+
+
+def _as_text(source: Any) -> Any:
+    """A chat of one message from the user is the same problem as its text."""
+    match source:
+        case [{"role": "user", "content": text}]:
+            return text
+        case [list() as prompt, *others]:
+            return [_as_text(prompt), *others]
+    return source

@@ -1,6 +1,7 @@
 """The policy of a language-model algorithm."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -143,6 +144,10 @@ class LanguagePolicy:
             model = model.to(_DTYPES[self._export_dtype])
         with loading.quietly():
             model.save_pretrained(folder)
+            # The tokenizer's end token may be none of the model's, and `generate` would then run past it.
+            generation = deepcopy(self.language_model.inner.generation_config)
+            generation.eos_token_id = sorted(self.end_tokens)
+            generation.to_json_file(folder / "generation_config.json")
         self.tokenizer.save_pretrained(folder)
 
     def state_dict(self) -> State:

@@ -65,7 +65,7 @@ class RLLearner(LanguageLearner):
         gap = log_ratios.abs().sum().item() / sum(len(row.targets) for row in rows)
         with self._algorithm.collecting():
             refuse_large_gap(gap, self.config)
-        weights = log_ratios.exp().clamp(max=self.config.generation.max_weight)
+        weights = log_ratios.exp().clamp(max=self.config.generation.max_importance_weight)
         for row, own in zip(rows, weights, strict=True):
             row.corrections = own[: len(row.targets)]
         return {"sampling_gap": gap}

@@ -11,7 +11,14 @@ from corral.core.protocols import Metrics
 from corral.core.schedule import staged
 from corral.language.config.base import LanguageConfig
 from corral.language.data.chat import Chat
-from corral.language.data.prompt_set import ENVIRONMENT, Group, Prompt, PromptSet, task_format
+from corral.language.data.prompt_set import (
+    ENVIRONMENT,
+    Group,
+    Prompt,
+    PromptSet,
+    require_one_form,
+    task_format,
+)
 from corral.language.generate.base import Generator
 from corral.language.generate.server import Server
 from corral.language.generate.vllm import VllmGenerator
@@ -133,15 +140,11 @@ class Task(Part):
 def check_warm_start(config: LanguageConfig) -> None:
     first = config.warm_start_config()
     assert isinstance(first, LanguageConfig)
-    if Task(first).prompts.has_chats != Task(config).prompts.has_chats:
-        raise InputError(
-            "Of the prompts and the warm start's demonstrations, one kind is plain text and the other chats, "
-            "so the model would learn one form and be asked in the other. Set data.chat=true."
-        )
+    require_one_form(Task(first).prompts, Task(config).prompts)
 
 
 def _warn_of_paid_stalling(groups: Sequence[Group]) -> None:
-    """Where moves cost, a game that is cut off has paid for fewer."""
+    """Truncated games can outscore finished ones where each move has a negative reward."""
     for group in groups:
         cut, whole = (
             [item.scores[ENVIRONMENT] or 0 for item in group if item.is_truncated == own]

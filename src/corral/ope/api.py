@@ -42,16 +42,18 @@ def assess(
     policy: Any = None,
     *,
     target_column: str | None = None,
-    action_column: str | None = None,
+    target_action_column: str | None = None,
     **options: Unpack[Options],
 ) -> Assessment:
     """Estimate one policy's value from logs. `options` are those of `rank`."""
     policies, targets, actions = (
-        [] if own is None else [own] for own in (policy, target_column, action_column)
+        [] if own is None else [own] for own in (policy, target_column, target_action_column)
     )
     if len(policies) + len(targets) + len(actions) != 1:
-        raise InputError("assess takes one policy, target_column or action_column. For several, use rank.")
-    return rank(logs, policies, target_columns=targets, action_columns=actions, **options).targets[0]
+        raise InputError(
+            "assess takes one policy, target_column or target_action_column. For several, use rank."
+        )
+    return rank(logs, policies, target_columns=targets, target_action_columns=actions, **options).targets[0]
 
 
 def rank(
@@ -59,7 +61,7 @@ def rank(
     policies: Sequence[Any] | Mapping[str, Any] = (),
     *,
     target_columns: Sequence[str] = (),
-    action_columns: Sequence[str] = (),
+    target_action_columns: Sequence[str] = (),
     gamma: float = _GAMMA,
     horizon: int | None = None,
     columns: Columns | None = None,
@@ -77,12 +79,14 @@ def rank(
     A run's own network is imported, unless `trust_code=False`, which refuses such a run.
     """
     given = list(policies.values()) if isinstance(policies, Mapping) else policies
-    if not all(isinstance(own, list | tuple) for own in (given, target_columns, action_columns, estimators)):
-        raise InputError("policies, target_columns, action_columns and estimators are lists.")
-    if not (given or target_columns or action_columns):
+    if not all(
+        isinstance(own, list | tuple) for own in (given, target_columns, target_action_columns, estimators)
+    ):
+        raise InputError("policies, target_columns, target_action_columns and estimators are lists.")
+    if not (given or target_columns or target_action_columns):
         raise InputError(
-            "Say what to evaluate: --policy RUN, uniform or file.py:function, --action-column NAME, or "
-            "--target-column NAME."
+            "Say what to evaluate: --policy RUN, uniform or file.py:function, --target-action-column NAME, "
+            "or --target-column NAME."
         )
     _check_numbers(gamma, horizon, seed)
     columns, mode = columns or {}, None if target_mode is None else Mode.parse(target_mode)
@@ -90,7 +94,11 @@ def rank(
     estimators = _estimators_for(estimators, is_ranking)
     if is_ranking and (gamma not in (_GAMMA, 1) or assume_ended):
         raise InputError("A slate's rewards are summed as they are. Leave out --gamma and --assume-ended.")
-    if mode not in (None, STOCHASTIC) and not action_columns and all(map(candidates.is_uniform, given)):
+    if (
+        mode not in (None, STOCHASTIC)
+        and not target_action_columns
+        and all(map(candidates.is_uniform, given))
+    ):
         raise InputError(
             f"--target-mode {target_mode} is for a run or a function. A column or uniform stands as it is."
         )
@@ -103,8 +111,8 @@ def rank(
         loaded = [own._replace(name=str(name)) for name, own in zip(policies, loaded, strict=True)]
     wanted = candidates.wanted_by(loaded, columns)._replace(
         target_columns=target_columns,
-        action_columns=action_columns,
-        states=bool(given or action_columns or estimate_propensities),
+        action_columns=target_action_columns,
+        states=bool(given or target_action_columns or estimate_propensities),
     )
     steps, checks = leave_out_seen(_read(logs, columns, wanted, policy_batch), loaded), None
     if estimate_propensities:
@@ -115,7 +123,9 @@ def rank(
     else:
         assessor = Assessor(steps, float(gamma), horizon, assume_ended, checks)
     targets = [candidate.bind(mode, assessor.logs) for candidate in loaded]
-    targets += [candidates.action_column_target(column, mode, assessor.logs) for column in action_columns]
+    targets += [
+        candidates.action_column_target(column, mode, assessor.logs) for column in target_action_columns
+    ]
     targets += [ColumnTarget(column, assessor.logs) for column in target_columns]
     _number_namesakes(targets)
     return assessor.rank(targets, estimators, seed)

@@ -59,7 +59,8 @@ def column_warnings(logs: Logs, column: str) -> Iterator[str]:
     if is_copy or (_is_binary(values) and (actions is None or _is_binary(actions))):
         yield (
             f"'{column}' could hold chosen actions, and is read as the target's probability of the logged "
-            f"action. If it holds actions, every estimate is wrong: give it as --action-column {column}."
+            "action. If it holds actions, every estimate is wrong: give it as "
+            f"--target-action-column {column}."
         )
 
 

@@ -58,7 +58,7 @@ class LogEvaluator:
             if match.overlaps or match.is_seen.mean() > _MOST_SEEN_SHARE:
                 raise InputError(
                     "eval.logs.path holds episodes that the run trains on. Give other logs, or leave it out "
-                    "to choose on logs.choose_share."
+                    "to choose on logs.validation_share."
                 )
             policy.remember(SeenEpisodes(*fingerprints, np.ones(len(logs.episodes), bool)))
         return logs

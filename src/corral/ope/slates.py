@@ -86,7 +86,8 @@ class SlateAssessor(Assessor):
 
     def _rips(self, target: Target, log_ratios: ndarray) -> Findings:
         if self._never_repeats and isinstance(target, UniformTarget) and not self.logs.masks.shape[1]:
-            log_ratios = log_ratios - np.log1p(-self.sample.episodes.t / target.sizes[0])  # Nor does it.
+            # No logged slate repeats an item, so the uniform target also draws without replacement.
+            log_ratios = log_ratios - np.log1p(-self.sample.episodes.t / target.sizes[0])
         weights = Weights(self.sample, log_ratios)
         found = self._findings("rips", weights.per_decision(self.sample.rewards), weights)
         # Below items that the target would not show, its own may already be taken.

@@ -23,6 +23,7 @@ _MAX_ROWS, _MAX_COLUMNS, _MAX_PAIRED_COLUMNS, _MAX_CELLS = 200_000, 256, 16, 5_0
 _MAX_ACTIONS, _MAX_SEGMENTS = 32, 20
 _BINS, _OUTER_BINS, _INNER_BINS = 256, 8, 32
 _STAKES = (0.9, 0.3, 0.1)
+"""The fractions that are wagered in the betting test (an e-value) of a segment's mean weight."""
 _LEAST_EXPLORATION = 0.1
 _REFUTED = -1e6  # The score of a row that shows the action, which no segment can then hold.
 

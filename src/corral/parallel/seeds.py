@@ -17,8 +17,8 @@ from corral.language.config.base import LanguageConfig
 from corral.parallel.jobs import Failure, Job, Result, perform
 from corral.parallel.pool import Pool, core_count
 from corral.runtime import ranks
-from corral.runtime.storage.run import RunFolder
-from corral.runtime.storage.seeds import SeedsFolder, is_run
+from corral.runtime.storage.run import RunFolder, is_run
+from corral.runtime.storage.seeds import SeedsFolder
 
 
 def train(folder: SeedsFolder, configs: Sequence[RunConfig], size: int | None) -> Generator[Path, None, None]:
@@ -66,6 +66,9 @@ def pool_size(config: RunConfig, at_once: int | None) -> int | None:
         raise InputError(f"--jobs must be at least 1 (got {at_once}).")
     if ranks.world_size() > 1 and (at_once or 1) > 1:
         raise InputError("Under torchrun all ranks share one run at a time. Leave out --jobs.")
+    is_on_server = isinstance(config, LanguageConfig) and config.generation.backend == "vllm"
+    if is_on_server and (at_once or 1) > 1:
+        raise InputError("Runs that train at once would share one vLLM server's weights. Leave out --jobs.")
     is_on_gpu = config.device not in ("auto", "cpu")
     workers = config.workers.count if isinstance(config, ControlConfig) else 0
     fits_twice = 2 * (config.threads or 1) * max(workers, 1) <= core_count()

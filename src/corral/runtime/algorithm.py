@@ -58,9 +58,8 @@ class Algorithm(ABC):
         start = find_init_from(config)
         inherited = config.keys_of_policy(start.held_policy()) if start else {}
         if inherited:
-            log.info(
-                f"Taking from init_from: {' '.join(f'{key}={value}' for key, value in inherited.items())}"
-            )
+            changes = " ".join(f"{key}={value}" for key, value in inherited.items())
+            log.info(f"To suit init_from, keys that were at their defaults become {changes}")
             config = config.replace(**inherited)
         if start:
             review_network(start, config)
@@ -89,7 +88,7 @@ class Algorithm(ABC):
     def start_from(self, start: Checkpoint, training: Callable[[], State]) -> None:
         """Take the policy of `init_from`. `training` reads the rest of that run's state."""
         load_weights(self.policy, start)
-        self.warm_start(training)
+        self.take_from_init(training)
 
     def _check_parts(self) -> None:
         name, kinds = type(self).__name__, [type(part).__name__ for part in parts_of(self)]
@@ -124,10 +123,10 @@ class Algorithm(ABC):
             randomness.seed_globals(seed)
             return self._evaluators()[0].evaluate(episodes, seed)
 
-    def warm_start(self, training: Callable[[], State]) -> None:
+    def take_from_init(self, training: Callable[[], State]) -> None:
         """After `init_from` has given the policy, take over what else suits it, such as its critics."""
         for part in parts_of(self):
-            part.warm_start(training)
+            part.take_from_init(training)
 
     def state_dict(self) -> State:
         """All that training needs to go on: the entries of each part, the policy and the counters."""
@@ -139,6 +138,7 @@ class Algorithm(ABC):
         return {"policy": self.policy.state_dict(), **counters, **generators, **state}
 
     def load_state_dict(self, state: State) -> None:
+        """Go on from what `state_dict` gave."""
         self.policy.load_state_dict(state["policy"])
         self.steps, self.updates = state["steps"], state["updates"]
         for part in parts_of(self):

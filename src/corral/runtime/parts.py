@@ -17,7 +17,7 @@ class Part:
     def load_state_dict(self, state: State) -> None:
         """`state` is the whole algorithm's."""
 
-    def warm_start(self, training: Callable[[], State]) -> None:
+    def take_from_init(self, training: Callable[[], State]) -> None:
         """`training` reads the state of the run that `init_from` names."""
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from corral.core.config import RunConfig
 from corral.core.errors import InputError, expanded
 from corral.core.log import log
 from corral.runtime.storage import files
-from corral.runtime.storage.run import RunFolder
+from corral.runtime.storage.run import WARM_START, RunFolder
 from corral.runtime.storage.settings import Settings
 from corral.runtime.storage.tasks import Tasks
 from corral.tune.record import RECORD, Record
@@ -57,7 +57,8 @@ class SearchFolder:
 
     def drop_checkpoints(self, number: int) -> None:
         """Those of a trial that has ended. Nothing reads them again, and they may hold a replay buffer."""
-        shutil.rmtree(self.trial_path(number) / "checkpoints", ignore_errors=True)
+        for run in self.trial_path(number), self.trial_path(number) / WARM_START:
+            shutil.rmtree(run / "checkpoints", ignore_errors=True)
 
     def _continued(self, stored: Record, wanted: Record, config_class: type[RunConfig]) -> Record:
         if all(trial.state == "failed" for trial in stored.trials):

@@ -18,7 +18,8 @@ from corral.parallel.messages import Evaluated
 from corral.parallel.pool import Pool
 from corral.runtime.seeds import derive_seed
 from corral.runtime.storage import files
-from corral.runtime.storage.seeds import SeedsFolder, is_run
+from corral.runtime.storage.run import is_run
+from corral.runtime.storage.seeds import SeedsFolder
 from corral.scoring import DEFAULT_EPISODES
 from corral.tune import strategy
 from corral.tune.folder import SearchFolder

@@ -17,8 +17,11 @@ from corral.core.section import flattened, leaves
 _NUMBER = r" *[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)? *"
 _RANGE = re.compile(rf"(?P<log>log:)?(?P<low>{_NUMBER}):(?P<high>{_NUMBER})")
 _FORMS = "Write LOW:HIGH, log:LOW:HIGH or A,B,C, as in lr=log:1e-4:1e-2."
-_UNSEARCHABLE = ("algorithm", "checkpoint", "eval", "format", "log", "name", "seed")
-_OF_THE_TASK = ("env.id", "env.kwargs", "env.wrappers", "rewards", "data", "temperature")
+_UNSEARCHABLE = ("algorithm", "checkpoint", "eval", "format", "log", "logs", "name", "seed")
+_OF_THE_TASK = (
+    *("env.id", "env.kwargs", "env.wrappers"),
+    *("rewards", "data", "temperature", "max_new_tokens", "tools", "environment", "max_turns"),
+)
 _COMBINATIONS_TO_TRY = 100
 
 
@@ -68,7 +71,7 @@ def space_for(config: RunConfig, words: Iterable[str], overrides: Mapping[str, A
     if keys := [key for key in space if _overlaps(key, _OF_THE_TASK)]:
         log.warning(
             f"Searching {', '.join(keys)} may change the task that trials are scored on, so that the easiest "
-            "wins. eval.env, or eval.temperature, holds it still."
+            "wins. eval.env holds an env still, and eval.temperature the temperature."
         )
     return space
 
@@ -143,7 +146,7 @@ def _checked(config: RunConfig, key: str, space: Space) -> Range | Choices:
     """Refuse a value that no trial could have. A range takes the type of its key."""
     dimension = space[key]
     valid = [_valid_with(config, key, value, space) for value in dimension.extremes]
-    if any(own.eval != config.eval for own in valid) or key.startswith("logs."):
+    if any(own.eval != config.eval for own in valid):
         raise InputError(f"{key} changes how trials are evaluated. Set eval.opponents, to judge them alike.")
     if isinstance(dimension, Choices):
         return dimension

@@ -1,6 +1,7 @@
 """Implicit Q-Learning (Kostrikov et al. 2022). It never values an action that the logs do not show."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -96,6 +97,11 @@ class IQL(Algorithm):
         width = actions.shape[1] - len(sizes)
         choices = [one_hot(actions[:, width + at].long(), size) for at, size in enumerate(sizes)]
         return torch.cat([actions[:, :width], *choices], 1)
+
+    def take_from_init(self, training: Callable[[], State]) -> None:
+        """The advantages' scale belongs with the critics."""
+        super().take_from_init(training)
+        self.advantage_scale = training().get("advantage_scale", 1.0)
 
     def state_dict(self) -> State:
         return super().state_dict() | {"advantage_scale": self.advantage_scale}

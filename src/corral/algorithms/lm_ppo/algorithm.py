@@ -130,7 +130,7 @@ class LMPPO(Algorithm):
         if self._critic:
             load_trained_weights(self._critic.module, state["critic"])
 
-    def warm_start(self, training: Callable[[], State]) -> None:
+    def take_from_init(self, training: Callable[[], State]) -> None:
         """Take over the critic too, if `init_from` trained one of this kind."""
         state = training()
         if "value_head" in state and (state["critic"] is None) == (self._critic is None):

@@ -161,7 +161,8 @@ class MADDPG(Algorithm):
         """As critics read them, with a gradient: a one-hot sample of each choice, or a Box action."""
         alike = defaultdict(list)  # Agents whose actions are of one shape are sampled as one batch.
         for index, agent in enumerate(self._team.agents):
-            alike[agent.action_codec.sizes, agent.action_codec.outputs, not agent.mask_source].append(index)
+            is_unmasked = not agent.mask_source
+            alike[agent.action_codec.sizes, agent.action_codec.outputs, is_unmasked].append(index)
         actions: dict[int, Tensor] = {}
         for (sizes, _, _), agents in alike.items():
             own = torch.cat([outputs[agent] for agent in agents])
@@ -217,8 +218,8 @@ class MADDPG(Algorithm):
         super().load_state_dict(state)
         self._load_state_normalizer(state["state_normalizers"])
 
-    def warm_start(self, training: Callable[[], State]) -> None:
-        super().warm_start(training)
+    def take_from_init(self, training: Callable[[], State]) -> None:
+        super().take_from_init(training)
         self._load_state_normalizer(training().get("state_normalizers", []))
 
     def _load_state_normalizer(self, saved: list[State]) -> None:

@@ -35,6 +35,9 @@ class MADDPGConfig(OffPolicyConfig):
         "tau": "log:0.002:0.05",
         "noise": "0.05:0.5",
     }
+    refused_keys: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("replay.hindsight", "replay.logs"), "is for envs of one agent, and maddpg trains several."
+    )
 
     algorithm: NameOrCode = "maddpg"
     """maddpg, or your own subclass of MADDPG as file.py:Class."""

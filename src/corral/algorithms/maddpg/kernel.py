@@ -20,7 +20,7 @@ from corral.fused.mlp import Pass
 from corral.fused.tasks import run
 
 
-class Sampling(NamedTuple):
+class ActionSampling(NamedTuple):
     """How one agent's outputs become actions."""
 
     sizes: ndarray
@@ -95,11 +95,11 @@ class MADDPGKernel:
         ]
         return np.ascontiguousarray(batch.rewards.T + batch.discounts.T * np.min(next_values, axis=1))
 
-    def _samplings(self, masks: TeamMasks, std: float) -> list[Sampling]:
+    def _samplings(self, masks: TeamMasks, std: float) -> list[ActionSampling]:
         noises = self._learner.policy.noise(self._maddpg.rng, len(masks.present), std)
         temperature = float(self._learner.config.gumbel_temperature)
         parts = zip(self._sizes, map(np.ascontiguousarray, masks.legal), noises, strict=True)
-        return [Sampling(sizes, legal, noise, temperature) for sizes, legal, noise in parts]
+        return [ActionSampling(sizes, legal, noise, temperature) for sizes, legal, noise in parts]
 
     def _views(
         self, observations: Sequence[ndarray], actions: Sequence[ndarray], seen: ndarray
@@ -114,7 +114,7 @@ class MADDPGKernel:
 
 
 @kernel
-def _target_actions(actor: Pass, observations: ndarray, sampling: Sampling) -> ndarray:
+def _target_actions(actor: Pass, observations: ndarray, sampling: ActionSampling) -> ndarray:
     actions, lanes = np.empty((len(observations), len(actor.outputs)), float32), actor.inputs.shape[1]
     for first in range(0, len(actions), lanes):
         for lane in range(_forward(actor, observations, first)):
@@ -162,7 +162,7 @@ def _actor_gradient(
     inputs: ndarray,
     shares: ndarray,
     action_at: int,
-    sampling: Sampling,
+    sampling: ActionSampling,
     penalty: float,
 ) -> tuple[float, float]:
     """Gives the actor's and the penalty's losses. Its fresh action goes into `inputs`, from `action_at`."""
@@ -207,7 +207,7 @@ def _forward(network: Pass, inputs: ndarray, first: int) -> int:
 
 
 @subkernel
-def _act(actor: Pass, lane: int, sampling: Sampling, row: int, action: ndarray) -> None:
+def _act(actor: Pass, lane: int, sampling: ActionSampling, row: int, action: ndarray) -> None:
     """As `MADDPG._actions`. The Gumbel-softmax of each choice is left in `by_outputs`."""
     sizes, legal, noise, temperature = sampling
     outputs, soft = actor.outputs, actor.by_outputs

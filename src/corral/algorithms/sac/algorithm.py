@@ -118,7 +118,7 @@ class SAC(Algorithm):
             imitate(self.policy, teacher, training().get("observations"), self.rng)
         else:
             super().start_from(start, training)
-        self.anchor.drop()
+        self.anchor.set_to_current()
 
     def _sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Fresh actions and their log-probabilities, with gradients."""

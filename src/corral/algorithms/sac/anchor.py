@@ -19,14 +19,13 @@ class Anchor(AlgorithmPart):
         super().__init__(algorithm)
         self._policy = algorithm.policy
         self._first: Any = None
-        self.drop()
+        self.set_to_current()
 
     @property
     def holds(self) -> bool:
         return self._first is not None and self._algorithm.steps < (self.config.anchor_steps or 0)
 
-    def drop(self) -> None:
-        """At the actor as it is now."""
+    def set_to_current(self) -> None:
         self._first = deepcopy(self._policy.network.actor) if self.config.anchor_steps else None
 
     @torch.no_grad()
@@ -44,6 +43,6 @@ class Anchor(AlgorithmPart):
         return {"anchor": dict(self._first.state_dict())} if self.holds else {}
 
     def load_state_dict(self, state: State) -> None:
-        self.drop()
+        self.set_to_current()
         if self.holds and "anchor" in state:
             self._first.load_state_dict(state["anchor"])

@@ -37,7 +37,7 @@ class SACConfig(OffPolicyConfig):
     target_entropy: float | None = None
     """For actions scaled to between -1 and 1; null for minus their number of dimensions."""
     anchor_steps: Annotated[int, at_least(0)] | None = None
-    """Steps in which the actor may stray only by degrees; null for 0, or for many after bc or iql."""
+    """For this many steps, limit how far the actor moves; null for 100,000 after bc or iql, and else 0."""
 
     @model_validator(mode="after")
     def _check_target(self) -> Self:

@@ -28,6 +28,8 @@ class SFTConfig(LanguageConfig):
     def _check_unused(self) -> Self:
         if self.environment.name:
             raise ValueError("sft learns from demonstrations alone, and plays no environment.")
+        if self.generation.changed_keys("max_importance_weight"):
+            raise ValueError("generation.max_importance_weight does not apply: sft trains on no samples.")
         if not self.rewards:
             sampling = [
                 f"eval.{key}" for key in self.eval.changed_keys("samples", "temperature", "pass_reward")

@@ -49,7 +49,7 @@ class TD7(Algorithm):
         critics = Critics(network.vision.outputs + width, config.model)
         self.replay = ReplayBuffer(self.envs, config)
         self.periods = Periods(self, encoders)
-        self._tally = self.periods.new_tally()
+        self._target_range = self.periods.new_target_range()
         networks = {"critics": critics, "actor": network.actor, "encoders": encoders}
         self.learner = Learner(
             self,
@@ -80,7 +80,8 @@ class TD7(Algorithm):
         targets = prediction.targets.expand_as(prediction.values)
         return {
             "value": batch.weights * huber_loss(prediction.values, targets, reduction="none"),
-            "policy": -self.config.actor_delay * prediction.policy_values,  # Its mean is then the actor's.
+            # Times actor_delay, since the term is 0 in the updates that skip the actor.
+            "policy": -self.config.actor_delay * prediction.policy_values,
             "encoder": (prediction.embeddings - prediction.next_embeddings).square(),
         }
 
@@ -112,10 +113,13 @@ class TD7(Algorithm):
         actions = (target["actor"](following, embedded).tanh() + noise).clamp(-1, 1)
         next_values = target["critics"](following, actions, older, embedded).amin(0)
         targets = batch.rewards + batch.discounts * next_values.clamp(*self.periods.value_range.tolist())
-        self._tally[:] = min(self._tally[0], targets.min().item()), max(self._tally[1], targets.max().item())
+        self._target_range[:] = (
+            min(self._target_range[0], targets.min().item()),
+            max(self._target_range[1], targets.max().item()),
+        )
         return targets
 
-    def warm_start(self, training: Callable[[], State]) -> None:
+    def take_from_init(self, training: Callable[[], State]) -> None:
         """The encoder goes on from the one that the actor knows."""
-        super().warm_start(training)
+        super().take_from_init(training)
         self.learner.networks["encoders"].state.load_state_dict(self.policy.network.encoder.state_dict())

@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from corral.control.config.model import ModelWithCritics, ReluModelConfig, Width, Widths
 from corral.control.config.off_policy import OffPolicyConfig, ReplayConfig
@@ -33,6 +33,10 @@ class TD7Config(OffPolicyConfig):
         "noise": "0.05:0.3",
         "target_every_updates": "log:20:500",
     }
+    refused_keys: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("model.convolutions", "model.image_activation", "model.image_features", "replay.frame_stack"),
+        "would do nothing, as td7 reads no images.",
+    )
 
     algorithm: NameOrCode = "td7"
     """td7, or your own subclass of TD7 as file.py:Class."""
@@ -48,9 +52,3 @@ class TD7Config(OffPolicyConfig):
     target_every_updates: Count = 250
     """Updates between moves of the target networks, and of the encoders that the others read."""
     tau: Annotated[Positive, between(0, 1)] = 1.0
-
-    @model_validator(mode="after")
-    def _check_no_images(self) -> Self:
-        if keys := self.model.image_keys_set():
-            raise ValueError(f"td7 reads no images, so {keys[0]} would do nothing.")
-        return self

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import float32, ndarray
 
-from corral.algorithms.td7.policy import LEAST_SIZE, Encoders, Reader
+from corral.algorithms.td7.policy import LEAST_SIZE, EmbeddingMLP, Encoders
 from corral.control.batches import Transitions
 from corral.control.learn.learner import Learner
 from corral.control.learn.sharded import Shard, ShardedKernel
@@ -33,15 +33,15 @@ class _Encoders(NamedTuple):
     pair: Pass
 
 
-class _Reader(NamedTuple):
-    first: _Normalizing
+class _EmbeddingMLP(NamedTuple):
+    projection: _Normalizing
     body: Pass
 
 
 class _Networks(NamedTuple):
     encoders: _Encoders
-    actor: _Reader
-    critics: tuple[_Reader, ...]
+    actor: _EmbeddingMLP
+    critics: tuple[_EmbeddingMLP, ...]
     actions: ndarray
     """Those of the pair's inputs. `_act` writes them, and `_value` reads them."""
 
@@ -51,7 +51,7 @@ class _Passes(NamedTuple):
     current: _Networks
     targets: _Networks
     value_range: ndarray
-    tally: ndarray
+    target_range: ndarray
 
 
 class TD7Kernel(ShardedKernel[_Passes]):
@@ -72,12 +72,12 @@ class TD7Kernel(ShardedKernel[_Passes]):
             return _Encoders(normalizing(through("encoders", own.state)), through("encoders", own.pair))
 
         def readers(through: Any, read: _Encoders) -> _Networks:
-            def reader(name: str, own: Reader) -> _Reader:
-                return _Reader(normalizing(through(name, own.first)), through(name, own.body))
+            def embedding_mlp(name: str, own: EmbeddingMLP) -> _EmbeddingMLP:
+                return _EmbeddingMLP(normalizing(through(name, own.projection)), through(name, own.body))
 
-            twins = tuple(reader("critics", twin) for twin in networks["critics"].twins)
+            twins = tuple(embedding_mlp("critics", twin) for twin in networks["critics"].twins)
             actions = read.pair.inputs[len(read.pair.outputs) :]
-            return _Networks(read, reader("actor", networks["actor"]), twins, actions)
+            return _Networks(read, embedding_mlp("actor", networks["actor"]), twins, actions)
 
         def through_older(name: str, network: Any) -> Pass:
             flat = self._learner.flat(name, network)._replace(target=periods.older_weights.numpy())
@@ -88,7 +88,7 @@ class TD7Kernel(ShardedKernel[_Passes]):
             current=readers(shard.through, encoders(shard.through_target)),
             targets=readers(shard.through_target, encoders(through_older)),
             value_range=periods.value_range,
-            tally=periods.new_tally(),
+            target_range=periods.new_target_range(),
         )
 
     def settings(self) -> tuple[float, float]:
@@ -106,7 +106,7 @@ class TD7Kernel(ShardedKernel[_Passes]):
             return _encoders_gradient.bind(passes.learned, chunk, transitions)
         if self.terms[term].network == "actor":
             return _actor_gradient.bind(passes.current, chunk, transitions.observations, actor_delay)
-        networks, ranges = (passes.current, passes.targets), (passes.value_range, passes.tally)
+        networks, ranges = (passes.current, passes.targets), (passes.value_range, passes.target_range)
         return _critics_gradient.bind(*networks, *ranges, chunk, transitions, noise, target_noise, errors)
 
 
@@ -139,7 +139,7 @@ def _critics_gradient(
     current: _Networks,
     targets: _Networks,
     value_range: ndarray,
-    tally: ndarray,
+    target_range: ndarray,
     chunk: Chunk,
     batch: Transitions,
     noise: ndarray,
@@ -165,13 +165,17 @@ def _critics_gradient(
         target = batch.rewards[row] + batch.discounts[row] * min(
             max(next_value, value_range[0]), value_range[1]
         )
-        tally[0], tally[1], errors[row] = min(tally[0], target), max(tally[1], target), 1
+        target_range[0], target_range[1], errors[row] = (
+            min(target_range[0], target),
+            max(target_range[1], target),
+            1,
+        )
         for critic in current.critics:
             error = critic.body.outputs[0, lane] - target
-            slope = min(max(error, -1.0), 1.0)
-            critic.body.by_outputs[0, lane] = share * batch.weights[row] * slope / 2
+            derivative = min(max(error, -1.0), 1.0)
+            critic.body.by_outputs[0, lane] = share * batch.weights[row] * derivative / 2
             errors[row] = max(errors[row], abs(error))
-            loss += batch.weights[row] * slope * (error - slope / 2) / 2
+            loss += batch.weights[row] * derivative * (error - derivative / 2) / 2
             total += critic.body.outputs[0, lane] / 2
     for critic in current.critics:
         _train(critic, count)
@@ -192,8 +196,8 @@ def _actor_gradient(
             critic.body.by_outputs[0, lane] = -weight * chunk.share[0] / 2
             loss -= weight * critic.body.outputs[0, lane] / 2
         run(critic.body.backward_to_inputs, count)
-        _back_through_norm(critic.first, critic.body.by_inputs, count)
-        run(critic.first.network.backward_to_inputs, count)
+        _back_through_norm(critic.projection, critic.body.by_inputs, count)
+        run(critic.projection.network.backward_to_inputs, count)
 
     # An action reaches each critic twice: as it is, and through the embedding of the pair.
     first, second = networks.critics
@@ -205,9 +209,11 @@ def _actor_gradient(
     for column in range(len(actions)):
         at = observations.shape[1] + column
         for lane in range(count):
-            direct = first.first.network.by_inputs[at, lane] + second.first.network.by_inputs[at, lane]
-            slope = 1 - actions[column, lane] * actions[column, lane]
-            by_actions[column, lane] = (direct + pair.by_inputs[width + column, lane]) * slope
+            direct = (
+                first.projection.network.by_inputs[at, lane] + second.projection.network.by_inputs[at, lane]
+            )
+            derivative = 1 - actions[column, lane] * actions[column, lane]
+            by_actions[column, lane] = (direct + pair.by_inputs[width + column, lane]) * derivative
     _train(networks.actor, count)
     mlp.add_metrics(chunk, (0.0, loss, 0.0, loss, 0.0))
     return 0
@@ -215,11 +221,11 @@ def _actor_gradient(
 
 @subkernel
 def _act(networks: _Networks, observations: ndarray, start: int, count: int) -> None:
-    state, (first, body), actions = networks.encoders.state, networks.actor, networks.actions
+    state, (projection, body), actions = networks.encoders.state, networks.actor, networks.actions
     _embed(state, observations, start, count)
-    _embed(first, observations, start, count)
-    _copy(first.network.outputs, body.inputs)
-    _copy(state.network.outputs, body.inputs[len(first.network.outputs) :])
+    _embed(projection, observations, start, count)
+    _copy(projection.network.outputs, body.inputs)
+    _copy(state.network.outputs, body.inputs[len(projection.network.outputs) :])
     run(body.forward, count)
     for column in range(len(actions)):
         for lane in range(count):
@@ -232,20 +238,20 @@ def _value(networks: _Networks, observations: ndarray, start: int, count: int) -
     embedded, pair = networks.encoders.state.network.outputs, networks.encoders.pair
     _copy(embedded, pair.inputs)
     run(pair.forward, count)
-    for first, body in networks.critics:
-        _copy(networks.actions, first.network.inputs[observations.shape[1] :])
-        _embed(first, observations, start, count)
-        _copy(first.network.outputs, body.inputs)
+    for projection, body in networks.critics:
+        _copy(networks.actions, projection.network.inputs[observations.shape[1] :])
+        _embed(projection, observations, start, count)
+        _copy(projection.network.outputs, body.inputs)
         _copy(pair.outputs, body.inputs[len(embedded) :])
         _copy(embedded, body.inputs[2 * len(embedded) :])
         run(body.forward, count)
 
 
 @subkernel
-def _train(reader: _Reader, count: int) -> None:
-    run(reader.body.backward_to_both, count)
-    _back_through_norm(reader.first, reader.body.by_inputs, count)
-    run(reader.first.network.backward, count)
+def _train(mlp: _EmbeddingMLP, count: int) -> None:
+    run(mlp.body.backward_to_both, count)
+    _back_through_norm(mlp.projection, mlp.body.by_inputs, count)
+    run(mlp.projection.network.backward, count)
 
 
 @subkernel

@@ -1,4 +1,4 @@
-"""What TD7 holds fixed from one move of its target networks to the next, beside those networks."""
+"""TD7's older copy of the encoders, and the range that clips target values. Both move with the targets."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -24,28 +24,28 @@ class Periods(AlgorithmPart):
         self.value_range = np.zeros(2, np.float32)
         """Of the targets before this period. Next values are clipped to it, since embeddings extrapolate."""
         self._seen_range = self.value_range.copy()
-        self._tallies: list[ndarray] = []
+        self._target_ranges: list[ndarray] = []
 
-    def new_tally(self) -> ndarray:
+    def new_target_range(self) -> ndarray:
         """In which one thread notes the lowest and the highest of its targets."""
-        self._tallies.append(np.zeros(2, np.float32))
-        return self._tallies[-1]
+        self._target_ranges.append(np.zeros(2, np.float32))
+        return self._target_ranges[-1]
 
     def fit(self, updates: int, lr: float) -> None:
         """As `Learner.fit_replay`, with a stop at the end of each period."""
         td7, period = self._algorithm, self.config.target_every_updates
         if not updates or td7.replay.is_empty():
             return
-        td7.learner.compiles_for(td7.replay)  # Its check of the kernel must not count in the tallies.
+        td7.learner.compiles_for(td7.replay)  # Its check of the kernel must not count in those ranges.
         if not td7.updates:
             self.older_encoders.load_state_dict(td7.learner.networks["encoders"].state_dict())
         while count := min(updates, period - td7.updates % period):
             is_last = (td7.updates + count) % period == 0
             ending = deepcopy(td7.learner.targets["encoders"].state_dict()) if is_last else None
-            for tally in self._tallies:
-                tally[:] = self._seen_range
+            for target_range in self._target_ranges:
+                target_range[:] = self._seen_range
             td7.learner.fit_replay(td7.replay, count, lr)
-            self._seen_range[:] = np.min(self._tallies), np.max(self._tallies)
+            self._seen_range[:] = np.min(self._target_ranges), np.max(self._target_ranges)
             if ending:
                 self.older_encoders.load_state_dict(ending)
                 self.value_range[:] = self._seen_range
@@ -59,7 +59,7 @@ class Periods(AlgorithmPart):
         self.older_weights.copy_(state["older_encoders"])
         self.value_range[:], self._seen_range[:] = state["value_ranges"]
 
-    def warm_start(self, training: Callable[[], State]) -> None:
+    def take_from_init(self, training: Callable[[], State]) -> None:
         """Critics that come with the policy would have their values clipped away."""
         if "value_ranges" in training():
             self.value_range[:], self._seen_range[:] = training()["value_ranges"]

@@ -37,25 +37,25 @@ class Encoders(nn.Module):
         return self.pair(torch.cat([embedded, actions], 1))
 
 
-class Reader(nn.Module):
+class EmbeddingMLP(nn.Module):
     """An MLP over a normalised linear map of its raw inputs, and over embeddings."""
 
     def __init__(
         self, inputs: int, embeddings: int, outputs: int, model: TD7ModelConfig, gain: float
     ) -> None:
         super().__init__()
-        self.first = MLP([inputs, model.embedding], model.activation, output_gain=1.0)
+        self.projection = MLP([inputs, model.embedding], model.activation, output_gain=1.0)
         self.body = build_network(model, (1 + embeddings) * model.embedding, outputs, gain)
 
     def forward(self, inputs: Tensor, *embeddings: Tensor) -> Tensor:
-        return self.body(torch.cat([normalized(self.first(inputs)), *embeddings], 1))
+        return self.body(torch.cat([normalized(self.projection(inputs)), *embeddings], 1))
 
 
 class Critics(nn.Module):
     def __init__(self, inputs: int, model: TD7ModelConfig) -> None:
         super().__init__()
         self.twins = nn.ModuleList(
-            Reader(inputs, 2, 1, model.for_critics().for_encoders(), 1.0) for _ in range(2)
+            EmbeddingMLP(inputs, 2, 1, model.for_critics().for_encoders(), 1.0) for _ in range(2)
         )
 
     def forward(self, observations: Tensor, actions: Tensor, encoders: Encoders, embedded: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ class EmbeddingActor(PolicyNetwork):
         actions.require_bounds()
         super().__init__(observations, model)
         self.encoder = build_network(model.for_encoders(), observations.size, model.embedding)
-        self.actor = Reader(observations.size, 1, actions.outputs, model, gain=0.01)
+        self.actor = EmbeddingMLP(observations.size, 1, actions.outputs, model, gain=0.01)
         self.register_buffer("noise", torch.ones(()))
 
     def share_encoder(self, other: nn.Module) -> None:

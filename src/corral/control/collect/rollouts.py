@@ -66,12 +66,13 @@ class RolloutCollector(AlgorithmPart):
         return stepper, [policy.normalizer]
 
     def collect(self) -> Rollout:
-        """Step every env `rollout_steps` times. Rewards come clipped and scaled, as the config asks."""
-        (rollout,), _ = self.collect_by_role()
+        """Step every env `rollout_steps` times, and advance `steps`. Rewards come clipped and scaled."""
+        (rollout,), steps = self.collect_by_role()
+        self._algorithm.steps += steps
         return rollout
 
     def collect_by_role(self) -> tuple[list[Rollout], int]:
-        """As `collect`, with a rollout for each of the learner's roles, and the number of steps taken."""
+        """A rollout for each of the learner's roles, and the number of steps, for the caller to add."""
         with self._clock, self._algorithm.collecting():
             if self.workers:
                 results = self.workers.map("collector.sample_for", self.snapshot())
@@ -115,6 +116,7 @@ class RolloutCollector(AlgorithmPart):
         return rollout._replace(rewards=rewards)
 
     def metrics(self) -> Metrics:
+        """The statistics of recent episodes, and the time spent collecting."""
         restarts = self.workers.metrics() if self.workers else {}
         seen = self.episodes.metrics() | self.schedule.metrics()
         return {**seen, "rollout_seconds": self._clock.lap(), **restarts}
@@ -168,9 +170,12 @@ class RolloutCollector(AlgorithmPart):
     # Saving
 
     def _team_moments(self) -> list[Moments]:
-        """What one agent lacks. A normaliser beyond the roles' own is the state's, which no policy saves."""
-        of_state = self._normalizers[len(self.reward_scalers) :]
-        return [*self.reward_scalers[1:], *self._last_seen[1:], *filter(None, of_state)]
+        """What only a team has: the other roles' statistics, and last any normaliser of the env's state."""
+        return [*self.reward_scalers[1:], *self._last_seen[1:], *self._state_normalizers()]
+
+    def _state_normalizers(self) -> list[ObservationNormalizer]:
+        """The one that follows the roles' own, if there is one. No policy saves it."""
+        return [own for own in self._normalizers[len(self.reward_scalers) :] if own]
 
     def state_dict(self) -> State:
         scaler = self.reward_scalers[0]
@@ -195,9 +200,9 @@ class RolloutCollector(AlgorithmPart):
         if self.pool:
             self.pool.load_state_dict(state["pool"])
 
-    def warm_start(self, training: Callable[[], State]) -> None:
+    def take_from_init(self, training: Callable[[], State]) -> None:
         """The policy's critics have come with it, and need the state's scale."""
-        for normalizer in filter(None, self._normalizers[len(self.reward_scalers) :]):
+        for normalizer in self._state_normalizers():
             if saved := training().get("team_moments"):
                 normalizer.load_state_dict(saved[-1])
 

@@ -65,7 +65,7 @@ class TransitionCollector(AlgorithmPart):
         self._update_normalizer()
 
     def collect(self) -> int:
-        """Step every env `rollout_steps` times. Returns the number of updates that are now due."""
+        """Step every env `rollout_steps` times, and advance `steps`. Gives the number of updates now due."""
         with self._clock, self._algorithm.collecting():
             for _ in range(self.config.rollout_steps):
                 self._step_envs()
@@ -108,6 +108,7 @@ class TransitionCollector(AlgorithmPart):
             )
 
     def metrics(self) -> Metrics:
+        """The statistics of recent episodes, the size of the buffer, and the time spent collecting."""
         return {
             "steps": self._algorithm.steps,
             **self.episodes.metrics(),
@@ -127,7 +128,7 @@ class TransitionCollector(AlgorithmPart):
         if config.clip_rewards:
             step = step._replace(rewards=step.rewards.clip(-1, 1))
         self._replay.add(observations, masks, actions, step)
-        if config.normalize_observations is not False:
+        if self._policy.preprocessor.normalizes:
             for rows in self._replay.as_replayed(observations):
                 self._see(rows, masks, step.valid)
         count = int(np.count_nonzero(step.valid))

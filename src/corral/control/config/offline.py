@@ -1,6 +1,7 @@
 """The keys of the algorithms that learn from logs."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -15,8 +16,12 @@ from corral.core.config import StopConfig
 from corral.core.fields import AbsolutePath, Count, NameOrCode, Positive, between
 from corral.core.schedule import Scheduled
 
-_CHOOSE_SHARE, _JUDGE_SHARE = 0.15, 0.25
+_VALIDATION_SHARE, _TEST_SHARE = 0.15, 0.25
 _PLAYING_KEYS = ("num_envs", "max_episode_steps")
+_TRAINING_ENV_KEYS = (
+    *("env.num_envs", "env.schedule", "env.compiled", "env.bootstrap_on_success", "env.partial_resets"),
+    "workers",
+)
 _LR: Any = {"start": 1e-3, "end": 0, "shape": "cosine"}
 
 Share = Annotated[float, between(0, 0.9)]
@@ -27,9 +32,9 @@ class TrainingLogsConfig(LogFilesConfig):
     """The logs to learn from, as in logs=offers.csv: a file, a folder or a pattern."""
     actions: Literal["auto", "discrete", "continuous"] = "auto"
     """Without an env, what the actions are. auto takes names, whole numbers and prices as discrete."""
-    choose_share: Share | None = None
-    """The share of the clusters on which FQE chooses the best checkpoint; null for 0.15, or 0 with an env."""
-    judge_share: Share | None = None
+    validation_share: Share | None = None
+    """The share of the clusters on which FQE picks the best checkpoint; null for 0.15, or 0 with an env."""
+    test_share: Share | None = None
     """The share of the clusters that is kept unseen, for `corral ope`; null for 0.25, or 0 with an env."""
 
 
@@ -40,7 +45,7 @@ class OptionalEnvConfig(EnvConfig):
 
 class HeldOutLogsConfig(LogsConfig):
     path: AbsolutePath | None = None
-    """Choose the best checkpoint on these logs; null for the env, or for logs.choose_share."""
+    """Choose the best checkpoint on these logs; null for the env, or for logs.validation_share."""
 
     @model_validator(mode="after")
     def _check_path(self) -> Self:
@@ -70,8 +75,13 @@ class OfflineConfig(ControlConfig):
     headline: ClassVar[str] = "policy_loss"
     fixed_keys: ClassVar[tuple[str, ...]] = (
         *ControlConfig.fixed_keys,
-        *("model.log_std", "logs.actions", "logs.choose_share", "logs.judge_share"),
+        *("model.log_std", "logs.actions", "logs.validation_share", "logs.test_share"),
     )
+
+    refused_keys: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(_TRAINING_ENV_KEYS, "is for training in an env, and this learns from logs."),
+        "model.lstm": "needs sequences, and this learns from single steps of the logs.",
+    }
 
     logs: TrainingLogsConfig
     env: OptionalEnvConfig = Field(default_factory=OptionalEnvConfig)
@@ -88,12 +98,6 @@ class OfflineConfig(ControlConfig):
 
     @model_validator(mode="after")
     def _check_unused_keys(self) -> Self:
-        unused = [f"env.{key}" for key in self.env.changed_keys("num_envs", "schedule", "compiled")]
-        unused += [f"workers.{key}" for key in self.workers.changed_keys()]
-        if unused:
-            raise ValueError(f"{unused[0]} is for training in an env, and this learns from logs.")
-        if self.model.lstm:
-            raise ValueError("model.lstm needs sequences, and this learns from single steps of the logs.")
         if self.env.id and self.logs.actions != "auto":
             raise ValueError("logs.actions is for logs without an env, whose action space says it.")
         if not self.env.id:
@@ -106,29 +110,33 @@ class OfflineConfig(ControlConfig):
     @model_validator(mode="after")
     def _check_shares(self) -> Self:
         if sum(self.held_out_shares()) > 0.9:
-            raise ValueError("logs.choose_share and logs.judge_share must leave a tenth to train on.")
-        if self.logs.choose_share and not self.eval.episodes:
+            raise ValueError("logs.validation_share and logs.test_share must leave a tenth to train on.")
+        if self.logs.validation_share and not self.eval.episodes:
             raise ValueError(
-                "logs.choose_share holds rows out for evaluating, which eval.episodes=0 turns off."
+                "logs.validation_share holds rows out for evaluating, which eval.episodes=0 turns off."
             )
-        if self.logs.choose_share and self.eval.logs.path:
-            raise ValueError("logs.choose_share and eval.logs.path both say where to choose. Give one.")
+        if self.logs.validation_share and self.eval.logs.path:
+            raise ValueError("logs.validation_share and eval.logs.path both say where to choose. Give one.")
         if self.eval.episodes and not (self.env.id or self.evaluates_on_logs()):
             raise ValueError("Nothing is left to evaluate on. Give an env, or set eval.episodes=0.")
         if self.evaluates_on_logs() and self.eval.metric != "return":
-            raise ValueError("Logs estimate the return, so logs.choose_share needs eval.metric=return.")
+            raise ValueError("Logs estimate the return, so logs.validation_share needs eval.metric=return.")
         if (keys := self.eval.logs.changed_keys()) and not self.evaluates_on_logs():
-            raise ValueError(f"eval.logs.{keys[0]} needs logs to evaluate on: set logs.choose_share.")
+            raise ValueError(f"eval.logs.{keys[0]} needs logs to evaluate on: set logs.validation_share.")
         return self
 
     def held_out_shares(self) -> tuple[float, float]:
         """To choose on, and to judge on."""
-        choose, judge = self.logs.choose_share, self.logs.judge_share
+        choose, judge = self.logs.validation_share, self.logs.test_share
         if choose is None:
-            choose = 0 if self.env.id or self.eval.logs.path or not self.eval.episodes else _CHOOSE_SHARE
+            choose = 0 if self.env.id or self.eval.logs.path or not self.eval.episodes else _VALIDATION_SHARE
         if judge is None:
-            judge = 0 if self.env.id else _JUDGE_SHARE
+            judge = 0 if self.env.id else _TEST_SHARE
         return choose, judge
+
+    def resuming_from(self, checkpoint: str) -> Self:
+        """After `init_from`, the spaces are not those of these logs, and the checkpoint holds them."""
+        return self.starting_from(checkpoint if self.init_from else None)
 
     def evaluates_on_logs(self) -> bool:
         return bool(self.eval.episodes and (self.eval.logs.path or self.held_out_shares()[0]))

@@ -102,7 +102,7 @@ class Envs(Part, ABC):
     def set_attr(self, name: str, value: Any) -> None:
         """Set an attribute that each env, or one of its wrappers, already has."""
         if self.workers:
-            self.workers.map_for_good(name, "envs._set_attr", name, value)
+            self.workers.map_and_keep(name, "envs._set_attr", name, value)
         else:
             self._set_attr(name, value)
 

@@ -73,10 +73,9 @@ def training_maker_for(config: ControlConfig) -> Callable[[EnvConfig, int, int],
     return partial(make_local_envs, device="cpu" if config.workers.count else config.device)
 
 
-def maker_for(config: ControlConfig) -> Callable[[EnvConfig, int, int], SingleAgentEnvs]:
+def one_python_env(config: ControlConfig) -> SingleAgentEnvs:
     """For a look at the env itself, which is never compiled."""
-    make = training_maker_for(config)
-    return lambda env, count, seed: make(as_python(env), count, seed)
+    return training_maker_for(config)(as_python(config.env), 1, config.seed)
 
 
 def started(build: Callable[[], SomeEnvs], config: EnvConfig, seed: int) -> SomeEnvs:

@@ -11,7 +11,7 @@ from corral.control.config.base import ControlConfig, InfoConfig
 from corral.control.config.env import EnvConfig
 from corral.control.config.on_policy import OnPolicyConfig
 from corral.control.envs.base import Envs, Step
-from corral.control.envs.compiled.choice import TWINS
+from corral.control.envs.compiled.choice import has_twin
 from corral.control.envs.make import Maker, as_python, register, registrations, training_maker_for
 from corral.core.errors import InputError
 from corral.core.log import warn_once
@@ -41,7 +41,7 @@ def make_envs(config: ControlConfig, make: Maker | None = None) -> Envs:
 
 
 def _with_real_info(config: ControlConfig) -> EnvConfig:
-    if not (config.log.info and config.env.compiled and str(config.env.id) in TWINS):
+    if not (config.log.info and config.env.compiled and has_twin(config.env.id)):
         return config.env
     if config.env.compiled is True:
         raise InputError(f"env.compiled=true, but the twin of {config.env.id} gives no info for log.info.")

@@ -1,4 +1,4 @@
-"""From a loss and batches to new weights. This is the only code that asks which engine runs."""
+"""From a loss and batches to new weights. This is the only code that chooses an engine."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -75,6 +75,9 @@ class Learner(AlgorithmPart):
         self.networks: dict[str, Any] = dict(networks or {"policy": self.policy.network})
         if unknown := sorted({*targets, *(delays or ())} - set(networks or ())):
             raise InputError(f"targets and delays name {unknown}, which are not among the networks.")
+        trained = {parameter for network in self.networks.values() for parameter in network.parameters()}
+        if trained.isdisjoint(self.policy.network.parameters()):
+            raise InputError("The policy would never learn. Add its network to the Learner's networks.")
         if self.config.engine == "fused" and not kernel:
             raise InputError(f"{type(algorithm).__name__} has no kernel for engine=fused. Use engine=auto.")
         self._modules = nn.ModuleList([self.policy.network, *self.networks.values()])
@@ -146,7 +149,7 @@ class Learner(AlgorithmPart):
     # Whole jobs
 
     def advantages(self, rollout: Rollout, gamma: float, gae_lambda: float) -> Any:
-        """[time, envs], as `functional.returns.generalized_advantages` defines them."""
+        """Generalised advantage estimates, shaped [time, envs]."""
         xp = namespace(rollout.rewards)
         rewards = xp.asarray(rollout.rewards, dtype=xp.float32)
         arrays = rewards, rollout.values, rollout.next_values, rollout.terminated, rollout.ended
@@ -225,7 +228,7 @@ class Learner(AlgorithmPart):
         self._clock.seconds -= collecting.seconds - before
 
     def replay_metrics(self) -> Metrics:
-        """Of the updates since the last call."""
+        """The metrics of the updates since the last call."""
         metrics = {"updates": self._algorithm.updates, **self.log.means_where_present()}
         self.log.clear()
         return {**metrics, "engine": self.engine, "update_seconds": self._clock.lap()}
@@ -247,7 +250,8 @@ class Learner(AlgorithmPart):
                 self._copies[name].move(self.config.tau)
 
     def is_due(self, name: str) -> bool:
-        """Whether the next update steps that network. The check of a kernel covers them all."""
+        """Whether the next update steps that network."""
+        # While a kernel is being checked, every network's gradient is compared.
         return self._is_checking or (self._algorithm.updates + 1) % self.delays.get(name, 1) == 0
 
     def torch_gradient(self, batch: Minibatch | Transitions) -> Gradient:
@@ -331,7 +335,7 @@ class Learner(AlgorithmPart):
             target.parameters.copy_(saved["target"])
             self.optimizers[name].load_state_dict(saved["optimizer"])
 
-    def warm_start(self, training: Callable[[], State]) -> None:
+    def take_from_init(self, training: Callable[[], State]) -> None:
         """Take over the other networks too: new critics would lead a trained actor astray."""
         of_policy = set(self.policy.network.parameters())
         others = [name for name, own in self.networks.items() if not set(own.parameters()) <= of_policy]

@@ -87,7 +87,8 @@ class CompiledUpdates:
         gradient = self.kernel.gradient_task(Minibatch(batch, rows), np.zeros(0, np.float32))
         update = self._update(_take_rows.bind(order, count, rows), gradient, in_order(), target_kl)
         self.settings[LR] = lr
-        for order[:] in minibatches.orders:
+        for shuffled in minibatches.orders:
+            order[:] = shuffled  # The task is bound to this array.
             if self.repeat(update, count):
                 break
 

@@ -86,6 +86,9 @@ def from_logs(columns: Sequence[Column], names: Sequence[str], values: ndarray) 
     widths = [column.width for column in columns]
     if not any(map(len, found)) and sum(widths) == len(names):
         found = np.split(np.arange(len(names)), np.cumsum(widths)[:-1])
+        if any(names):
+            pairs = f"{','.join(dict.fromkeys(names))} as {','.join(column.name for column in columns)}"
+            warn_once(f"No column has a name that the policy knows, so it reads {pairs}, in that order.")
     if list(map(len, found)) != widths:
         wanted, given = ",".join(column.name for column in columns), ",".join(dict.fromkeys(names))
         raise InputError(f"The policy reads {sum(widths)} values from {wanted}. Here obs is {given}.")
@@ -113,9 +116,10 @@ def from_record(columns: Sequence[Column], record: Any) -> tuple[ndarray, bool]:
     parts, are_many = [], set()
     for column in columns:
         is_negated = normalize(column.name) not in held and column.name.startswith("-")
-        if (name := normalize(column.name[is_negated:])) not in held:
-            raise InputError(f"The observation lacks '{column.name[is_negated:]}', which the policy reads.")
-        given = record[held[name]]
+        name = column.name.removeprefix("-") if is_negated else column.name
+        if normalize(name) not in held:
+            raise InputError(f"The observation lacks '{name}', which the policy reads.")
+        given = record[held[normalize(name)]]
         if hasattr(given, "fillna"):  # The missing values of pandas are neither None nor NaN.
             given = given.astype(object).where(given.notna(), None)
         values = np.array(given.to_list() if hasattr(given, "to_list") else given, object)

@@ -9,7 +9,6 @@ from corral.control.config.off_policy import OffPolicyConfig
 from corral.control.envs.base import AgentSpec, Envs, Step
 from corral.control.offline.fitting import steps_for_env
 from corral.control.replay.buffer import ReplayBuffer
-from corral.core.errors import InputError
 from corral.core.log import log
 from corral.data.logs import read_logs
 from corral.data.logs.roles import mapped_by
@@ -20,14 +19,18 @@ _ROWS_AT_ONCE = 2**16
 
 def fill(replay: ReplayBuffer, envs: Envs, config: OffPolicyConfig, policy: Any) -> None:
     """Each env's ring takes a stretch of the logs, as if that env had played it."""
-    if not isinstance(envs.spec, AgentSpec):
-        raise InputError("replay.logs takes one agent's logs, and this env has several agents.")
+    assert isinstance(envs.spec, AgentSpec)
     files = config.replay.logs
     with mapped_by(_HOW):
         logs = read_logs(files.path, files.columns, policy_batch=files.policy_batch)
     for warning in logs.warnings:
         log.warning(warning)
     steps = steps_for_env(logs, envs.spec, config.clip_rewards, _HOW)
+    if config.env.bootstrap_on_success and steps.terminated.any():
+        log.warning(
+            "Logs do not say which endings were successes, so env.bootstrap_on_success holds only for new "
+            "episodes. Mark the logs' successes as truncated instead, to value them alike."
+        )
     kept = np.flatnonzero(steps.is_whole)
     is_last = np.append(steps.successors[kept[:-1]] != kept[1:], True)[: len(kept)]
     length = math.ceil(len(kept) / envs.count)

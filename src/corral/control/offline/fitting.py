@@ -43,7 +43,7 @@ def require_roles(logs: "Logs", owner: str, how: str) -> None:
 def observation_values(logs: "Logs", space: Space, owner: str) -> ndarray:
     """The logs' states as the flat numbers of `space`."""
     assert logs.states
-    values = log_values.in_order(space, logs.states.as_numbers(), logs.states.names)
+    values = log_values.in_space_order(space, logs.states.as_numbers(), logs.states.names)
     if misfit := log_values.misfit(space, values):
         logs.refuse(misfit[0], "obs", f"{misfit[1]} So it does not fit the observations of {owner}.")
     return values

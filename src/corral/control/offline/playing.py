@@ -3,7 +3,7 @@
 from contextlib import closing
 from typing import Any
 
-from corral.control.envs.make import as_python, training_maker_for
+from corral.control.envs.make import one_python_env
 from corral.control.evaluation import EnvEvaluator
 from corral.control.offline import handover
 from corral.control.offline.policy import OfflinePolicy
@@ -38,7 +38,7 @@ class Player(Algorithm):
         if found.manifest.policy != OfflinePolicy.kind:
             raise InputError("The saved policy does not fit: it comes from another kind of algorithm.")
         state = found.read("policy")
-        with closing(training_maker_for(config)(as_python(config.env), 1, config.seed)) as envs:
+        with closing(one_python_env(config)) as envs:
             handover.check_fit(state, envs.spec)
         self.policy = OfflinePolicy.from_state(state, trust_code=False, network=config.model.network).coded()
         self.evaluator = EnvEvaluator(self)

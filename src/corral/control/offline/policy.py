@@ -94,6 +94,12 @@ class OfflinePolicy(ActorCriticPolicy):
         assert logs.states
         if self.columns:
             return table.from_logs(self.columns, logs.states.names, logs.states.values)
+        own, given = list(self.roles.get("obs", ())), list(logs.roles["obs"])
+        if own != given and sorted(own) == sorted(given) and isinstance(self.observation_space, Box):
+            raise InputError(
+                f"{owner} learned from obs={','.join(own)}, and here obs is {','.join(given)}. "
+                "Give the columns in its order."
+            )
         return fitting.observation_values(logs, self.observation_space, owner)
 
     def actions_in(self, logs: "Logs") -> ndarray:

@@ -1,8 +1,8 @@
 """Recognising the episodes that a policy was trained or chosen on, in any file that holds them.
 
-A fingerprint covers an episode's observations and actions. Where those seldom repeat, it is proof by itself.
-Where they do, new logs share fingerprints with old ones by chance, and leaving those out would bias what is
-left. Then the proof is a run of them in the same order, or all of the old logs in any order.
+A fingerprint covers an episode's observations and actions. If fingerprints are nearly unique, one match
+identifies an episode. Otherwise new logs share some with old ones by chance, and leaving those out would bias
+the rest. Then only a matching sequence counts, or a match of all the old logs in any order.
 """
 
 from typing import NamedTuple, Self
@@ -36,7 +36,7 @@ class Fingerprints(NamedTuple):
         return cls(rows[t == 0], np.add.reduceat(rows, np.flatnonzero(t == 0)), returns.astype(np.float32))
 
 
-class Match(NamedTuple):
+class Overlap(NamedTuple):
     is_seen: ndarray
     overlaps: bool | None = False
     """Whether others were seen too, which cannot be picked out. None if that cannot be told."""
@@ -50,14 +50,14 @@ class SeenEpisodes(NamedTuple):
     returns: ndarray
     is_seen: ndarray
 
-    def find(self, new: Fingerprints) -> Match:
+    def find(self, new: Fingerprints) -> Overlap:
         """Among the episodes of other logs, or of the same."""
         if np.array_equal(new.wholes[: len(self.wholes)], self.wholes):
-            return Match(np.append(self.is_seen, np.zeros(len(new.wholes) - len(self.wholes), bool)))
+            return Overlap(np.append(self.is_seen, np.zeros(len(new.wholes) - len(self.wholes), bool)))
         for old, own in (self.firsts, new.firsts), (self.wholes, new.wholes):
             if _seldom_repeat(old):
                 origins = _origins(old, own, 1)
-                return Match(np.where(origins < 0, np.isin(own, old[self.is_seen]), self.is_seen[origins]))
+                return Overlap(np.where(origins < 0, np.isin(own, old[self.is_seen]), self.is_seen[origins]))
         # Twice the length at which runs seldom repeat, so that chance matches next to none.
         length = next((2 * half for half in _RUNS if _seldom_repeat(_runs(self.wholes, half))), None)
         origins = _origins(self.wholes, new.wholes, length) if length else np.full(len(new.wholes), -1)
@@ -67,10 +67,10 @@ class SeenEpisodes(NamedTuple):
         is_stray = origins < 0
         is_stray[: found[0]] = is_stray[found[-1] :] = False
         if is_stray.sum() > _MOST_STRAY_SHARE * len(found):
-            return Match((origins >= 0) & self.is_seen[origins], overlaps=True)
-        return Match(is_stray | ((origins >= 0) & self.is_seen[origins]))
+            return Overlap((origins >= 0) & self.is_seen[origins], overlaps=True)
+        return Overlap(is_stray | ((origins >= 0) & self.is_seen[origins]))
 
-    def _find_shuffled(self, episodes: Fingerprints) -> Match:
+    def _find_shuffled(self, episodes: Fingerprints) -> Overlap:
         old, new = _codes(*(_mixed(own.wholes) + _bits(own.returns) for own in (self, episodes)))
         size = max(old.max(), new.max()) + 1
         old_counts, new_counts = (np.bincount(own, minlength=size) for own in (old, new))
@@ -80,12 +80,12 @@ class SeenEpisodes(NamedTuple):
             order = order[np.argsort(new[order], kind="stable")]
             ranks = np.empty(len(new), int)  # Of each episode among those that equal it.
             ranks[order] = np.arange(len(new)) - (np.cumsum(new_counts) - new_counts)[new[order]]
-            return Match(ranks < np.bincount(old[self.is_seen], minlength=size)[new])
+            return Overlap(ranks < np.bincount(old[self.is_seen], minlength=size)[new])
         if _are_too_alike(old[self.is_seen], new) or _are_too_alike(
             *_codes(self.wholes[self.is_seen], episodes.wholes)
         ):
-            return Match(none, overlaps=True)
-        return Match(
+            return Overlap(none, overlaps=True)
+        return Overlap(
             none, overlaps=None if (new_counts <= old_counts).all() and singles < _ENOUGH_SINGLES else False
         )
 

@@ -11,7 +11,7 @@ from numpy import ndarray
 from corral.control.config.off_policy import ReplayConfig
 from corral.control.config.offline import OfflineConfig
 from corral.control.envs.base import AgentSpec
-from corral.control.envs.make import as_python, training_maker_for
+from corral.control.envs.make import one_python_env
 from corral.control.networks.base import control_device
 from corral.control.offline import columns as table
 from corral.control.offline import fitting
@@ -32,7 +32,7 @@ from corral.runtime.hardware import free_memory
 from corral.runtime.parts import AlgorithmPart
 from corral.runtime.storage.policies import find_init_from
 
-TRAIN, CHOOSE, JUDGE = range(3)
+TRAIN, VALIDATION, TEST = range(3)
 MAX_OPTIONS = 4096
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 _HOW = "logs.columns."
@@ -52,8 +52,8 @@ class TrainingLogs(AlgorithmPart):
         uses = _deal(logs.episodes.clusters, *config.held_out_shares())
         is_trained = logs.episodes.by_row(uses == TRAIN)
         self.policy, steps = _policy_and_steps(logs, is_trained, config)
-        self.policy.remember(SeenEpisodes(*self.policy.fingerprints_in(logs, "the env"), uses != JUDGE))
-        self.choosing = logs.take(uses == CHOOSE) if (uses == CHOOSE).any() else None
+        self.policy.remember(SeenEpisodes(*self.policy.fingerprints_in(logs, "the env"), uses != TEST))
+        self.choosing = logs.take(uses == VALIDATION) if (uses == VALIDATION).any() else None
         """The logs on which the best checkpoint is chosen."""
         del logs
         is_trained &= steps.is_whole | (not learns_values)
@@ -66,8 +66,8 @@ class TrainingLogs(AlgorithmPart):
         self.updates_per_step = config.updates_per_step or min(max(each_pass, _FEWEST_UPDATES), _MOST_UPDATES)
         counts = np.bincount(uses, minlength=3)
         log.info(
-            f"Episodes: {counts[TRAIN]:,} to train on, {counts[CHOOSE]:,} to choose on and {counts[JUDGE]:,} "
-            f"kept for `corral ope`. A step is {self.updates_per_step:,} updates."
+            f"Episodes: {counts[TRAIN]:,} to train on, {counts[VALIDATION]:,} for validation and "
+            f"{counts[TEST]:,} kept for `corral ope`. A step is {self.updates_per_step:,} updates."
         )
 
     def _fit_normalizer(self, is_trained: ndarray) -> None:
@@ -110,15 +110,17 @@ def _review(logs: Logs, config: OfflineConfig) -> None:
         log.warning(warning)
 
 
-def _deal(clusters: ndarray, choose_share: float, judge_share: float) -> ndarray:
+def _deal(clusters: ndarray, validation_share: float, test_share: float) -> ndarray:
     """Each episode's use. It stays the same for any seed, and when rows are added at the end."""
     firsts = np.unique(clusters, return_index=True)[1]
     points = (np.argsort(np.argsort(firsts)) * _GOLDEN_RATIO + 0.3) % 1  # Spread evenly, with no period.
-    uses = np.where(points < judge_share, JUDGE, np.where(points < judge_share + choose_share, CHOOSE, TRAIN))
-    if len(set(uses)) < 1 + bool(choose_share) + bool(judge_share):
+    uses = np.where(
+        points < test_share, TEST, np.where(points < test_share + validation_share, VALIDATION, TRAIN)
+    )
+    if len(set(uses)) < 1 + bool(validation_share) + bool(test_share):
         raise InputError(
             f"The logs have too few episodes or clusters to hold some out: {len(uses)}. Log more, or set "
-            "logs.judge_share=0 and eval.episodes=0."
+            "logs.test_share=0 and eval.episodes=0."
         )
     return uses[clusters]
 
@@ -128,7 +130,7 @@ def _policy_and_steps(
 ) -> tuple[OfflinePolicy, fitting.LoggedSteps]:
     assert logs.states
     if config.env.id:
-        with closing(training_maker_for(config)(as_python(config.env), 1, config.seed)) as envs:
+        with closing(one_python_env(config)) as envs:
             spec = envs.spec._replace(device=None)
         if logs.masks.shape[1] and config.env.action_masks:
             spec = spec._replace(mask_source=spec.mask_source or "info")

@@ -70,7 +70,10 @@ class ActorCritic(PolicyNetwork):
 
 
 class ActorCriticPolicy(ControlPolicy[ActorCritic]):
-    """`sample` and `values` take normalised observations. Given NumPy arrays, they return NumPy arrays."""
+    """The policy of PPO and A3C: an actor that gives a distribution over actions, and a critic.
+
+    `sample` and `values` take normalised observations. Given NumPy arrays, they return NumPy arrays.
+    """
 
     kind = "actor_critic"
     network_class = ActorCritic
@@ -128,6 +131,7 @@ class ActorCriticPolicy(ControlPolicy[ActorCritic]):
         return self.network.distribution_of(outputs, torch.from_numpy(masks)).mode().numpy()
 
     def predict(self, batch: RolloutBatch[Tensor]) -> ActorCriticPrediction:
+        """Each row's `log_probs`, `entropies` and `values`, from the network as it is now."""
         own, central = self._parts(batch.observations)
         features, _ = self.network.features(own, batch.recurrent_states, batch.follows)
         distribution = self.network.distribution(features, batch.masks)

@@ -190,7 +190,7 @@ class ControlPolicy(Generic[Network]):
         try:
             self.network.load_state_dict(state["weights"])
         except RuntimeError as error:
-            raise InputError(f"The saved weights do not fit model.network. {error}") from error
+            raise InputError(f"The saved weights do not fit this model. {error}") from error
         if self.normalizer:
             self.normalizer.load_state_dict(state["normalizer"])
 
@@ -213,8 +213,8 @@ class ControlPolicy(Generic[Network]):
 
     @classmethod
     def _architecture(cls, model: ModelConfig) -> dict[str, Any]:
-        """The keys that weights depend on, as a user writes them."""
-        names = set(cls.model_class.model_fields) - {"network", "log_std"}
+        """The keys that weights depend on, as a user writes them. Not every policy holds its critics."""
+        names = set(cls.model_class.model_fields) - {"network", "log_std", "critic_hidden"}
         keys = model.model_dump(mode="json", include=names)
         return {**keys, "network": model.network and references.name_of(model.network)}
 

@@ -36,6 +36,8 @@ class DeterministicActor(PolicyNetwork):
 
 
 class DeterministicPolicy(ControlPolicy[DeterministicActor]):
+    """A policy of one network, which gives an action or a score for each option."""
+
     kind = "noisy_actor"
     network_class = DeterministicActor
     model_class = ModelConfig

@@ -7,10 +7,9 @@ import numpy as np
 from numpy import ndarray
 
 from corral.control.config.team import RANDOM
-from corral.control.envs.teams.spec import TeamSpec
+from corral.control.envs.teams.spec import TeamSpec, traits_of
 from corral.control.policies.team import TeamPolicy
 from corral.control.spaces.log_values import action_values, box_columns
-from corral.control.spaces.storage import layout
 from corral.core import references, registry
 from corral.core.errors import InputError, describe, expanded
 from corral.runtime.seeds import derive_seed
@@ -80,10 +79,7 @@ def opponent_for(name: Any, policy: TeamPolicy, network: Any) -> Opponent:
 
 
 def _traits(team: TeamSpec) -> list[Any]:
-    agents = [
-        (layout(own.observation_codec.space), own.action_codec.space, own.mask_source) for own in team.agents
-    ]
-    return [team.names, agents]
+    return [team.names, traits_of(team)]
 
 
 class Match:

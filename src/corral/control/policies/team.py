@@ -30,6 +30,7 @@ class TeamPreprocessor:
 
     def __init__(self, spec: TeamSpec, parts: Sequence[Preprocessor]) -> None:
         self._spec, self.parts, self.device = spec, parts, parts[0].device
+        self.normalizes = any(part.normalizes for part in parts)
 
     def normalize(self, rows: ndarray) -> list[ndarray]:
         pairs = zip(self.parts, self._spec.split(rows), strict=True)

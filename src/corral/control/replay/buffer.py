@@ -24,8 +24,9 @@ _PRIORITY_BYTES = 9  # A leaf of the sum tree, and its share of the levels above
 
 
 class ReplayBuffer(Replay, Part):
-    """A row holds an observation and, if it was acted on, the transition that leads to a later row.
+    """Holds transitions for an algorithm to sample, as the `replay` keys describe.
 
+    A row holds an observation and, if it was acted on, the transition that leads to a later row.
     Row `position * envs + env` is in the ring of `env`. With stacked frames a row holds the newest frame,
     and the rows before it in its ring hold the others.
     """
@@ -86,7 +87,7 @@ class ReplayBuffer(Replay, Part):
         kernels.link(self._links, outcome, self._newest, self._successors)
 
     def as_replayed(self, observations: ndarray) -> list[ndarray]:
-        """Each form in which updates will meet them, which a normaliser must know lest it clip one."""
+        """With hindsight, also a copy with relabelled goals, so that the normaliser covers those."""
         return [observations, self.hindsight.at_goal(observations)] if self.hindsight else [observations]
 
     # For compiled loops, which have one agent and observations of floats
@@ -151,7 +152,10 @@ class ReplayBuffer(Replay, Part):
             self._newest[:] = state["replay"]["newest"]
 
     def _shard(self, start: int, stop: int) -> Shard:
-        """Its name changes with each write to its rows, or to the row after, which completes a transition."""
+        """A slice of the buffer, for a checkpoint. One that keeps its name is not written again.
+
+        The name counts the writes to its rows, and to the row after, which completes a transition.
+        """
 
         def writes_below(count: ndarray | int) -> ndarray:
             laps, rest = np.divmod(count, self._length)

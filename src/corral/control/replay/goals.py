@@ -11,13 +11,12 @@ from numpy import ndarray
 
 from corral.control.config.off_policy import OffPolicyConfig
 from corral.control.envs.base import AgentSpec, Envs
-from corral.control.envs.make import as_python, training_maker_for
+from corral.control.envs.make import one_python_env
 from corral.control.spaces import log_values
 from corral.control.spaces.observations import ObservationCodec
 from corral.core.errors import InputError, describe
 
 _KEYS = ("achieved_goal", "desired_goal")
-_OF_NUMBERS = spaces.Box | spaces.MultiBinary | spaces.Discrete | spaces.MultiDiscrete
 
 
 class GoalEnv:
@@ -28,7 +27,7 @@ class GoalEnv:
         self._codec = envs.spec.observation_codec
         self._goal_codec = ObservationCodec(self._codec.space["desired_goal"])
         with ExitStack() as on_failure:
-            self._envs = training_maker_for(config)(as_python(config.env), 1, config.seed)
+            self._envs = one_python_env(config)
             on_failure.enter_context(closing(self._envs))
             env, self._space = self._envs.first_env(), deepcopy(self._goal_codec.space)
             if not (compute_reward := _method(env, "compute_reward")):
@@ -52,11 +51,11 @@ class GoalEnv:
     def rewards(self, achieved: ndarray, desired: ndarray) -> ndarray:
         return self._reward(achieved, desired)
 
-    def has_arrived(self, achieved: ndarray, desired: ndarray) -> ndarray:
-        """By compute_terminated, or else by whether it pays what the goal itself does."""
+    def has_arrived(self, achieved: ndarray, desired: ndarray, rewards: ndarray) -> ndarray:
+        """By compute_terminated, or else by whether these goals' `rewards` are what the goal itself pays."""
         if self._terminated:
             return self._terminated(achieved, desired) != 0
-        return self.rewards(achieved, desired) == self.rewards(desired, desired)
+        return rewards == self.rewards(desired, desired)
 
     def close(self) -> None:
         self._envs.close()
@@ -117,7 +116,7 @@ def _goal_spans(spec: Any) -> list[slice]:
         )
     spans, start = {}, 0
     for path, space, image in codec.leaves:
-        if isinstance(space, _OF_NUMBERS) and not image:
+        if isinstance(space, log_values.OF_NUMBERS) and not image:
             spans[path] = slice(start, start + spaces.flatdim(space))
         start += spaces.flatdim(space)
     achieved, desired = (codec.space[key] for key in _KEYS)

@@ -35,12 +35,13 @@ class Hindsight:
         self._reward_levels: set[float] = set()
 
     def watch(self, observations: ndarray, step: Step) -> None:
-        """Hold the env's functions to what it really did."""
+        """Check compute_reward against the real rewards, and count whether a goal ends an episode."""
         goals, valid = self._goals, step.valid
         if not valid.any():
             return
         achieved, desired = goals.achieved(step.next_observations[valid]), goals.desired(observations[valid])
-        rewards, terminated = self._rewards(achieved, desired), step.terminated[valid]
+        unclipped, terminated = goals.rewards(achieved, desired), step.terminated[valid]
+        rewards = self._clipped(unclipped)
         is_off = ~np.isclose(rewards, step.rewards[valid], rtol=1e-3, atol=1e-4)
         self._steps, self._misfits = self._steps + len(rewards), self._misfits + int(is_off.sum())
         if self._misfits > _TOLERATED_MISFITS + _TOLERATED_SHARE * self._steps:
@@ -49,7 +50,7 @@ class Hindsight:
                 f"{rewards[is_off][0]:g} for the same goals. replay.hindsight needs rewards that follow from "
                 "the two goals alone: not from info, the action or a wrapper."
             )
-        has_arrived = goals.has_arrived(achieved, desired)
+        has_arrived = goals.has_arrived(achieved, desired, unclipped)
         self._arrivals += int(has_arrived.sum())
         self._endings += int((has_arrived & terminated).sum())
         if goals.knows_endings:
@@ -100,12 +101,13 @@ class Hindsight:
         """A real ending that the real goal does not explain, such as a fall, ends the step under any goal."""
         goals, terminated = self._goals, self._links.terminated[rows, 0]
         achieved = goals.achieved(self._observed(following)[0])
+        rewards = goals.rewards(achieved, new_goals)
         if self._ends_at_goal():
             if terminated.any():
-                own_goals = goals.desired(self._observed(rows[terminated])[0])
-                terminated[terminated.nonzero()] = ~goals.has_arrived(achieved[terminated], own_goals)
-            terminated |= goals.has_arrived(achieved, new_goals)
-        return self._rewards(achieved, new_goals), terminated
+                real = achieved[terminated], goals.desired(self._observed(rows[terminated])[0])
+                terminated[terminated.nonzero()] = ~goals.has_arrived(*real, goals.rewards(*real))
+            terminated |= goals.has_arrived(achieved, new_goals, rewards)
+        return self._clipped(rewards), terminated
 
     def _ends_at_goal(self) -> bool:
         """Real steps overrule compute_terminated, since a wrapper may change the endings."""
@@ -113,8 +115,7 @@ class Hindsight:
             return 2 * self._endings > self._arrivals
         return self._goals.knows_endings and not self._config.env.bootstrap_on_success
 
-    def _rewards(self, achieved: ndarray, desired: ndarray) -> ndarray:
-        rewards = self._goals.rewards(achieved, desired)
+    def _clipped(self, rewards: ndarray) -> ndarray:
         return rewards.clip(-1, 1) if self._config.clip_rewards else rewards
 
     def state_dict(self) -> State:

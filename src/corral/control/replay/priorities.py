@@ -7,7 +7,6 @@ from numpy import ndarray
 
 from corral.control.replay import kernels
 from corral.control.replay.kernels import BRANCHES, Tree
-from corral.fused.draws import source_of
 
 NO_TREE = Tree(np.zeros(0), np.zeros(0, np.int64), np.ones(1))
 
@@ -26,8 +25,3 @@ class SumTree:
 
     def set(self, rows: ndarray, priorities: ndarray | float) -> None:
         kernels.set_priorities(self.tree, rows, np.full(len(rows), priorities, np.float64))
-
-    def draw(self, rng: np.random.Generator, count: int) -> ndarray:
-        rows = np.zeros(count, np.int64)
-        kernels.descend(self.tree, source_of(rng), rows)
-        return rows

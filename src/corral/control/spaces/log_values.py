@@ -12,7 +12,7 @@ from corral.control.spaces.images import channels_last
 from corral.control.spaces.observations import ObservationCodec, leaf_of, leaves, options_of
 from corral.core.errors import InputError
 
-_OF_NUMBERS = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+OF_NUMBERS = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 
 def from_rows(codec: ObservationCodec, rows: ndarray) -> ndarray:
@@ -62,7 +62,7 @@ def box_columns(space: Space) -> ndarray:
     return np.concatenate(parts)
 
 
-def in_order(space: Space, values: ndarray, names: Sequence[str]) -> ndarray:
+def in_space_order(space: Space, values: ndarray, names: Sequence[str]) -> ndarray:
     """Columns that are named after a Dict's keys in its order, and a one-hot Discrete as its number."""
     if isinstance(space, spaces.Dict) and set(names) == set(space.keys()):
         return values[:, np.argsort([list(space.keys()).index(name) for name in names], kind="stable")]
@@ -93,7 +93,7 @@ def _spans(space: Space) -> list[tuple[tuple[Any, ...], Space, slice]]:
     spans: list[tuple[tuple[Any, ...], Space, slice]] = []
     start = 0
     for path, part in leaves(space):
-        if not isinstance(part, _OF_NUMBERS):
+        if not isinstance(part, OF_NUMBERS):
             raise InputError(f"Logs hold observations as numbers, and cannot hold {part}.")
         stop = start + math.prod(part.shape or ())
         spans.append((path, part, slice(start, stop)))

@@ -19,7 +19,7 @@ class Preprocessor:
         self.normalizer = (
             ObservationNormalizer(codec.size, codec.images, codec.categories) if normalize else None
         )
-        self.device = device
+        self.device, self.normalizes = device, normalize
 
     def read(self, rows: ndarray) -> Tensor:
         return self.to_tensor(self.normalize(rows))

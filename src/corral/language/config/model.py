@@ -95,9 +95,9 @@ class GenerationConfig(Section):
     """Where new weights are left for the server, which must see the same path; null for a temporary one."""
     timeout_seconds: Annotated[float, between(0.1, 1e6)] = 600.0
     """A server that takes longer over one request is taken to hang."""
-    max_gap: Positive = 0.15
+    max_log_prob_gap: Positive = 0.15
     """Stop if the server's log-probabilities differ from the trainer's by more than this on average."""
-    max_weight: Positive = 2.0
+    max_importance_weight: Positive = 2.0
     """The cap on the importance weights that correct a smaller gap."""
 
     @field_validator("url")

@@ -17,7 +17,7 @@ _HOW_TO_CALL = 'To call one, write <tool_call>{"name": NAME, "arguments": {...}}
 
 class Call(NamedTuple):
     name: str | None
-    """None for text that set out to be a call, and is none."""
+    """None if the model wrote a malformed call."""
     arguments: Any
 
     def entry(self) -> dict[str, Any]:
@@ -37,7 +37,7 @@ class Turn(NamedTuple):
 
 
 def read_tagged(text: str) -> Turn:
-    """JSON between <tool_call> tags, as Qwen and Hermes write it. A call within the reasoning is none."""
+    """JSON between <tool_call> tags, as Qwen and Hermes write it. Calls before </think> are ignored."""
     reasoning, end, said = text.rpartition("</think>")
     calls = [_call_in(found) for found in _TAGGED.findall(said)]
     return Turn((reasoning + end + _TAGGED.sub("", said)).strip() if calls else text, calls)

@@ -34,7 +34,7 @@ def split(config: DemonstrationsConfig, columns: Mapping[str, Any]) -> dict[str,
     """The row with its prompt and its completion in their columns. A chat is cut before its first reply."""
     prompt: Any
     later = []
-    if find_column(config.completion_column, columns):
+    if find_column(config.completion_column, columns) or config.changed_keys("completion_column"):
         prompt = value_in(columns, config.prompt_column, "data.prompt_column")
         completion = value_in(columns, config.completion_column, "data.completion_column")
         completion = _messages(completion) if isinstance(completion, list | tuple) else completion

@@ -285,3 +285,11 @@ def _errors_at(place: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{place}: {error}") from error
+
+
+def require_one_form(demonstrations: PromptSet, prompts: PromptSet) -> None:
+    if demonstrations.has_chats != prompts.has_chats:
+        raise InputError(
+            "Of the prompts and the warm start's demonstrations, one kind is plain text and the other chats, "
+            "so the model would learn one form and be asked in the other. Set data.chat=true."
+        )

@@ -49,7 +49,10 @@ class VllmGenerator:
         *,
         is_trained: bool,
     ) -> None:
-        """Every sync is checked on completions of `prompt`. A model that `is_trained` is not model.name's."""
+        """Every sync is checked on completions of `prompt`.
+
+        `is_trained` says that the weights already differ from those that the server started with.
+        """
         self._server, self._model, self._config, self._end_tokens = server, model, config, end_tokens
         limit = min(_PROBE_TOKENS, config.longest_completion())
         self._probes = [Request(prompt, seed, limit) for seed in range(_PROBE_ROWS)]
@@ -157,12 +160,13 @@ class VllmGenerator:
 
 
 def refuse_large_gap(gap: float, config: LanguageConfig) -> None:
-    if not gap <= config.generation.max_gap:
+    limit = config.generation.max_log_prob_gap
+    if not gap <= limit:
         raise CorralError(
             f"The log-probabilities of the vLLM server at {config.generation.url} differ from the trainer's "
-            f"by {gap:.2g} a token, more than generation.max_gap={config.generation.max_gap:g}: it does not "
-            "hold the weights that train. Start it on model.name, in the same precision, and check that it "
-            "sees generation.folder."
+            f"by {gap:.2g} a token, more than generation.max_log_prob_gap={limit:g}: it does not hold the "
+            "weights that train. Start it on model.name, in the same precision, and check that it sees "
+            "generation.folder."
         )
 
 

@@ -57,7 +57,7 @@ class _Product(torch.autograd.Function):
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """left right'"""
+    """`left @ right.T`"""
     if not _has_onednn():
         return left.mm(right.T)
     return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from corral.control.envs.make import maker_for
+from corral.control.envs.make import one_python_env
 from corral.core import recipes
 from corral.core.errors import InputError
 from corral.core.log import log, rounded
@@ -43,7 +43,7 @@ def import_model(file: Path, out: Path, overrides: Mapping[str, Any], vecnormali
 
     # The spaces come first, since the statistics need them, and the settings need the statistics.
     config: Any = recipes.config_from(shape, {key: overrides[key] for key in overrides if _is_env(key)})
-    with closing(maker_for(config)(config.env, 1, config.seed)) as envs, _reading(file):
+    with closing(one_python_env(config)) as envs, _reading(file):
         spaces.check_spaces(model.data, envs.spec)
     statistics = read_statistics(vecnormalize, envs.spec.observation_codec) if vecnormalize else Statistics()
     shape["normalize_observations"] = statistics.observations is not None

@@ -29,7 +29,7 @@ from corral.ope.targets.base import (
     logarithm,
 )
 from corral.ope.targets.tables import TableTarget
-from corral.runtime.storage.policies import find_policy
+from corral.runtime.storage.policies import find_policy, warn_of_another_network
 from corral.runtime.storage.run import PathLike, trusts_code
 
 
@@ -38,9 +38,11 @@ def run_target(name: str, policy: ControlPolicy[Any], mode: Mode, logs: Logs) ->
     fitting.require_roles(logs, name, "--column ")
     if policy.mask_source not in (None, "observation") and not logs.masks.shape[1]:
         raise InputError(f"{name} obeys action masks. Name their column with --column action_mask=NAME.")
-    if not (isinstance(policy, OfflinePolicy) and policy.columns):
+    if not isinstance(policy, OfflinePolicy):
         observations = fitting.observation_values(logs, policy.observation_space, name)
         return RunTarget(name, policy, observations, mode, logs)
+    if not policy.columns:
+        return RunTarget(name, policy, policy.values_in(logs, name), mode, logs)
     if not policy.actions.box and len(policy.actions.sizes) == 1:
         return NamedRunTarget(name, policy, mode, logs)
     target = RunTarget(name, policy.coded(), policy.values_in(logs, name), mode, logs)
@@ -196,6 +198,7 @@ def load_built_in(run: PathLike, checkpoint: PathLike, trust_code: bool) -> Cont
                 "If you trust it, leave out --no-trust-code, or trust_code=False."
             )
         log.info(f"{run} names code, which will be imported: {network}. --no-trust-code refuses that.")
+        warn_of_another_network(found, network)
     return policy_class.from_state(state, trust_code=trust_code)
 
 

@@ -30,7 +30,7 @@ def leave_out_seen(logs: Logs, candidates: Sequence[Candidate]) -> Logs:
     if is_seen.all():
         raise InputError(
             f"Every episode of these logs was used to train or choose {names}, so none can judge. "
-            "Give other logs, or train again with logs.judge_share=0.25."
+            "Give other logs, or train again with logs.test_share=0.25."
         )
     if is_seen.any():
         notes.append(

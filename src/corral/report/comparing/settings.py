@@ -13,7 +13,8 @@ from corral.report.curves import Group
 
 Settings = dict[str, Identity]
 
-_DECIDING = ("env", "eval", "data", "rewards", "temperature", "max_new_tokens")
+_OF_MANY_TURNS = ("tools", "environment", "max_turns")
+_DECIDING = ("env", "eval", "data", "rewards", "temperature", "max_new_tokens", *_OF_MANY_TURNS)
 """With all the keys under them, so that a key that is new to this file counts."""
 _NOT_DECIDING = (
     "env.num_envs",
@@ -46,6 +47,8 @@ def of_group(group: Group) -> Settings:
     unused = [*_NOT_DECIDING, *_overridden(config)]
     if "env.id" in config:  # More episodes of an env only lessen the noise. More prompts are another test.
         unused.append("eval.episodes")
+    if not (config.get("tools") or config.get("environment.name")):
+        unused += _OF_MANY_TURNS
     # The keys of eval.env stand in the place of those that they override.
     kept = {key: value for key, value in found.items() if not _is_under(key, *unused)}
     return {key.replace("eval.env.", "env.", 1): value for key, value in kept.items()}

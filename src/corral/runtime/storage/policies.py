@@ -12,11 +12,11 @@ from corral.core.config import RunConfig
 from corral.core.errors import InputError, exits_as_failures, expanded, plain_os_errors, suggest
 from corral.core.log import log
 from corral.core.protocols import Policy
-from corral.core.recipes import CONFIG, RECORD
+from corral.core.recipes import RECORD
 from corral.core.section import leaves
 from corral.runtime.storage import files, tasks
 from corral.runtime.storage.checkpoints import MANIFEST, Checkpoint
-from corral.runtime.storage.run import WARM_START, PathLike, RunFolder, trusts_code
+from corral.runtime.storage.run import WARM_START, PathLike, RunFolder, is_run, trusts_code
 
 
 def load_policy(
@@ -47,7 +47,7 @@ def load_policy(
     for network in [code["network"]] if code.get("network") else networks if trust_code else []:
         if network in networks:
             log.info(f"Importing the code that {run} names: model.network={network}")
-        _warn_of_another_network(found, network)
+        warn_of_another_network(found, network)
     return policy_class.from_state(state, trust_code=trust_code, **code)
 
 
@@ -82,7 +82,8 @@ def restored(config: RunConfig, run: PathLike, checkpoint: PathLike) -> Iterator
         preserved_globals(),
         closing(registry.algorithm_for(config).for_playing(config, found)) as algorithm,
     ):
-        algorithm.steps = found.manifest.steps  # Schedules stand where they did.
+        # Schedules stand where they did. A warm start's steps are not the run's.
+        algorithm.steps = 0 if checkpoint == WARM_START else found.manifest.steps
         yield algorithm, found
 
 
@@ -94,13 +95,13 @@ def load_weights(policy: Policy, found: Checkpoint) -> None:
 
 def review_network(found: Checkpoint, config: RunConfig) -> None:
     if network := dict(config.code_values()).get("model.network"):
-        _warn_of_another_network(found, network)
+        warn_of_another_network(found, network)
 
 
-def _warn_of_another_network(found: Checkpoint, code: Any) -> None:
+def warn_of_another_network(found: Checkpoint, code: Any) -> None:
     """Weights of the right shapes load into any network, whatever it computes."""
     run, network = found.path.absolute().parent.parent, identity.of_code(code)
-    if (run / CONFIG).is_file() and (run / RECORD).is_file():
+    if is_run(run):
         task = tasks.recorded(RunFolder(run).record()).get(found.manifest.task, {})
         if not network.matches(task.get("model.network", network)):
             log.warning("The code of model.network is not what these weights were trained with.")

@@ -70,6 +70,10 @@ class Run:
         return f"Run({str(self.path)!r})"
 
 
+def is_run(path: Path) -> bool:
+    return (path / CONFIG).is_file() and (path / RECORD).is_file()
+
+
 def trusts_code(run: PathLike, trust_code: bool) -> bool:
     return trust_code and (not isinstance(run, Run) or run._trusts_code)
 
@@ -91,7 +95,7 @@ class RunFolder:
     @plain_os_errors()
     def open(cls, path: PathLike) -> "RunFolder":
         folder = cls(path)
-        if not (folder.path / CONFIG).is_file() or not (folder.path / RECORD).is_file():
+        if not is_run(folder.path):
             nearby = chain(folder.path.glob(f"*/{RECORD}"), folder.path.parent.glob(f"*/{RECORD}"))
             hint = suggest(str(folder.path), sorted(str(record.parent) for record in nearby))
             raise InputError(f"{folder.path} is not a run: it lacks {CONFIG} or {RECORD}.{hint}")
@@ -103,7 +107,7 @@ class RunFolder:
         return shlex.quote(str(self.path))
 
     def refuse_if_run(self) -> None:
-        if (self.path / CONFIG).exists() and (self.path / RECORD).exists():
+        if is_run(self.path):
             raise InputError(
                 f"{self.path} already holds a run. Continue it with `corral resume {self.shell_path}`, "
                 "or choose another --out."

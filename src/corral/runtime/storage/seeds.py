@@ -6,13 +6,8 @@ from pathlib import Path
 
 from corral.core.config import RunConfig
 from corral.core.errors import InputError, expanded, plain_os_errors
-from corral.core.recipes import CONFIG, RECORD
 from corral.runtime.storage import files
-from corral.runtime.storage.run import PathLike
-
-
-def is_run(path: Path) -> bool:
-    return (path / CONFIG).is_file() and (path / RECORD).is_file()
+from corral.runtime.storage.run import PathLike, is_run
 
 
 class SeedsFolder:

@@ -94,7 +94,7 @@ class Workers:
                 results[worker] = result
         return [results[worker] for worker in self._links]
 
-    def map_for_good(self, key: str, method: str, *arguments: Any) -> None:
+    def map_and_keep(self, key: str, method: str, *arguments: Any) -> None:
         """As `map`. A replacement also starts with the latest such call of each `key`."""
         self.map(method, *arguments)
         self._first_calls[key] = method, arguments

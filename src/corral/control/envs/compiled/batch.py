@@ -15,9 +15,9 @@ from corral.control.envs.compiled import stepping
 from corral.control.envs.compiled.env import (
     CompiledEnv,
     Unsuitable,
+    agent_spaces,
     check_declarations,
     has_mask,
-    parts_of,
     stand_at,
 )
 from corral.control.envs.compiled.generator import first_counter
@@ -303,7 +303,7 @@ class CompiledEnvs(SingleAgentEnvs):
             raise Unsuitable("its observations are images")
         if any(
             part.dtype == np.float16
-            for part in parts_of(first.observation_space) + parts_of(first.action_space)
+            for part in agent_spaces(first.observation_space) + agent_spaces(first.action_space)
         ):
             raise Unsuitable("it has a space of float16")
         if self.action_codec.box and self.action_codec.choices:

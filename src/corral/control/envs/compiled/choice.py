@@ -53,6 +53,11 @@ _CHECKED_STATES = 50
 _OF_MAKE = ("max_episode_steps", "disable_env_checker")  # Arguments that never reach the env.
 
 
+def has_twin(env_id: Any) -> bool:
+    """For one agent's id, which may start with `module:`."""
+    return isinstance(env_id, str) and env_id.rpartition(":")[2] in TWINS
+
+
 def compiled_or(
     as_python: Callable[[], SomeEnvs], compiled: Callable[[], SomeEnvs], config: EnvConfig
 ) -> SomeEnvs:

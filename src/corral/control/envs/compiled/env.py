@@ -73,7 +73,7 @@ class CompiledEnv(gymnasium.Env, ABC):
             raise gymnasium.error.ResetNeeded("Call reset() before step().")
         given = as_given(self, action)
         returned = self.advance(self.state, given if given.ndim else given.item(), self._corral_rng)
-        agents = len(parts_of(self.action_space))
+        agents = len(agent_spaces(self.action_space))
         shapes = (agents,) if is_team(self) else (), ()
         if not (
             isinstance(returned, tuple) and len(returned) == 2 and all(map(_has_shape, returned, shapes))
@@ -99,14 +99,14 @@ def is_team(env: CompiledEnv) -> bool:
     return isinstance(env.action_space, spaces.Tuple)
 
 
-def parts_of(space: spaces.Space) -> list[spaces.Space]:
+def agent_spaces(space: spaces.Space) -> list[spaces.Space]:
     """One for each agent."""
     return list(space) if isinstance(space, spaces.Tuple) else [space]
 
 
 def joined_dtype(space: spaces.Space) -> np.dtype:
     """How the env's own methods hold a member of the space, with a team's parts in one flat array."""
-    base = np.result_type(*(part.dtype for part in parts_of(space)))
+    base = np.result_type(*(part.dtype for part in agent_spaces(space)))
     if isinstance(space, spaces.Tuple):
         return np.dtype((base, (sum(math.prod(part.shape or ()) for part in space),)))
     return np.dtype((base, space.shape or ()))
@@ -115,7 +115,9 @@ def joined_dtype(space: spaces.Space) -> np.dtype:
 def action_dtype(env: CompiledEnv) -> type:
     """Always 64 bits, since NumPy and Numba round a product of float32 and a plain float differently."""
     return (
-        np.float64 if any(isinstance(part, spaces.Box) for part in parts_of(env.action_space)) else np.int64
+        np.float64
+        if any(isinstance(part, spaces.Box) for part in agent_spaces(env.action_space))
+        else np.int64
     )
 
 
@@ -134,7 +136,7 @@ def check_declarations(env: CompiledEnv) -> None:
     for key in ("observation_space", "action_space", "state_size"):
         if not hasattr(env, key):
             raise InputError(f"{name} must set {key}, on the class or in __init__.")
-    observed, acted = parts_of(env.observation_space), parts_of(env.action_space)
+    observed, acted = agent_spaces(env.observation_space), agent_spaces(env.action_space)
     if is_team(env) != isinstance(env.observation_space, spaces.Tuple) or len(observed) != len(acted):
         raise InputError(f"For a team, both of {name}'s spaces must be Tuples, with a part for each agent.")
     if env.agents and not (is_team(env) and len(set(env.agents)) == len(env.agents) == len(acted)):
@@ -182,7 +184,7 @@ def _numbers(env: CompiledEnv, method: str, count: int | None = None, source: st
 
 
 def _observation(env: CompiledEnv) -> Any:
-    parts = parts_of(env.observation_space)
+    parts = agent_spaces(env.observation_space)
     edges = np.cumsum([spaces.flatdim(part) for part in parts])
     numbers = np.split(_numbers(env, "observe", edges[-1], "observation_space"), edges[:-1])
     observed = [
@@ -199,6 +201,6 @@ def _info(env: CompiledEnv) -> dict[str, Any]:
         is_flags = mask.dtype == bool or ((mask == 0) | (mask == 1)).all()
         info[MASK_KEY] = mask.astype(np.int8) if is_flags else mask  # Anything else is refused later.
         if is_team(env):
-            edges = np.cumsum([sum(action_codec(part).sizes) for part in parts_of(env.action_space)])
+            edges = np.cumsum([sum(action_codec(part).sizes) for part in agent_spaces(env.action_space)])
             info[MASK_KEY] = tuple(np.split(info[MASK_KEY], edges[:-1]))
     return info

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import flatdim
 from numpy import ndarray
 
-from corral.control.envs.compiled.env import CompiledEnv, action_dtype, joined_dtype, parts_of
+from corral.control.envs.compiled.env import CompiledEnv, action_dtype, agent_spaces, joined_dtype
 from corral.control.envs.compiled.lowering import generator_at, plain, store
 from corral.control.envs.conventions import SUCCESS_KEYS
 from corral.fused.envs import ENDED, REWARD, TERMINATED
@@ -34,7 +34,7 @@ _NO_LIMIT = 2**62
 
 def reward_columns(env: CompiledEnv) -> slice:
     first = FIRST_INFO + 2 * len(env.info_keys)
-    return slice(first, first + len(parts_of(env.action_space)))
+    return slice(first, first + len(agent_spaces(env.action_space)))
 
 
 def outcome_columns(env: CompiledEnv) -> int:
@@ -82,7 +82,7 @@ def settings_for(env: CompiledEnv, limit: int | None) -> ndarray:
     settings = {
         "limit": min(limit or _NO_LIMIT, env.max_episode_steps or _NO_LIMIT),
         "infos": len(keys),
-        "agents": len(parts_of(env.action_space)),
+        "agents": len(agent_spaces(env.action_space)),
         "success": next((keys.index(key) for key in SUCCESS_KEYS if key in keys), UNSAID),
         "bootstraps_on_success": 0,
     }

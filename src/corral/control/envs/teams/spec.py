@@ -127,14 +127,19 @@ def chosen_by(names: Sequence[Hashable], setting: bool | Iterable[str], key: str
     return choose(names, setting, key)
 
 
+def traits_of(team: TeamSpec) -> list[tuple]:
+    """For each agent, what must be equal for one policy to play another's part."""
+    return [
+        (layout(own.observation_codec.space), own.action_codec.space, own.mask_source) for own in team.agents
+    ]
+
+
 def leaders_of(team: TeamSpec, share_parameters: bool | Iterable[str]) -> list[int]:
     """For each agent, the first of those that it shares parameters with."""
     names, sharing = team.names, chosen_by(team.names, share_parameters, "share_parameters")
     first: dict[str, int] = {}
     leaders = [first.setdefault(group_of(name), i) if i in sharing else i for i, name in enumerate(names)]
-    traits = [
-        (layout(own.observation_codec.space), own.action_codec.space, own.mask_source) for own in team.agents
-    ]
+    traits = traits_of(team)
     for agent, leader in enumerate(leaders):
         if traits[agent] != traits[leader]:
             raise InputError(
