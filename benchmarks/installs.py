@@ -1,5 +1,6 @@
 """Install the last commit as users would, outside the checkout, and run each part: `make check-install`."""
 
+import json
 import os
 import re
 import shutil
@@ -17,6 +18,7 @@ JOBS = {
     "atari": [f"train a3c-pong workers=0 stop.reward=null {BRIEF}"],
     "export": ["export cartpole --out policy.onnx"],
     "llm": [f"train grpo-arithmetic eval.at_start=false prompts_per_step=1 group_size=2 {BRIEF}"],
+    "minari": [f"train bc logs=minari-set logs.test_share=0 {BRIEF}"],
     "mujoco": [f"train ppo-halfcheetah {BRIEF}"],
     "multiagent": ["train maddpg-spread eval.episodes=0 stop.steps=2500"],
     "ope": [RECORD, "ope logs.parquet --policy cartpole", f"train iql logs=logs.parquet {BRIEF}"],
@@ -32,6 +34,21 @@ JOBS = {
     "video": ["eval cartpole --episodes 1 --video video.mp4"],
     "wandb": [f"train ppo-cartpole log.wandb=true {BRIEF}"],
 }
+
+WRITE_HDF5 = """
+import h5py
+steps = {"actions": [0, 1], "rewards": [0, 1], "terminations": [False, True], "truncations": [False, False]}
+with h5py.File("minari-set/main_data.hdf5", "w") as file:
+    file.create_group("episode_0").update(steps | {"observations": [[0.0], [0.5], [1.0]]})
+"""
+
+
+def begin_minari_set() -> None:
+    """Its HDF5 file stays empty until h5py is installed."""
+    spaces = {"observation_space": '{"type": "Box", "shape": [1]}', "action_space": '{"type": "Discrete"}'}
+    Path("minari-set").mkdir()
+    Path("minari-set/metadata.json").write_text(json.dumps({"total_episodes": 1, **spaces}))
+    Path("minari-set/main_data.hdf5").touch()
 
 
 def run(*command: object, status: int = 0) -> str:
@@ -71,6 +88,7 @@ def main(extras: list[str]) -> None:
     assert not any(Path("core").rglob("*.nbi"))
     run("core/bin/corral", "eval", "cartpole")
     print("core: trains from a read-only site-packages", flush=True)
+    begin_minari_set()
     for name in extras:
         started, own = time.time(), f"with-{name}"
         shutil.copytree("core", own, symlinks=True, copy_function=os.link)  # As new, without unpacking torch.
@@ -82,6 +100,8 @@ def main(extras: list[str]) -> None:
                 rf'pip install "corral\[({name}|ope)\]"', corral("core", JOBS[name][0], status=2)
             )
             pip(own, "install", "--no-compile", f"{wheel}[{name}]")
+        if name == "minari":
+            run(f"{own}/bin/python", "-c", WRITE_HDF5)
         for words in JOBS.get(name, [f"train ppo-cartpole {BRIEF}", f"train cem {BRIEF}"]):
             corral(own, words)
         shutil.rmtree(own)

@@ -13,6 +13,8 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +43,17 @@ PRIORITIZED = {"prioritized": True, "n_step": 3, "beta": {"start": 0.4, "end": 1
 CONTROL = {"env.num_envs": 2, "model.hidden": [16, 8], "stop.steps": 192, "eval.every_steps": 96, "lr": DECAY}
 REPLAY = CONTROL | {"report_steps": 48, "warmup_steps": 40, "minibatch_size": 16, "replay.size": 150}
 LANGUAGE = {"prompts_per_step": 4, "group_size": 4, "max_new_tokens": 5, "stop.steps": 2, "lr": 0.01}
+FROM_LOGS = {"model.hidden": [16, 8], "stop.steps": 2, "updates_per_step": 10, "minibatch_size": 16}
 BASES = {
     "ppo": CONTROL | {"rollout_steps": 32, "minibatch_size": 24, "epochs": 3},
     "a3c": CONTROL | {"rollout_steps": 8, "report_steps": 48, "workers": 0},
     "dqn": REPLAY | {"target_every_updates": 5, "epsilon.steps": 300},
     "sac": REPLAY | {"updates_per_step": 0.7},
+    "td7": REPLAY | {"model.embedding": 8, "target_every_updates": 5},
     "maddpg": REPLAY | {"updates_per_step": 0.3},
+    "bc": FROM_LOGS,
+    "iql": FROM_LOGS,
+    "sft": {"prompts_per_step": 4, "stop.steps": 2, "lr": 0.01},
     "grpo": LANGUAGE,
     "lm_ppo": LANGUAGE,
 }
@@ -64,6 +71,9 @@ ON_BOTH_ENGINES = {
     "sac pendulum": {"env": "Pendulum-v1"},
     "sac options": {"env": toy("Target"), "replay": PRIORITIZED, "normalize_observations": True},
     "sac fixed": {"env": "Pendulum-v1", "tune_entropy_coef": False, "max_grad_norm": 0.1},
+    "bc cartpole": {},
+    "iql cartpole": {},
+    "td7 pendulum": {"env": "Pendulum-v1"},
     "maddpg spread": {"env": "simple_spread_v4", "share_parameters": True, "clip_rewards": True},
     "maddpg state": {"env": toy("Party"), "critic_input": "state", "local_critics": ["cook"]},
     "maddpg matd3": {"env": toy("Party"), "twin_critics": True, "actor_delay": 2, "target_noise": 0.2},
@@ -78,6 +88,7 @@ ON_TORCH = {
     "dqn frames": {"env": toy("stacked"), "model": PIXELS, "normalize_observations": True},
     "sac pixels": {"env": toy("boxed", name="Spot"), "model": PIXELS},
     "maddpg pixels": {"env": toy("Solo", name="Spot"), "model": PIXELS},
+    "sft plain": {},
     "grpo plain": {},
     "grpo kl": {"kl_coef": 0.1, "epochs": 2, "minibatch_prompts": 2, "micro_batch_tokens": 20},
     "grpo dapo": {"variant": "dapo", "model.lora": 2, "max_new_tokens": [[0, 5], [2, 10]]},
@@ -92,6 +103,16 @@ CASES = ON_TORCH | {
 }
 
 
+@cache
+def inputs_of(algorithm: str) -> dict[str, Any]:
+    """The keys that name its model or logs, which are written to the working folder."""
+    if algorithm in ("bc", "iql"):
+        return import_module("corral.regress.logged").setup(Path.cwd())  # An earlier ref may lack it.
+    if algorithm == "sft":
+        return tiny.setup_demonstrations(Path.cwd())
+    return tiny.setup(Path.cwd()) if BASES[algorithm] is LANGUAGE else {"env": "any"}
+
+
 def leaves(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
     if isinstance(tree, dict | list):
         for key, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
@@ -100,10 +121,10 @@ def leaves(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, tree
 
 
-def outcome(name: str, language: dict[str, Any]) -> dict[str, Any]:
+def outcome(name: str) -> dict[str, Any]:
     """Every number that a case leaves behind, by a name that says where it lies."""
     algorithm = name.split()[0]
-    config = corral.load_config(algorithm, **(language if BASES[algorithm] is LANGUAGE else {"env": "any"}))
+    config = corral.load_config(algorithm, **inputs_of(algorithm))
     config = config.replace(**BASES[algorithm]).replace(**CASES[name])
     run = corral.train(config.replace(seed=1, eval={"episodes": 2}, log={"progress": False}))
     corral.resume(run, stop={"steps": 2 * config.stop.steps})
@@ -120,8 +141,7 @@ def outcome(name: str, language: dict[str, Any]) -> dict[str, Any]:
 
 def train_here(names: list[str]) -> None:
     logging.getLogger("corral").setLevel(logging.ERROR)
-    language = tiny.setup(Path.cwd())
-    Path("outcomes.json").write_text(json.dumps({name: outcome(name, language) for name in names}))
+    Path("outcomes.json").write_text(json.dumps({name: outcome(name) for name in names}))
 
 
 def compare(ref: str, names: list[str], folder: Path) -> int:

@@ -8,11 +8,13 @@ import json
 import shutil
 import sys
 from contextlib import chdir, closing
+from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import polars as pl
 import torch
 from helpers import SMALL, small, small_a3c, small_replay
 
@@ -22,6 +24,7 @@ from corral.cli import app, main
 from corral.core import recipes, registry
 from corral.language.config.data import BUILT_IN_REWARDS
 from corral.regress import logged, suite, tiny
+from corral.runtime.storage.seeds import SeedsFolder
 
 FIXTURES = Path(__file__).with_name("fixtures")
 SURFACE = FIXTURES / "surface.txt"
@@ -154,6 +157,7 @@ def tiny_configs():
     }
     cartpole = {"id": "CartPole-v1", "kwargs": {}}
     offline = logged.setup(Path.cwd()) | {"stop.steps": 1, "eval.episodes": 0, "model.hidden": [4]}
+    pl.read_parquet(offline["logs"]).head(200).write_parquet(offline["logs"])
     return {
         "ppo": small(eval={"episodes": 1}),
         "a3c": small_a3c(model={"lstm": 4}),
@@ -221,12 +225,60 @@ def behaviour(name):
     ]
 
 
+OWN_CODE = '''
+import gymnasium
+
+
+def pendulum():
+    return gymnasium.make("Pendulum-v1")
+
+
+def double(n: int) -> int:
+    """Twice n."""
+    return 2 * n
+'''
+SEARCH = "tune recipe.yaml --search lr=log:1e-4:1e-2 --finalists 1 --repeats 1 --jobs 1 --out search"
+TABLE = {"town": ["Oslo", "Rome"] * 10, "age": [*range(19), None], "offer": ["call", "mail"] * 10}
+
+
+def store_layouts():
+    """What the plain runs lack. `test_promises.py` goes on with each."""
+    Path("own.py").write_text(OWN_CODE)
+    own = small(env="own.py:pendulum", eval={"episodes": 1})
+    corral.load_policy(corral.train(own, "own-code")).save("policy")
+    corral.train(own.replace(seed=0), "seeds/seed-0")
+    SeedsFolder("seeds").plan([own.replace(seed=1, name=own.label())])
+    Path("recipe.yaml").write_text(small(eval={"episodes": 1}).to_yaml())
+    assert main([*SEARCH.split(), "--trials", "2"]) == 0
+    corral.train(small(env="tictactoe_v3", self_play={"enabled": True, "every_steps": 32}), "self-play")
+    corral.train(small(env="simple_spread_v4", critic="central", critic_input="state"), "team")
+    bits = {"id": "stable_baselines3.common.envs:BitFlippingEnv", "kwargs": {"n_bits": 3}}
+    corral.train(small_replay("dqn", env=bits, replay={"hindsight": True}), "hindsight")
+    pl.DataFrame(TABLE).write_csv("table.csv")
+    logs = {"path": "table.csv", "columns": {"obs": "town,age", "action": "offer"}}
+    brief = {"stop.steps": 2, "eval.episodes": 0, "model.hidden": [8], "lr": 0.05}
+    corral.train(corral.load_config("bc", logs=logs, **brief), "table")
+    sys.path.append(str(FIXTURES.resolve().with_name("language")))
+    model = import_module("agents").make_model(Path("chat-model").absolute())
+    pl.DataFrame({"prompt": list("abcdef"), "completion": "2"}).write_csv("chats.csv")
+    keys = {"model.lora": 2, "stop.steps": 1, "max_new_tokens": 4, "data.holdout": 2, "eval.episodes": 1}
+    sources = {
+        "data": "chats.csv",
+        "warm_start": {"path": "chats.csv", "steps": 1},
+        "tools": ["own.py:double"],
+    }
+    corral.train(corral.load_config("grpo", model=model, rewards="length", **sources, **keys), "tools")
+    corral.evaluate("tools", episodes=1, completions="completions.jsonl")
+
+
 def store(archive):
     sys.argv = ["corral"]
+    sys.dont_write_bytecode = True
     with TemporaryDirectory() as folder, chdir(folder):
         configs = tiny_configs()
         for name, config in configs.items():
             corral.train(config, name)
+        store_layouts()
         corral.record("dqn", "logs.parquet", episodes=3)
         estimate = corral.assess("logs.parquet", "uniform", estimators=["wis"])
         Path("ope.json").write_text(json.dumps(estimate.to_dict()))

@@ -34,9 +34,52 @@ def test_a_stored_run_acts_as_it_did_and_resumes(unpacked, name):
     assert stored.behaviour(name) == pytest.approx(expected, rel=1e-4, abs=1e-6)
     before = corral.Run(name).metrics()
     moved = {"model": "./tiny"} if name in ("grpo", "lm_ppo", "sft") else {}
+    moved |= {"logs": "cartpole.parquet"} if name in ("bc", "iql") else {}
     after = corral.resume(name, stop={"steps": before[-1]["steps"] + (1 if moved else 8)}, **moved).metrics()
     assert after[: len(before)] == before and after[-1]["updates"] > before[-1]["updates"]
     assert after[-1].keys() >= {key for key in before[-1] if not key.startswith("eval")}
+
+
+@pytest.fixture
+def layouts(unpacked):
+    if not Path("own.py").exists():
+        pytest.skip("That release stored none of these.")
+
+
+SOURCES = {"model": "./chat-model", "data": "chats.csv", "tools": ["own.py:double"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "moved"),
+    [
+        *((name, {}) for name in ("self-play", "team", "hindsight")),
+        ("own-code", {"env": "own.py:pendulum"}),
+        ("table", {"logs": "table.csv"}),
+        ("tools", SOURCES),
+    ],
+)
+def test_a_stored_run_with_more_parts_resumes_and_knows_its_moved_files(layouts, name, moved, capsys):
+    before = corral.Run(name).metrics()
+    after = corral.resume(name, stop={"steps": before[-1]["steps"] + 1}, **moved).metrics()
+    assert after[:-1] == before and after[-1]["steps"] > before[-1]["steps"]
+    assert "change" not in capsys.readouterr().err
+
+
+def test_stored_searches_seeds_and_policies_go_on(layouts, cli):
+    trials = json.loads(Path("search/search.json").read_text())["trials"]
+    assert cli(*stored.SEARCH.split(), "--trials", 3).status == 0
+    assert json.loads(Path("search/search.json").read_text())["trials"][:-1] == trials
+    assert cli("resume", "seeds", "env=own.py:pendulum", "--jobs", 1).status == 0
+    assert list(corral.evaluate("seeds", episodes=1, env="own.py:pendulum").seeds) == [0, 1]
+    assert cli("report", "search", "seeds", "--out", "report.html").status == 0
+    observation = stored.OBSERVATIONS["ppo"]
+    assert corral.load_policy("policy").act(observation) == corral.load_policy("own-code").act(observation)
+    assert corral.load_policy("table").act({"town": "Rome", "age": None}) == "mail"
+    corral.evaluate("tools", checkpoint="warm_start", episodes=1, completions="new.jsonl", **SOURCES)
+    old, new = (
+        json.loads(Path(name).read_text().splitlines()[0]) for name in ("completions.jsonl", "new.jsonl")
+    )
+    assert new.keys() >= old.keys() and new["prompt"] == old["prompt"]
 
 
 def test_stored_logs_suites_and_results_open(unpacked, cli):
