@@ -27,6 +27,8 @@ def run_corral(seed: int, stopwatch: Stopwatch) -> None:
         epochs=EPOCHS,
         minibatch_size=ROWS // MINIBATCHES,
         lr=LR,
+        gae_lambda=LAMBDA,
+        clip=CLIP,
         entropy_coef=ENTROPY_COEF,
         normalize_observations=False,
         normalize_rewards=False,

@@ -18,7 +18,8 @@ GAMMA = 0.99
 CASES = {
     "cartpole": (
         "ppo",
-        {"env": "CartPole-v1", "rollout_steps": 16, "epochs": 1, "stop.steps": 20_000},
+        {"env": "CartPole-v1", "rollout_steps": 16, "epochs": 1, "stop.steps": 20_000}
+        | {"lr": 3e-4, "minibatch_size": 64, "gae_lambda": 0.95, "clip": 0.2},
         "epsilon:0.3",
     ),
     "pendulum": ("ppo-pendulum", {"stop.steps": 100_000}, "stochastic"),

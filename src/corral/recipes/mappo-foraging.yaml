@@ -20,3 +20,5 @@ minibatch_size: 512
 lr: {start: 1e-3, end: 0}
 gamma: 0.97
 entropy_coef: 0.01
+gae_lambda: 0.95
+clip: 0.2

@@ -18,3 +18,4 @@ lr: {start: 2e-3, end: 0}
 gamma: 0.95
 gae_lambda: 0.9
 entropy_coef: 0.01
+clip: 0.2

@@ -9,3 +9,5 @@ lr: {start: 3e-3, end: 0}
 minibatch_size: 256
 epochs: 5
 entropy_coef: 0.01
+gae_lambda: 0.95
+clip: 0.2

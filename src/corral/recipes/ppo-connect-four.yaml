@@ -28,3 +28,4 @@ lr: {start: 2e-3, end: 0}
 gamma: 0.7
 gae_lambda: 0.5
 entropy_coef: {start: 0.25, end: 0.15}  # With less, self-play narrows to a few openings and misses plain threats.
+clip: 0.2

@@ -15,3 +15,5 @@ gamma: 0.97
 gae_lambda: 0.85
 entropy_coef: 0.003
 minibatch_size: 128
+epochs: 10
+clip: 0.2

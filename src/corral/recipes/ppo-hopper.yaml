@@ -7,6 +7,7 @@ eval:
   every_steps: 100_000
   episodes: 5
 model:
+  log_std: -0.5
   activation: elu
   critic_hidden: [128, 128]
 lr: {start: 1e-3, end: 0}
@@ -14,3 +15,5 @@ gae_lambda: 0.9
 entropy_coef: 0.01  # with less noise, it learns to stand still, or a gait that falls
 rollout_steps: 512
 minibatch_size: 256
+epochs: 10
+clip: 0.2

@@ -12,3 +12,5 @@ lr: {start: 1e-3}
 entropy_coef: 0.01
 stop.steps: 1_000_000
 eval.every_steps: 100_000
+epochs: 10
+clip: 0.2

@@ -14,3 +14,5 @@ lr: {start: 2e-3}
 entropy_coef: 0.01
 stop.steps: 3_000_000
 eval: {every_steps: 250_000, max_episode_steps: 5_000}
+gae_lambda: 0.95
+clip: 0.2

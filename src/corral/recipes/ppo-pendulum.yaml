@@ -13,3 +13,5 @@ lr: {start: 2e-3, end: 0}
 gamma: 0.95
 gae_lambda: 0.9
 minibatch_size: 256
+epochs: 10
+clip: 0.2

@@ -19,3 +19,4 @@ clip: 0.1
 entropy_coef: 0.01
 clip_rewards: true
 normalize_rewards: false
+gae_lambda: 0.95

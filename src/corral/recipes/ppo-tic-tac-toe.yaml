@@ -23,3 +23,4 @@ lr: {start: 2e-3, end: 0}
 gamma: 1
 gae_lambda: 0.8
 entropy_coef: {start: 0.4, end: 0.15}  # With less, some seeds never learn to answer a rare opening.
+clip: 0.2

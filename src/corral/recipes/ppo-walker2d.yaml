@@ -13,3 +13,6 @@ model:
   log_std: -1
 lr: {start: 5e-4, end: 0}
 minibatch_size: 128
+gae_lambda: 0.95
+epochs: 10
+clip: 0.2

@@ -4,13 +4,17 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from corral.control.config.base import ControlEvalConfig
-from corral.control.config.on_policy import OnPolicyConfig
+from corral.control.config.on_policy import ActorCriticConfig, LogStd, OnPolicyConfig
 from corral.control.config.team import RANDOM, Agents, SelfPlayConfig, TeamEvalConfig
-from corral.core.fields import Count, NameOrCode, Positive
+from corral.core.fields import Count, Fraction, NameOrCode, Positive
 from corral.core.schedule import Scheduled
 
 MAX_EPOCHS = 100_000
 _DEFAULT_SEQUENCE_STEPS = 32
+
+
+class PPOModelConfig(ActorCriticConfig):
+    log_std: LogStd = 0.0
 
 
 class PPOConfig(OnPolicyConfig):
@@ -34,13 +38,16 @@ class PPOConfig(OnPolicyConfig):
 
     algorithm: NameOrCode = "ppo"
     """ppo, or your own subclass of PPO as file.py:Class."""
-    minibatch_size: Count = 64
+    model: PPOModelConfig = Field(default_factory=PPOModelConfig)
+    lr: Scheduled = 6e-4
+    gae_lambda: Fraction = 0.97
+    minibatch_size: Count = 128
     """Rows in an update. A batch that does not divide evenly makes slightly smaller ones."""
-    epochs: Count = 10
+    epochs: Count = 5
     """Passes over each batch."""
     sequence_steps: Count = _DEFAULT_SEQUENCE_STEPS
     """The most steps that a gradient goes back through model.lstm."""
-    clip: Scheduled = 0.2
+    clip: Scheduled = 0.28
     """How far a probability ratio may move from 1 and still gain: a number or a schedule."""
     target_kl: Positive | None = None
     """End a batch's updates, before the step, at the first minibatch whose KL is above this."""

@@ -9,11 +9,13 @@ from corral.control.config.model import ModelWithCritics
 from corral.core.fields import Count, Fraction, NonNegative, Positive, between
 from corral.core.schedule import Scheduled
 
+LogStd = Annotated[float, between(-10, 2)]
+
 
 class ActorCriticConfig(ModelWithCritics):
     lstm: Annotated[int, between(1, 4096)] | None = None
     """The size of an LSTM that gives the policy a memory of its episode; null for none."""
-    log_std: Annotated[float, between(-10, 2)] = -0.5
+    log_std: LogStd = -0.5
     """The first log standard deviation of Box actions, where -1 to 1 spans a bounded range."""
 
 

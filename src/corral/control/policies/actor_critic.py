@@ -84,7 +84,9 @@ class ActorCriticPolicy(ControlPolicy[ActorCritic]):
     def for_envs(cls, spec: AgentSpec, config: ControlConfig) -> Self:
         assert isinstance(config, OnPolicyConfig)
         policy = super().for_envs(spec, config)
-        if not policy.actions.box and config.model.changed_keys("log_std"):
+        # A stored run of PPO may hold the base's default, which was once its own.
+        is_set = config.model.changed_keys("log_std") and config.model.log_std != ActorCriticConfig().log_std
+        if is_set and not policy.actions.box:
             warn_once("model.log_std has no effect: it is for Box actions, and these are discrete.")
         # Running statistics need float64, which MPS lacks. There, rollouts pass through NumPy.
         if (
