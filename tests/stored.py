@@ -250,7 +250,8 @@ def store_layouts():
     SeedsFolder("seeds").plan([own.replace(seed=1, name=own.label())])
     Path("recipe.yaml").write_text(small(eval={"episodes": 1}).to_yaml())
     assert main([*SEARCH.split(), "--trials", "2"]) == 0
-    corral.train(small(env="tictactoe_v3", self_play={"enabled": True, "every_steps": 32}), "self-play")
+    game = small(env="tictactoe_v3", model={"convolutions": []})
+    corral.train(game.replace(self_play={"enabled": True, "every_steps": 32}), "self-play")
     corral.train(small(env="simple_spread_v4", critic="central", critic_input="state"), "team")
     bits = {"id": "stable_baselines3.common.envs:BitFlippingEnv", "kwargs": {"n_bits": 3}}
     corral.train(small_replay("dqn", env=bits, replay={"hindsight": True}), "hindsight")

@@ -26,7 +26,7 @@ def describe_start(steps: int, settings: Any) -> dict[str, Any]:
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "steps": steps,
-        "command": sys.argv,
+        "command": list(map(str, sys.argv)),
         "platform": platform.platform(),
         "versions": {"python": platform.python_version(), **_versions()},
         "commit": commit,
