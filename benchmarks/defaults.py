@@ -27,6 +27,7 @@ GOOD = {
     "Acrobot-v1": -100,
     "CartPole-v1": 475,
     "FrozenLake-v1": 0.7,
+    "FrozenLake8x8-v1": 0.85,
     "Hopper-v5": 3_800,
     "LunarLander-v3": 200,
     "MountainCar-v0": -110,
@@ -57,8 +58,9 @@ TASKS = {
         Task("CartPole-v1", 50_000),
         Task("MountainCar-v0", 100_000),
         Task("LunarLander-v3", 100_000),
-        Task("Acrobot-v1", 50_000, is_held_out=True),
+        Task("Acrobot-v1", 50_000),
         Task("FrozenLake-v1", 50_000, is_held_out=True),
+        Task("FrozenLake8x8-v1", 50_000, is_held_out=True),
     ],
 }
 SPACES = {
@@ -74,7 +76,7 @@ SPACES = {
     ],
     "dqn": [
         *("lr=log:1e-4:2e-3", "target_every_updates=log:25:1000", "replay.n_step=1:5"),
-        *("model.layer_norm=false,true", "normalize_observations=false,true"),
+        *("model.layer_norm=false,true", "model.dueling=false,true", "normalize_observations=false,true"),
     ],
 }
 """No discount, which is part of the problem, and no schedule, which needs a run's length."""

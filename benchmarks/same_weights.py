@@ -67,7 +67,7 @@ ON_BOTH_ENGINES = {
     "a3c pendulum": {"env": "Pendulum-v1", "normalize_advantages": True, "normalize_rewards": False},
     "dqn cartpole": {"env": "CartPole-v1", "rollout_steps": 5},
     "dqn masks": {"env": toy("Masked"), "replay": PRIORITIZED, "normalize_observations": True, "tau": 0.5},
-    "dqn workers": {"env": "CartPole-v1", "workers": 2, "double": False, "model.dueling": False},
+    "dqn workers": {"env": "CartPole-v1", "workers": 2, "double": False, "model.dueling": True},
     "sac pendulum": {"env": "Pendulum-v1"},
     "sac options": {"env": toy("Target"), "replay": PRIORITIZED, "normalize_observations": True},
     "sac fixed": {"env": "Pendulum-v1", "tune_entropy_coef": False, "max_grad_norm": 0.1},

@@ -124,7 +124,10 @@ def test_both_engines_train_alike_and_send_actions_of_the_space(make, space):
 @pytest.fixture(scope="module")
 def workshop_run(tmp_path_factory):
     lr = {"start": 3e-3, "end": 0}  # At a constant rate, a narrow Gaussian can be thrown off its target.
-    config = corral.PPOConfig(env=env("Workshop"), rollout_steps=64, lr=lr, stop={"steps": 12_000})
+    updates = {"rollout_steps": 64, "minibatch_size": 64, "epochs": 10, "clip": 0.2, "gae_lambda": 0.95}
+    config = corral.PPOConfig(
+        env=env("Workshop"), model={"log_std": -0.5}, lr=lr, stop={"steps": 12_000}, **updates
+    )
     return corral.train(config, tmp_path_factory.mktemp("workshop") / "run")
 
 

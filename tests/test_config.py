@@ -186,7 +186,7 @@ RECIPE = "# Café\nalgorithm: ppo\nenv: CartPole-v1\nlr: 3e-4\nstop:\n  steps: 1
 )
 def test_a_recipe_as_people_save_it(saved):
     assert load_config(write("a.yaml", saved)) == PPOConfig(
-        name="a", env="CartPole-v1", stop={"steps": 100_000}
+        name="a", env="CartPole-v1", lr=3e-4, stop={"steps": 100_000}
     )
 
 

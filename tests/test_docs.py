@@ -52,6 +52,7 @@ def test_links_lead_somewhere(page):
         ]
 
 
+@pytest.mark.slow
 def test_the_tutorial_works_as_written(cli):
     """A file's name is the last that the text above it mentions. Installing is left out."""
     _, *parts = re.split(r"```(\w*)\n", (ROOT / "docs/tutorial.md").read_text())

@@ -18,9 +18,8 @@ from corral.control.batches import Transitions
 )
 def test_targets_by_hand(double, legal, later, engine):
     """Dueling outputs (2, 5, 2 | 1) are the values (0, 3, 0). The target's values are (20, 10, 30)."""
-    config = small_replay(
-        "dqn", env=toy("Masked", sizes=[3]), model={"hidden": []}, double=double, engine=engine
-    )
+    model = {"hidden": [], "dueling": True}
+    config = small_replay("dqn", env=toy("Masked", sizes=[3]), model=model, double=double, engine=engine)
     dqn = config.build()
     for network, outputs in (
         (dqn.policy.network, [2, 5, 2, 1]),

@@ -192,7 +192,7 @@ def test_a_term_added_to_the_loss_is_logged():
         def loss(self, batch, prediction):
             return {**super().loss(batch, prediction), "decay": self.policy.network.log_std.square()}
 
-    metrics = small(algorithm=Decayed, lr=0).build().step()
+    metrics = small(algorithm=Decayed, lr=0, model={"log_std": -0.5}).build().step()
     assert metrics["decay_loss"] == 0.25
     assert metrics["loss"] == pytest.approx(metrics["policy_loss"] + metrics["value_loss"] + 0.25)
 
@@ -297,7 +297,7 @@ def test_the_callers_thread_count_is_given_back():
 REPLAY_CASES = [
     ("dqn", {}),
     ("dqn", {"env": toy("Masked"), "replay": {"prioritized": True}, "model": {"hidden": [9, 5]}}),
-    ("dqn", {"double": False, "model": {"dueling": False, "activation": "tanh"}, "replay": {"n_step": 1}}),
+    ("dqn", {"double": False, "model": {"dueling": True, "activation": "tanh"}, "replay": {"n_step": 1}}),
     ("dqn", {"target_every_updates": 1, "tau": 0.3, "max_grad_norm": 0.01, "normalize_observations": True}),
     ("dqn", {"model": {"hidden": [9, 5], "layer_norm": True}, "target_every_updates": 1, "tau": 0.3}),
     ("sac", {}),

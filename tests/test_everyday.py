@@ -239,6 +239,8 @@ def test_critics_take_widths_of_their_own_on_the_fused_engine(name, actor, criti
     assert actor in widths(corral.load_policy(run).network)
     with pytest.raises(corral.InputError, match=r"model\.critic_hidden"):
         corral.resume(run, model={"critic_hidden": [5]}, stop={"steps": 200})
+    if run.config.algorithm in ("sac", "maddpg"):  # Their policies hold no critics, so others can start anew.
+        corral.train(run.config.replace(init_from=run.path, model={"critic_hidden": [5]}))
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn", "sac", pytest.param("maddpg", marks=needs("multiagent"))])

@@ -3,6 +3,7 @@ algorithm: dqn
 env: CartPole-v1
 model:
   hidden: [64, 64]
+  dueling: true
 replay:
   n_step: 5
 normalize_observations: false
@@ -13,4 +14,3 @@ eval:
   episodes: 20
 lr: {start: 2e-3, end: 0}
 gamma: 0.995  # far enough to see the cart drift off the track
-target_every_updates: 100

@@ -6,6 +6,7 @@ env:
   kwargs: {repeat_action_probability: 0}
 model:
   hidden: []
+  dueling: true
 replay:
   n_step: 3
 normalize_observations: false

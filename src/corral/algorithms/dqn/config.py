@@ -15,7 +15,7 @@ class QNetworkConfig(ReluModelConfig):
     hidden: Widths = (128, 128)
     layer_norm: bool | None = None  # type: ignore[assignment]
     """Put a LayerNorm before each of the MLP's activations; null for wherever the network can have one."""
-    dueling: bool = True
+    dueling: bool = False
     """Predict the state's value and each action's advantage, and add them."""
 
 
@@ -49,7 +49,7 @@ class DQNConfig(OffPolicyConfig):
     """Let the learned network choose the next action, and the target network value it."""
     epsilon: Scheduled = _EPSILON
     """The chance of a random action: a number or a schedule."""
-    target_every_updates: Count = 150
+    target_every_updates: Count = 100
     """Updates between moves of the target network."""
     tau: Annotated[Positive, between(0, 1)] = 1.0
     """The share of the way that the target network moves towards the learned one each time."""

@@ -52,7 +52,7 @@ class OffPolicyConfig(ControlConfig):
 
     fixed_keys: ClassVar[tuple[str, ...]] = (
         *ControlConfig.fixed_keys,
-        *("env.num_envs", "workers.count", "clip_rewards", "warmup_steps"),
+        *("env.num_envs", "workers.count", "clip_rewards", "warmup_steps", "model.critic_hidden"),
         *("replay.size", "replay.prioritized", "replay.alpha", "replay.frame_stack", "replay.hindsight"),
         *("replay.logs.path", "replay.logs.columns", "replay.logs.policy_batch"),
     )

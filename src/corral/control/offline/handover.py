@@ -38,7 +38,8 @@ def take_actor(policy: ActorCriticPolicy, found: Checkpoint) -> None:
     state = _in_env_units(found.read("policy"), policy.spec)
     critic = {name: own for name, own in policy.network.state_dict().items() if name.startswith("critic.")}
     actor = {name: own for name, own in state["weights"].items() if not name.startswith("critic.")}
-    policy.load_state_dict(state | {"weights": actor | critic})
+    model = state["model"] | {"critic_hidden": policy.state_dict()["model"]["critic_hidden"]}
+    policy.load_state_dict(state | {"weights": actor | critic, "model": model})
 
 
 def in_env(found: Checkpoint, spec: AgentSpec, network: Any) -> OfflinePolicy:

@@ -76,6 +76,7 @@ class ActorCriticPolicy(ControlPolicy[ActorCritic]):
     """
 
     kind = "actor_critic"
+    holds_critic = True
     network_class = ActorCritic
     model_class = ActorCriticConfig
     _graphed_sample: Graphed | None = None

@@ -39,6 +39,7 @@ class ControlPolicy(Generic[Network]):
     kind: ClassVar[str]
     network_class: ClassVar[Callable[..., Any]]
     model_class: ClassVar[type[ModelConfig]]
+    holds_critic: ClassVar[bool] = False
     takes_tensors = False
     """Whether it trains on an env's tensors where they lie, never through NumPy."""
 
@@ -190,7 +191,7 @@ class ControlPolicy(Generic[Network]):
         try:
             self.network.load_state_dict(state["weights"])
         except RuntimeError as error:
-            raise InputError(f"The saved weights do not fit this model. {error}") from error
+            raise InputError(f"The saved weights do not fit model.network. {error}") from error
         if self.normalizer:
             self.normalizer.load_state_dict(state["normalizer"])
 
@@ -213,8 +214,10 @@ class ControlPolicy(Generic[Network]):
 
     @classmethod
     def _architecture(cls, model: ModelConfig) -> dict[str, Any]:
-        """The keys that weights depend on, as a user writes them. Not every policy holds its critics."""
-        names = set(cls.model_class.model_fields) - {"network", "log_std", "critic_hidden"}
+        """The keys that weights depend on, as a user writes them."""
+        names = set(cls.model_class.model_fields) - {"network", "log_std"}
+        if not cls.holds_critic:
+            names.discard("critic_hidden")
         keys = model.model_dump(mode="json", include=names)
         return {**keys, "network": model.network and references.name_of(model.network)}
 
