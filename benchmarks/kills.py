@@ -26,6 +26,7 @@ import corral
 from corral import cli
 
 RUN = Path("run")
+_PATIENCE = 300  # Seconds for a command to save its first checkpoint.
 ENDLESS = {"checkpoint.every_seconds": 0, "stop.steps": 10**7, "threads": 1, "log.progress": False}
 SEARCH = ["tune", "recipe.yaml", "--out", str(RUN), "--finalists", "1", "--repeats", "1", "--jobs", "1"]
 # Each command is forked from a process that has only imported torch, which saves seconds a kill.
@@ -57,13 +58,13 @@ def checkpoints() -> set[Path]:
 def kill(words: list[str], ranks: int, rng: random.Random) -> bool:
     """Start the command, and kill it with all its processes. Whether that left a checkpoint half written."""
     before, started = checkpoints(), time.time()
-    deadline = started + (rng.uniform(0, 2) if before and rng.random() < 0.2 else 300)
+    deadline = started + (rng.uniform(0, 2) if before and rng.random() < 0.2 else _PATIENCE)
     process = PROCESSES.Process(target=command, args=(words, Path.cwd(), ranks))
     process.start()
     while checkpoints() <= before and time.time() < deadline and process.is_alive():
         time.sleep(0.02)
     time.sleep(rng.uniform(0, 0.5))
-    assert process.is_alive() and checkpoints() | before, Path("output.txt").read_text()
+    assert process.is_alive() and time.time() < started + _PATIENCE, Path("output.txt").read_text()
     family = [leader := psutil.Process(process.pid), *leader.children(recursive=True)]
     for member in family:
         with suppress(psutil.NoSuchProcess):

@@ -47,7 +47,7 @@ cases:
   - {name: mappo-foraging, recipe: mappo-foraging, episodes: 500, pass: {reward: 0.9}}
   - {name: ppo-tic-tac-toe, recipe: ppo-tic-tac-toe, episodes: 1000, pass: {reward: 0.8}}
   - {name: ppo-connect-four, recipe: ppo-connect-four, seeds: [0], episodes: 1000, pass: {reward: 0.94}}
-  - {name: ppo-pushcube, recipe: ppo-pushcube, seeds: [0], timeout_seconds: 30_000, pass: {reward: 0.8}}
+  - {name: ppo-pushcube, recipe: ppo-pushcube, seeds: [0], timeout_seconds: 30_000, pass: {reward: 0.85}}
   - {name: bc, recipe: bc, setup: "corral.regress.logged:setup", pass: {reward: 200}}
   - {name: iql, recipe: iql, setup: "corral.regress.logged:setup", pass: {reward: 200}}
   - {name: grpo-arithmetic, recipe: grpo-arithmetic, seeds: [0, 1], pass: {reward: 0.7}}
