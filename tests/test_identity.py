@@ -162,6 +162,10 @@ def test_another_network_of_the_same_name_is_pointed_out(capsys):
     assert capsys.readouterr().err.count("not what these weights were trained with") == 2
     corral.resume(run, model={"network": other}, stop={"steps": 128})
     assert "change in model.network" in capsys.readouterr().err
+    logs = corral.record(run, "logs.parquet", episodes=2)
+    write("b.py", NETWORK.format(2))
+    corral.assess(logs, run, target_mode="stochastic", estimators=["is"], checkpoint="latest")
+    assert "not what these weights were trained with" in capsys.readouterr().err
 
 
 def test_a_report_pools_lambdas_only_if_they_are_alike(cli):

@@ -103,7 +103,9 @@ def test_the_default_for_atari_is_the_nature_network_channels_last():
 def test_ppo_learns_from_pixels(flip, steps):
     model = {"convolutions": [[8, [3, 3], 2], [8, 3, 2]], "image_features": 16, "hidden": [32]}
     config = small(env={**toy("Spot", flip=flip), "num_envs": 16}, model=model, lr=4e-3, minibatch_size=64)
-    run = corral.train(config.replace(stop={"steps": steps}, epochs=4, entropy_coef=0.02, clip=0.2, gae_lambda=0.95))
+    run = corral.train(
+        config.replace(stop={"steps": steps}, epochs=4, entropy_coef=0.02, clip=0.2, gae_lambda=0.95)
+    )
     assert corral.evaluate(run).mean > 0.9
     policy, env = corral.load_policy(run), Spot(flip)
     assert sum(policy.act(env.reset(seed=seed)[0]) == env.answer for seed in range(30)) > 25

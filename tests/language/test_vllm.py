@@ -10,6 +10,7 @@ from tiny import small, weights
 
 import corral
 from corral import CorralError, InputError
+from corral.parallel.seeds import pool_size
 
 
 def served(config, server, **keys):
@@ -92,3 +93,10 @@ def test_a_server_that_cannot_serve_the_run_is_told_how_to_start(llama, model_of
     with pytest.raises(InputError, match=r"does not answer.*generation.backend=local"):
         corral.train(served(config, other), "never")
     assert not Path("never").exists()
+
+
+def test_runs_at_once_cannot_share_a_server(llama):
+    config = small(llama).replace(generation={"backend": "vllm", "url": "http://127.0.0.1:1"})
+    assert pool_size(config, None) == 1
+    with pytest.raises(InputError, match="share one vLLM server"):
+        pool_size(config, 2)
