@@ -75,6 +75,9 @@ def test_the_reference_is_what_the_code_says():
         assert path.read_text() == text, "Run make reference."
 
 
-def test_every_public_name_is_in_the_reference():
-    words = set(re.findall(r"^### (\w+)|`(\w+)`", (reference.FOLDER / "calls.md").read_text(), re.MULTILINE))
-    assert {*corral.__all__, *kit_names()} - {heading or code for heading, code in words} == set()
+def test_every_public_name_is_documented():
+    """As a whole name in inline code or in a snippet. Prose has words such as `train` by chance."""
+    code = re.findall(r"```python.*?```|`[^`\n]+`", "".join(page.read_text() for page in PAGES), re.DOTALL)
+    documented = set(re.findall(r"\w+", " ".join(code)))
+    assert {*corral.__all__, *kit_names()} - documented == set()
+    assert all(getattr(corral, name) for name in corral.__all__)

@@ -203,6 +203,8 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _check_refused_keys(self) -> Self:
+        if not self.refused_keys:
+            return self
         for key, field in self.dotted_fields():
             reason = self._why_refused(key)
             if reason and attrgetter(key)(self) != field.get_default(call_default_factory=True):
@@ -252,9 +254,8 @@ class RunConfig(Section):
         return registry.algorithm_for(self).build(self)
 
     def fixed_values(self) -> dict[str, Any]:
-        values = dict(self.dotted_values())
-        # As they are stored, since a table or a lambda that is passed again is another object.
-        return {key: plain(values[key]) for key in values if key in self.fixed_keys}
+        """As they are stored, since a table or a lambda that is passed again is another object."""
+        return {key: plain(value) for key, value in self.dotted_values() if key in self.fixed_keys}
 
     def for_evaluation(self) -> Self:
         """The same policy and task, without the cost of what only training needs."""

@@ -165,11 +165,9 @@ def _critics_gradient(
         target = batch.rewards[row] + batch.discounts[row] * min(
             max(next_value, value_range[0]), value_range[1]
         )
-        target_range[0], target_range[1], errors[row] = (
-            min(target_range[0], target),
-            max(target_range[1], target),
-            1,
-        )
+        target_range[0] = min(target_range[0], target)
+        target_range[1] = max(target_range[1], target)
+        errors[row] = 1
         for critic in current.critics:
             error = critic.body.outputs[0, lane] - target
             derivative = min(max(error, -1.0), 1.0)
