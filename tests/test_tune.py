@@ -11,6 +11,7 @@ from scipy import stats
 
 import corral
 from corral.core import registry
+from corral.tune.folder import SearchFolder
 from corral.tune.record import Trial
 from corral.tune.space import space_for
 
@@ -50,6 +51,23 @@ def test_the_default_space_leaves_out_what_is_set_or_unused_and_keeps_a_schedule
     assert set(corral.PPOConfig.search_space) ^ set(space) == {"gamma", "model.log_std", "lr", "lr.start"}
     assert "model.log_std" in space_for(small(), [], {})
     assert "model.log_std" not in space_for(small(), [], {"model": {"log_std": 0}})
+
+
+@pytest.mark.parametrize(
+    ("word", "warns"),
+    [("lr=1e-4:1e-3", False), ("env.kwargs.g=5:10", True), ("env.id=CartPole-v0,CartPole-v1", True)],
+)
+def test_searching_the_task_itself_draws_a_warning(word, warns, caplog):
+    space_for(small(), [word], {})
+    assert ("the easiest wins" in caplog.text) == warns
+
+
+def test_an_ended_trial_keeps_its_metrics_and_none_of_its_checkpoints():
+    folder = SearchFolder(Path("out"))
+    run = corral.train(small(), out=folder.trial_path(0))
+    corral.train(small(), out=run.path / "warm_start")
+    folder.drop_checkpoints(0)
+    assert not list(run.path.rglob("*.safetensors")) and len(list(run.path.rglob("metrics.jsonl"))) == 2
 
 
 @pytest.mark.parametrize("name", registry.ALGORITHMS)

@@ -347,7 +347,7 @@ def test_a_warm_start_that_does_not_fit_the_env_is_refused(bandit):
         small(init_from=str(bandit[1])).build()
 
 
-def test_logs_fill_a_replay_buffer_once():
+def test_logs_fill_a_replay_buffer_once(caplog):
     obs = np.arange(28, dtype=np.float32).reshape(7, 4) / 100
     logs = {"episode": [0, 0, 0, 1, 1, 1, 1], "obs": obs, "action": [0, 1] * 3 + [0], "reward": range(1, 8)}
     pd.DataFrame(logs | {"obs": list(obs), "terminated": [0, 0, 1, 0, 0, 0, 0]}).to_parquet("a.parquet")
@@ -365,6 +365,9 @@ def test_logs_fill_a_replay_buffer_once():
     )
     # The last row shows no outcome, and each env's ring takes three of the others.
     assert found == {(0, 2, 0.25), (1, 3.5, 0), (2, 3, 0), (3, 6.5, 0.25), (4, 8, 0.25), (5, 6, 0.5)}
+    assert "which endings were successes" not in caplog.text
+    config.replace(env={"bootstrap_on_success": True}).build()
+    assert "which endings were successes" in caplog.text
     run = corral.train(config)
     Path("a.parquet").unlink()
     last = corral.resume(run, stop={"steps": 128}).metrics()[-1]

@@ -1,6 +1,5 @@
 """Taking a run's prompts a batch at a time, with a group of scored completions for each."""
 
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean, stdev
@@ -13,14 +12,14 @@ from corral.language import evaluation
 from corral.language.data.prompt_set import Group, Prompt
 from corral.language.rewards.judge import mean_of
 from corral.language.task import Task, describe_prompts
-from corral.runtime.parts import AlgorithmPart
+from corral.runtime.parts import WeakAlgorithmPart
 
 
-class PromptStream(AlgorithmPart):
+class PromptStream(WeakAlgorithmPart):
     """The training prompts in their endless, shuffled order."""
 
     def __init__(self, algorithm: Any, task: Task) -> None:
-        super().__init__(weakref.proxy(algorithm))  # A cycle would keep a finished run's model in memory.
+        super().__init__(algorithm)
         self._task, self.prompts = task, task.prompts
         self.position = 0
         """How many prompts earlier steps have taken."""

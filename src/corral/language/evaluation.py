@@ -1,7 +1,6 @@
 """Judging a model on prompts that it is not trained on."""
 
 import json
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -23,16 +22,16 @@ from corral.language.rewards.judge import mean_of
 from corral.language.task import Job, Task, load_chat, tokenize_prompts
 from corral.runtime import ranks
 from corral.runtime.hardware import limit_threads
-from corral.runtime.parts import AlgorithmPart
+from corral.runtime.parts import WeakAlgorithmPart
 from corral.runtime.storage import files
 
 COMPLETIONS_FORMAT = 1
 _PROMPTS_AT_ONCE = 256
 
 
-class PromptEvaluator(AlgorithmPart):
+class PromptEvaluator(WeakAlgorithmPart):
     def __init__(self, algorithm: Any, task: Task) -> None:
-        super().__init__(weakref.proxy(algorithm))  # A cycle would keep a finished run's model in memory.
+        super().__init__(algorithm)
         self._task = task
         self.completions_file: Path | None = None
 

@@ -1,6 +1,5 @@
 """From a loss over tokens to new weights of a language model."""
 
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,18 +13,18 @@ from corral.language.model.causal import LanguageModel
 from corral.language.model.rows import Row, TokenBatch, TokenPrediction
 from corral.language.model.weights import trainable
 from corral.runtime import ranks, shards
-from corral.runtime.parts import AlgorithmPart
+from corral.runtime.parts import WeakAlgorithmPart
 from corral.runtime.updates import UpdateLog, total_loss
 
 
-class LanguageLearner(AlgorithmPart):
+class LanguageLearner(WeakAlgorithmPart):
     """Every rank holds the whole batch, and computes a share of each pass."""
 
     _always_logged: tuple[str, ...] = ("loss",)
 
     def __init__(self, algorithm: Any) -> None:
         """It calls the algorithm's `_predict` and `loss`."""
-        super().__init__(weakref.proxy(algorithm))  # A cycle would keep a finished run's model in memory.
+        super().__init__(algorithm)
         self._model: LanguageModel = algorithm.policy.language_model
         algorithm._is_sharded = self._model.is_sharded
         parameters = trainable(self._model.module)

@@ -1,6 +1,7 @@
 """What an algorithm is built from."""
 
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,13 @@ class AlgorithmPart(Part):
     @property
     def config(self) -> Any:
         return self._algorithm.config
+
+
+class WeakAlgorithmPart(AlgorithmPart):
+    """For a large model, which a cycle of references would keep in memory after its run has finished."""
+
+    def __init__(self, algorithm: Any) -> None:
+        super().__init__(weakref.proxy(algorithm))
 
 
 class Stopwatch:

@@ -51,10 +51,11 @@ class DQN(Algorithm):
         """Act and learn in turns, for `report_steps` steps."""
         with self.learner.training(self.config.minibatch_size):
             for _ in self.collector.rounds():
-                if not self.collector.run_compiled(self.learner):
-                    self._follow_schedules()
-                    updates = self.collector.collect()
-                    self.learner.fit_replay(self.replay, updates, self.lr)
+                if self.collector.run_compiled(self.learner):
+                    continue  # It has done what follows, for many rounds in one call.
+                self._follow_schedules()
+                updates = self.collector.collect()
+                self.learner.fit_replay(self.replay, updates, self.lr)
         self.policy.network.epsilon.fill_(self.epsilon)  # The policy samples as training last did.
         scheduled = {"lr": self.lr, "epsilon": self.epsilon}
         return {**self.collector.metrics(), **self.learner.replay_metrics(), **scheduled}

@@ -79,12 +79,13 @@ class SAC(Algorithm):
         """Act and learn in turns, for `report_steps` steps."""
         with self.learner.training(self.config.minibatch_size):
             for _ in self.collector.rounds():
-                if self.anchor.holds or not self.collector.run_compiled(self.learner):
-                    self.lr = self.config.scheduled(self.config.lr, self.steps)
-                    updates = self.collector.collect()
-                    self.learner.fit_replay(self.replay, updates, self.lr)
-                    if self.anchor.holds and updates:
-                        self.anchor.pull(self.replay)
+                if not self.anchor.holds and self.collector.run_compiled(self.learner):
+                    continue  # It has done what follows, for many rounds in one call.
+                self.lr = self.config.scheduled(self.config.lr, self.steps)
+                updates = self.collector.collect()
+                self.learner.fit_replay(self.replay, updates, self.lr)
+                if self.anchor.holds and updates:
+                    self.anchor.pull(self.replay)
         settings = {"lr": self.lr, "entropy_coef": self.entropy_coef.item()}
         return {**self.collector.metrics(), **self.learner.replay_metrics(), **settings}
 

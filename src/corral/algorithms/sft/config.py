@@ -18,6 +18,9 @@ class SFTConfig(LanguageConfig):
 
     headline: ClassVar[str] = "loss"
     search_space: ClassVar[Mapping[str, str]] = {"lr": "log:3e-6:1e-3"}
+    refused_keys: ClassVar[Mapping[str, str]] = {
+        "generation.max_importance_weight": "does not apply: sft trains on no samples."
+    }
 
     algorithm: NameOrCode = "sft"
     """sft, or your own subclass of SFT as file.py:Class."""
@@ -28,8 +31,6 @@ class SFTConfig(LanguageConfig):
     def _check_unused(self) -> Self:
         if self.environment.name:
             raise ValueError("sft learns from demonstrations alone, and plays no environment.")
-        if self.generation.changed_keys("max_importance_weight"):
-            raise ValueError("generation.max_importance_weight does not apply: sft trains on no samples.")
         if not self.rewards:
             sampling = [
                 f"eval.{key}" for key in self.eval.changed_keys("samples", "temperature", "pass_reward")
