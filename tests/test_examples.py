@@ -63,6 +63,15 @@ def test_a_team_trains_on_an_env_without_a_recipe(example, cli):
     assert list(corral.load_policy("runs/team").agents) == ["agent_0", "agent_1"]
 
 
+@pytest.mark.slow
+@versions_of("nim.py")
+def test_self_play_solves_nim(example, capsys):
+    """The heaps' exclusive or is not 0, so the first player can always win."""
+    runpy.run_path(str(example), run_name="__main__")
+    lines = capsys.readouterr().out.splitlines()
+    assert "perfect player in 100% of games" in lines[0] and lines[1] == "player_0 leaves [2 3 1]"
+
+
 @versions_of("fine_tune")
 def test_fine_tuning_on_a_csv_with_an_own_reward(example):
     recipe = corral.load_config(example / "recipe.yaml", prompts_per_step=1, group_size=2)

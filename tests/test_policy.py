@@ -147,3 +147,12 @@ def test_init_from_takes_the_policy_and_starts_the_counters_anew():
 def test_init_from_a_policy_that_does_not_fit_says_why(change, message):
     with pytest.raises(InputError, match=message):
         small(init_from=corral.train(small()), **change).build()
+
+
+def test_a_given_mask_narrows_that_of_the_observation():
+    policy = small(env="tictactoe_v3").build().policy.agents["player_1"]
+    seen = {"observation": np.zeros((3, 3, 2), np.int8), "action_mask": np.int8([0, 0, 1, 1, 0, 0, 0, 0, 0])}
+    assert {policy.act(seen, mask=[1] * 9, deterministic=False, rng=seed) for seed in range(30)} == {2, 3}
+    assert policy.log_prob(seen, 3, mask=np.arange(9) > 2) == 0
+    with pytest.raises(corral.InputError, match="at least one legal action"):
+        policy.act(seen, mask=np.arange(9) > 3)

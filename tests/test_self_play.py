@@ -151,6 +151,33 @@ def test_results_are_by_seat_and_of_the_policys_own_side():
         bids(eval={"opponents": cheat}).build().evaluate(2, 0)
 
 
+def test_each_opponent_gets_figures_of_its_own():
+    ppo = bids(eval={"opponents": [by_seat, lowest]}).build()
+    always(ppo.policy, 5)
+    means = {name: np.mean(own) for name, own in ppo.evaluate(8, 0).items()}
+    assert means["win_as_player_0_against_by_seat"] == 0 and means["win_as_player_0_against_lowest"] == 1
+    assert means["win_as_player_0"] == 0.5
+    assert "win_as_player_0_against_random_2" in bids(eval={"opponents": ["random"] * 2}).build().evaluate(
+        4, 0
+    )
+    with pytest.raises(corral.InputError, match=r"in brackets, as in \[random,a.py:b\]"):
+        bids(eval={"opponents": "random,a.py:b"})
+
+
+class MaskedByMethod(Bids):
+    def action_masks(self):
+        return [True, True, False]
+
+
+def test_a_mask_method_that_goes_unused_and_greedy_play_at_once_draw_warnings(caplog):
+    run = corral.train(bids(self_play=True))
+    corral.evaluate(run, episodes=2, eval={"deterministic": False})
+    assert "mixed strategy" not in caplog.text and "is not called" not in caplog.text
+    corral.evaluate(run, episodes=2)
+    small(env=f"{HERE}:MaskedByMethod").build()
+    assert "mixed strategy" in caplog.text and "is not called" in caplog.text
+
+
 def test_an_empty_seat_plays_no_game_and_rounding_decides_none():
     ppo = small(env=f"{HERE}:EmptySeat", eval={"opponents": lowest}).build()
     always(ppo.policy, 6)

@@ -1,4 +1,4 @@
-"""Judging a team: playing among itself, or seat by seat against fixed opponents."""
+"""Judging a team: playing among itself, or on each side against fixed opponents."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -14,7 +14,8 @@ from corral.control.envs.make import Maker
 from corral.control.envs.teams.spec import choose, sides_of
 from corral.control.evaluation import EnvEvaluator, tabulated
 from corral.control.networks.base import thread_count
-from corral.control.policies.opponents import Match, opponent_for
+from corral.control.policies.opponents import Match, labels_of, opponent_for
+from corral.control.policies.team import TeamPolicy
 from corral.core.errors import CorralError, InputError
 from corral.core.log import log, rounded
 from corral.core.protocols import Outcomes
@@ -31,7 +32,10 @@ class TeamEvaluator(EnvEvaluator):
         super().__init__(algorithm, make)
         config, self._spec = self.config, algorithm.policy.spec
         opponents = config.eval.opponents
-        self._opponents = [opponent_for(own, algorithm.policy, config.model.network) for own in opponents]
+        self._opponents = {
+            label: opponent_for(own, algorithm.policy, config.model.network)
+            for label, own in zip(labels_of(opponents), opponents, strict=True)
+        }
         self._sides = sides_of(self._spec.names)
         if opponents and len(self._sides) < 2:
             raise InputError("eval.opponents needs at least two agents.")
@@ -52,7 +56,7 @@ class TeamEvaluator(EnvEvaluator):
             return []
         if self._opponents:
             raise InputError(
-                f"Against opponents, the policy takes each seat in turn, so eval.metric={metric} would score "
+                f"Against opponents, the policy takes each side in turn, so eval.metric={metric} would score "
                 "them too. Use return, which is then that of its own side, or win."
             )
         return choose(self._spec.names, metric.removeprefix("return_").split("+"), "eval.metric")
@@ -65,6 +69,8 @@ class TeamEvaluator(EnvEvaluator):
         config, metric = self._on_evaluation_env(), self.config.eval.metric
         if not config.eval.deterministic:
             return
+        if self._opponents:
+            self._describe_matches()
         episodes = min(len(greedy[metric]), _SAMPLED_EPISODES)
         sampling = config.replace(eval={"deterministic": False})
         sampled = self._outcomes(sampling, episodes, derive_seed(seed, "sampled"))[metric]
@@ -76,6 +82,18 @@ class TeamEvaluator(EnvEvaluator):
                 f"With sampled actions this team scores {rounded(fmean(sampled))} over {episodes} episodes, "
                 f"against {rounded(fmean(greedy[metric]))} with greedy ones. "
                 "Consider eval.deterministic=false, and act(deterministic=False)."
+            )
+
+    def _describe_matches(self) -> None:
+        log.info(f"Played each side with greedy actions, against {', '.join(self._opponents)}.")
+        if any(isinstance(opponent, TeamPolicy) for opponent in self._opponents.values()):
+            log.info(
+                "An opponent that is a run samples its actions. For an even match, eval.deterministic=false."
+            )
+        if not self._spec.takes_turns:
+            log.warning(
+                "Where players act at once, as in rock-paper-scissors, greedy actions can be exploited. "
+                "For a mixed strategy, set eval.deterministic=false, and act(deterministic=False)."
             )
 
     def _outcomes(self, config: Any, episodes: int, seed: int) -> Outcomes:
@@ -92,12 +110,12 @@ class TeamEvaluator(EnvEvaluator):
         pairings = list(product(self._opponents, self._sides))
         results: dict[str, list[float]] = defaultdict(list)
         of_agents = {f"return_{name}" for name in self._spec.names}
-        for index, (opponent, seat) in enumerate(pairings):
-            # Rounded up, since a seat or an opponent with fewer games would tilt the score.
+        for index, (opponent, side) in enumerate(pairings):
+            # Rounded up, since a side or an opponent with fewer games would tilt the score.
             count, own_seed = -(-episodes // len(pairings)), derive_seed(seed, index)
-            match = Match(self._algorithm.policy, self._sides[seat], opponent, own_seed)
+            match = Match(self._algorithm.policy, self._sides[side], self._opponents[opponent], own_seed)
             played = self.play(match, config, count, own_seed, before_step=match.watch)
-            games = [(game, sign) for game in played if (sign := self._ending(game, seat)) is not None]
+            games = [(game, sign) for game in played if (sign := self._ending(game, side)) is not None]
             if not games:
                 continue
             outcomes = tabulated([game for game, _ in games], config.eval.metric)
@@ -105,24 +123,26 @@ class TeamEvaluator(EnvEvaluator):
             figures: dict[str, Any] = {
                 name: values for name, values in outcomes.items() if name not in of_agents
             }
-            figures |= {"return": self._returns(outcomes, self._sides[seat]).sum(0), **endings}
-            figures |= {f"{name}_as_{seat}": flags for name, flags in endings.items()}
+            figures |= {"return": self._returns(outcomes, self._sides[side]).sum(0), **endings}
+            figures |= {f"{name}_as_{side}": flags for name, flags in endings.items()}
+            if len(self._opponents) > 1:
+                figures |= {f"{name}_as_{side}_against_{opponent}": flags for name, flags in endings.items()}
             for name, values in figures.items():
                 results[name] += map(float, values)
         if not results:
             raise CorralError("In no game of the evaluation did the policy's side meet another.")
         return results
 
-    def _ending(self, game: Episode, seat: str) -> int | None:
+    def _ending(self, game: Episode, side: str) -> int | None:
         """The sign of this side's lead in mean return. None if it was absent, or every other side was."""
         means = {}
-        for side, agents in self._sides.items():
+        for each, agents in self._sides.items():
             names = [name for agent in agents if (name := self._spec.agent_names[agent]) not in game.absent]
             if names:
-                means[side] = fmean(game.shares[name] for name in names)
-        if seat not in means or len(means) == 1:
+                means[each] = fmean(game.shares[name] for name in names)
+        if side not in means or len(means) == 1:
             return None
-        own = means.pop(seat)
+        own = means.pop(side)
         best = max(means.values())
         return 0 if isclose(own, best) else 1 if own > best else -1
 

@@ -133,7 +133,10 @@ def _wrap(make: Callable[[], Any], count: int, config: EnvConfig, seed: int) -> 
         first.close()
         raise IsTeam("The env has several agents, and this algorithm trains one. Use ppo or maddpg.")
     if not is_gymnasium:
-        raise InputError(f"env.id must return a Gymnasium Env or VectorEnv, not {type(first).__name__}.")
+        raise InputError(
+            "env.id must return a Gymnasium Env or VectorEnv, or for several agents a PettingZoo env, "
+            f"not {type(first).__name__}."
+        )
     is_robot = maniskill.is_simulator(first)
     is_batched = isinstance(first, VectorEnv) or (is_robot and first.unwrapped.num_envs > 1)
     made: list[Any] = [first, *(make() for _ in range(0 if is_batched else count - 1))]

@@ -91,7 +91,7 @@ class ControlPolicy(Generic[Network]):
     ) -> Any:
         """The action for one observation, or the actions for a batch as a vector env lays it out.
 
-        `mask` marks the legal actions, unless the observation holds it. `rng` seeds a sampled action.
+        `mask` marks the legal actions, and a mask in the observation holds too. `rng` seeds a sampled action.
         A recurrent policy remembers what it has seen, until `reset`.
         """
         observations, masks, many = self._flatten(observation, mask)
@@ -247,15 +247,19 @@ class ControlPolicy(Generic[Network]):
         observations = self.preprocessor.codec.flatten_batch(batch)
         if not np.isfinite(self.preprocessor.codec.floats(observations)).all():
             raise InputError("The observation holds NaN or infinity.")
-        if mask is None and self.mask_source == "observation":
-            mask = observation[MASK_KEY]
-        if mask is None:
+        held = observation[MASK_KEY] if self.mask_source == "observation" else None
+        if mask is None and held is None:
             if self.mask_source:
                 warn_once("This policy was trained with action masks. Without mask=, it may act illegally.")
             return observations, np.ones((len(observations), 0), bool), many
         if not (choices := self.actions.choices):
             raise InputError(f"A mask needs discrete actions, not {self.action_space}.")
-        masks = choices.flatten_masks(mask if many else [mask])
+        masks, *others = (
+            choices.flatten_masks(own if many else [own]) for own in (mask, held) if own is not None
+        )
+        if others and len(masks) == len(observations):
+            # A final observation may allow nothing, and then the given mask stands alone.
+            masks = masks & (others[0] | ~choices.has_legal_action(others[0])[:, None])
         if len(masks) != len(observations) or not choices.has_legal_action(masks).all():
             raise InputError("Give one mask for each observation, with at least one legal action in each.")
         return observations, masks, many

@@ -1,6 +1,7 @@
 """Fixed opponents for a game, and a match between one of them and a team's policy."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -73,13 +74,22 @@ def opponent_for(name: Any, policy: TeamPolicy, network: Any) -> Opponent:
         has_own_network = state["policies"][0]["model"]["network"]
         load = references.resolve(kind, "policy").from_state
         opponent = load(state, trust_code=False, network=network if has_own_network else None)
-        if _traits(opponent.spec) == _traits(policy.spec):
+        if opponent.spec.names != policy.spec.names:
+            raise InputError(
+                f"eval.opponents: {name} was not trained on a game with these agents. Its are "
+                f"{opponent.spec.names}, and here they are {policy.spec.names}."
+            )
+        if traits_of(opponent.spec) == traits_of(policy.spec):
             return opponent
     raise InputError(f"eval.opponents: {name} was not trained on a game with these agents and spaces.")
 
 
-def _traits(team: TeamSpec) -> list[Any]:
-    return [team.names, traits_of(team)]
+def labels_of(entries: Sequence[Any]) -> list[str]:
+    """A short name for each entry of `eval.opponents`. Where two are alike, all are numbered."""
+    names = [references.name_of(own) if references.is_code(own) else Path(own).name for own in entries]
+    if len(set(names)) == len(names):
+        return names
+    return [f"{name}_{number}" for number, name in enumerate(names, start=1)]
 
 
 class Match:

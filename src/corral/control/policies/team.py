@@ -179,6 +179,7 @@ class TeamPolicy:
             raise InputError(f"The {what} must be a dict by agent, with keys among {list(self.agents)}.")
         if unknown := [name for name in values if name not in self.agents]:
             raise InputError(
-                f"Unknown agent {unknown[0]!r}.{suggest(str(unknown[0]), map(str, self.agents))}"
+                f"Unknown agent {unknown[0]!r}.{suggest(str(unknown[0]), map(str, self.agents))} "
+                "For one agent's observation, call policy.agents[name].act(observation)."
             )
         return values

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from numpy import ndarray
 
 from corral.control.envs.base import AgentSpec, Episode, LocalEnvs, Step
-from corral.control.envs.conventions import MASK_KEY, STRAY_MASK, check_finite, success_in
+from corral.control.envs.conventions import MASK_KEY, MASK_METHOD, STRAY_MASK, check_finite, success_in
 from corral.control.envs.teams.adapters import Turns
 from corral.control.envs.teams.spec import TeamSpec
 from corral.control.spaces.actions import action_codec
@@ -114,6 +114,13 @@ class TeamEnvs(LocalEnvs):
         if self.advice:
             warn_once(self.advice)
         self.spec.describe()
+        bare = getattr(self._envs[0], "unwrapped", self._envs[0])
+        has_method = hasattr(bare, MASK_METHOD) or callable(getattr(bare, MASK_KEY, None))
+        if has_method and self._obey_masks and not any(agent.mask_source for agent in self.spec.agents):
+            warn_once(
+                "The env's method for action masks is not called where there are several agents, so they may "
+                f"act illegally. Put each agent's mask under '{MASK_KEY}' in its observation or its info."
+            )
 
     def _find_spec(self, infos: Mapping[Any, Any]) -> TeamSpec:
         env, agents = self._envs[0], {}

@@ -95,6 +95,10 @@ class TeamSpec:
 
     def describe(self) -> None:
         log.info(f"Agents{', who take turns' if self.takes_turns else ''}: {', '.join(self.agent_names)}")
+        if sources := sorted({agent.mask_source for agent in self.agents if agent.mask_source}):
+            log.info(f"Obeying the action masks from the env's {' and '.join(sources)}")
+        elif self.takes_turns:
+            log.info("No action masks are in use, so every move counts as legal.")
 
     def has_departure(self, step: Step) -> ndarray:
         return (step.terminated | self.split_masks(step.next_masks).truncated).any(axis=1)
@@ -149,7 +153,8 @@ def leaders_of(team: TeamSpec, share_parameters: bool | Iterable[str]) -> list[i
     if sharing and len(set(leaders)) == len(names):
         raise InputError(
             f"share_parameters finds no two agents of one group among {', '.join(map(str, names))}. "
-            "A group is the agents whose names differ only in a final number."
+            "A group is the agents whose names differ only in a final number. Name them so, as in "
+            "player_0 and player_1, or set share_parameters=false."
         )
     return leaders
 
