@@ -159,7 +159,7 @@ def test_an_estimators_columns_do_not_hide_a_confounder():
     model = LogisticRegression().fit(logs[["obs_0"]], logs["obs_0"] > 0.001)
     options = {"estimate_propensities": True, "estimators": ["wis"]}
     assert corral.assess(logs, model, **options).verdict == "worse"
-    assert "without vip" in corral.assess(logs.rename(columns={"obs_1": "vip"}), model, **options).answer
+    assert "not in obs: vip" in corral.assess(logs.rename(columns={"obs_1": "vip"}), model, **options).answer
 
 
 def test_rounded_amounts_are_still_continuous():

@@ -9,6 +9,8 @@ from typing import Any
 
 MISSING = "(missing)"
 """The name that stands in an observation for text that is missing. For a number, NaN does."""
+MISSING_TO_PANDAS = ["NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "nan", "None"]
+"""The texts that `pandas.read_csv` takes for gaps."""
 PARSE_ERRORS = (ValueError, SyntaxError, RecursionError, MemoryError, TypeError)
 _PYTHON_ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?""")
 

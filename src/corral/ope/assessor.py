@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from corral.data.leaks import outcome_warnings
 from corral.data.logs import Logs
 from corral.data.logs.roles import target_role
 from corral.ope import diagnostics, verdicts
@@ -166,10 +167,12 @@ class Assessor:
             doubts.sample += diagnostics.cluster_warnings(self.sample)
         if column is not None:
             doubts.questions += diagnostics.column_warnings(self.logs, column)
+        doubts.questions += outcome_warnings(self.logs)
         if self.logs.beside_obs and (self._are_estimated or found.basis == "dm"):
             doubts.questions.append(
-                f"obs is what the targets read, without {listed(list(self.logs.beside_obs))}. If the logged "
-                "policy saw any of those, the verdict may be wrong: name them with --column obs=NAME,NAME."
+                f"These columns are not in obs: {listed(list(self.logs.beside_obs))}. If any was known "
+                "before the action and swayed it, the verdict may be wrong: list it with the others in "
+                "--column obs=NAME,NAME. Never add one that was recorded after the action."
             )
         doubts.add_disagreements(estimates)
 

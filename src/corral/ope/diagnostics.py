@@ -18,9 +18,12 @@ _FEW_CLUSTERS = 10
 
 def weight_warnings(sample: Sample, weights: Weights) -> Iterator[str]:
     size, count = weights.effective_size, len(sample)
+    has_many_steps = len(sample.rows) > count
     if size < max(min(_LOW_SHARE * count, _ENOUGH), _FEW):
         is_far = size < count / 2
         cause = "The target differs too much from the logged policy." if is_far else "Log more episodes."
+        if is_far and has_many_steps:
+            cause += " Log more episodes, or ask about fewer steps with --horizon."
         yield (
             f"The effective sample size is only {size:.3g} of {count:,} episodes, so the weighted "
             f"estimates and their intervals are unreliable. {cause}"
@@ -28,8 +31,9 @@ def weight_warnings(sample: Sample, weights: Weights) -> Iterator[str]:
     mean = sample.mean(weights.of_episodes).interval(sample.cluster_count)
     low, high = _widened(mean)
     if not 0.5 < mean.value < 2 or high < 1 - WEIGHT_TOLERANCE or low > 1 + WEIGHT_TOLERANCE:
+        taken = "actions, or sequences of them," if has_many_steps else "actions"
         yield (
-            f"The mean weight is {mean.value:.3g}, and should be near 1. Either the target takes actions "
+            f"The mean weight is {mean.value:.3g}, and should be near 1. Either the target takes {taken} "
             "that the logs seldom or never show, or a column of probabilities is not what it claims."
         )
 

@@ -41,7 +41,7 @@ class LogEvaluator:
             raise CorralError(f"The logs give no {self._estimator}: {result.unavailable[self._estimator]}")
         if result.warnings:
             warn_once(
-                "The logs' estimates draw warnings, which eval_warnings counts. `corral ope` words them."
+                "The logs' estimates draw warnings, which eval_warnings counts. `corral ope` explains them."
             )
         value = result.estimates[self._estimator].value
         metrics = {"return": value, "ess": result.ess, "warnings": len(result.warnings)}

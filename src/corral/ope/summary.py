@@ -1,7 +1,7 @@
 """A result in words and tables, from its stored form. The command and the report share them."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from corral.core.log import rounded, table
@@ -9,6 +9,11 @@ from corral.core.log import rounded, table
 Stored = dict[str, Any]
 
 _WIDTH = 110
+_FAMILIES = (
+    (("is", "pdis", "wis", "wpdis", "iips", "rips"), "the logged rewards, weighted by importance sampling"),
+    (("dm",), "a model of the rewards, fitted by FQE"),
+    (("dr", "wdr"), "that model, corrected by those weights"),
+)
 
 
 def summary(ranking: Stored) -> list[str]:
@@ -18,7 +23,7 @@ def summary(ranking: Stored) -> list[str]:
     lines += [
         "",
         f"Logs      {first['steps']:,} steps: {first['episodes']:,} usable episodes{truncated}",
-        f"Question  the return up to step {first['horizon']:,}, with gamma {first['gamma']:g}",
+        f"Question  {question_text(first)}",
     ]
     if logged := logged_interval(first):
         value, span = cells(logged)
@@ -39,9 +44,26 @@ def summary(ranking: Stored) -> list[str]:
             estimate = result["estimates"].get(ranking["ranked_by"] or result["basis"])
             rows.append([str(place), result["target"], *cells(estimate), result["verdict"]])
         lines += ["", *table(rows)]
+        if any(pair["basis"] != ranking["ranked_by"] for pair in ranking["differences"]):
+            lines.append(
+                _wrapped("Note", "The pairs below use another estimator, so they differ from these values.")
+            )
     if ranking["differences"]:
         lines += ["", *table(differences_table(ranking["differences"]))]
+    if legend := legend_text({name for result in targets for name in result["estimates"]}):
+        lines += ["", _wrapped("Names", legend)]
     return lines
+
+
+def question_text(result: Stored) -> str:
+    if result["horizon"] == 1:
+        return "the mean reward of one step"
+    return f"the return up to step {result['horizon']:,}, with gamma {result['gamma']:g}"
+
+
+def legend_text(estimators: Collection[str]) -> str:
+    families = ((", ".join(name for name in names if name in estimators), text) for names, text in _FAMILIES)
+    return " ".join(f"{names}: {text}." for names, text in families if names)
 
 
 def answers(ranking: Stored) -> Iterator[str]:

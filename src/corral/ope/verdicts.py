@@ -104,7 +104,7 @@ def answer(result: Assessment, difference: Interval | None, doubts: Doubts) -> s
         least = f"{'over' if factor == MAX_STRENGTH else 'at least'} {factor:.3g}"
         text += (
             " The propensities are estimated: to overturn this, a cause that obs lacks would have to "
-            f"change the odds of an action by a factor of {least}."
+            f"change the odds of an action by a factor of {least}. Near 1 is fragile."
         )
     return " ".join([text, *doubts.questions])
 
@@ -131,6 +131,7 @@ def assumptions(
     return [
         *own,
         "The logged policy could take every action that the target takes. A rare gap can go unnoticed.",
+        "All that obs holds, and all that the target reads, was known before the action.",
         f"{units} are independent, and the target will meet ones like them.",
         "The target was not trained or picked on these logs, except among the candidates of this call.",
     ]

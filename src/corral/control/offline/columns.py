@@ -10,7 +10,7 @@ from numpy import ndarray
 
 from corral.core.errors import InputError
 from corral.core.log import warn_once
-from corral.data.names import MISSING, normalize
+from corral.data.names import MISSING, MISSING_TO_PANDAS, normalize
 
 _MOST_TEXTS, _FEWEST_ROWS, _MOST_OTHERS = 512, 2, 0.1
 
@@ -41,7 +41,9 @@ class Column(NamedTuple):
                 numbers if self.fill is None else np.where(np.isnan(numbers), np.float32(self.fill), numbers)
             )
         places = {text: place for place, text in enumerate(self.texts)}
-        return np.array([[places.get(as_text(value), len(places))] for value in values[:, 0]], np.float32)
+        # Spaces around a text count only if they did in training. The reader of CSV files drops them.
+        texts = (text if text in places else text.strip() for text in map(as_text, values[:, 0]))
+        return np.array([[places.get(text, len(places))] for text in texts], np.float32)
 
 
 def as_text(value: Any) -> str:
@@ -121,6 +123,7 @@ def from_record(columns: Sequence[Column], record: Any) -> tuple[ndarray, bool]:
             raise InputError(f"The observation lacks '{name}', which the policy reads.")
         given = record[held[normalize(name)]]
         if hasattr(given, "fillna"):  # The missing values of pandas are neither None nor NaN.
+            _warn_of_lost_texts(column, given)
             given = given.astype(object).where(given.notna(), None)
         values = np.array(given.to_list() if hasattr(given, "to_list") else given, object)
         is_many = values.ndim > (column.width > 1)
@@ -129,8 +132,37 @@ def from_record(columns: Sequence[Column], record: Any) -> tuple[ndarray, bool]:
         values = -values.astype(np.float32) if is_negated else values
         parts.append(column.encode(values.reshape(-1, column.width)))
         are_many.add(is_many)
-        if column.texts is not None and (parts[-1] == len(column.texts)).any():
-            warn_once(f"'{column.name}' has values that training seldom or never saw. They count as one.")
+        if column.texts is not None:
+            _warn_of_new_texts(column, values.ravel(), parts[-1].ravel() == len(column.texts))
     if len(are_many) > 1 or len(set(map(len, parts))) > 1:
         raise InputError("Give every column one value, or equally many.")
     return np.hstack(parts), are_many.pop()
+
+
+def _warn_of_lost_texts(column: Column, series: Any) -> None:
+    lost = [text for text in column.texts or () if text in MISSING_TO_PANDAS and not series.eq(text).any()]
+    if lost and series.isna().any():
+        warn_once(
+            f"'{column.name}' has gaps and no '{lost[0]}', which was a value in training. pandas.read_csv "
+            "takes that for a gap, unless you give it keep_default_na=False and na_values=['']."
+        )
+
+
+def _warn_of_new_texts(column: Column, values: ndarray, is_new: ndarray) -> None:
+    """One observation's warning names no value, or a server would repeat it for each new one."""
+    if not is_new.any():
+        return
+    where = ""
+    if len(values) > 1:
+        where = f", such as '{as_text(values[is_new][0])}', in {is_new.sum():,} of {len(values):,} rows"
+    warn_once(f"'{column.name}' has values that training seldom or never saw{where}. They count as one.")
+
+
+def warn_of_far_numbers(columns: Sequence[Column], is_far: ndarray) -> None:
+    """`is_far` is [rows, inputs], where a text has an input for each of its values."""
+    start = 0
+    for column in columns:
+        stop = start + spaces.flatdim(column.space())
+        if column.texts is None and is_far[:, start:stop].any(1).mean() > _MOST_OTHERS:
+            warn_once(f"'{column.name}' lies far outside all that training saw. Is it in another unit?")
+        start = stop

@@ -26,6 +26,7 @@ from corral.control.spaces.storage import space_from_state
 from corral.core.errors import InputError
 from corral.core.log import log
 from corral.core.protocols import State
+from corral.data.leaks import outcome_warnings
 from corral.data.logs import Logs, Wanted, read_logs
 from corral.data.logs.roles import by_role, mapped_by
 from corral.runtime.hardware import free_memory
@@ -67,7 +68,8 @@ class TrainingLogs(AlgorithmPart):
         counts = np.bincount(uses, minlength=3)
         log.info(
             f"Episodes: {counts[TRAIN]:,} to train on, {counts[VALIDATION]:,} for validation and "
-            f"{counts[TEST]:,} kept for `corral ope`. A step is {self.updates_per_step:,} updates."
+            f"{counts[TEST]:,} kept for `corral ope`. "
+            f"A training step is {self.updates_per_step:,} updates."
         )
 
     def _fit_normalizer(self, is_trained: ndarray) -> None:
@@ -106,7 +108,7 @@ def _review(logs: Logs, config: OfflineConfig) -> None:
         )
     for note in logs.notes:
         log.info(note)
-    for warning in logs.warnings:
+    for warning in (*logs.warnings, *outcome_warnings(logs)):
         log.warning(warning)
 
 

@@ -24,7 +24,8 @@ def filled(table: Table, column: str) -> pl.Series:
     cells = table.columns[column].values
     if cells.null_count():
         index = cells.is_null().arg_true()[0]
-        table.refuse(index, column, "the cell is empty. Fill it, or remove its episode.")
+        others = f", as are {cells.null_count() - 1:,} more" if cells.null_count() > 1 else ""
+        table.refuse(index, column, f"the cell is empty{others}. Fill it, or remove its row or episode.")
     if cells.dtype == pl.Binary and cells.bin.starts_with(rllib.PACKED_PREFIX.encode()).all():
         return cells.cast(pl.String)
     return cells.cast(pl.String) if isinstance(cells.dtype, pl.Categorical | pl.Enum) else cells
@@ -49,6 +50,20 @@ def numbers(table: Table, column: str) -> ndarray:
     return signed(table, column, finite(table, column, cells))
 
 
+def _without_unit(cells: pl.Series) -> tuple[pl.Series, bool]:
+    """As a spreadsheet saves a column of currency or of percentages, and whether it is the latter."""
+    unit = cells.head(1).str.extract("([$€£¥%])")[0] if cells.dtype == pl.String else None
+    if not (unit and cells.str.contains(unit, literal=True).all()):
+        return cells, False
+    bare = cells.str.replace(unit, "", literal=True).str.replace_all(r"\s", "")
+    # With both marks in one number, the first parts the thousands.
+    for thousands, decimal in ",.", ".,":
+        if bare.str.contains(rf"\d[{thousands}]\d{{3}}[{decimal}]\d").any():
+            is_grouped = bare.str.contains(rf"^[-(]?\d{{1,3}}([{thousands}]\d{{3}})+[{decimal}]\d+\)?$")
+            bare = bare.str.replace_all(thousands, "", literal=True).zip_with(is_grouped, bare)
+    return bare, unit == "%"
+
+
 def signed(table: Table, column: str, values: ndarray) -> ndarray:
     return 0.0 - values.astype(np.float64) if table.columns[column].is_negated else values
 
@@ -60,9 +75,10 @@ def flags(table: Table, column: str) -> ndarray:
 
 
 def finite(table: Table, column: str, cells: pl.Series) -> ndarray:
-    values = floats(table, column, cells)
-    table.refuse_first(column, ~np.isfinite(values), "is not a finite number, written as in 1250.5.")
-    return values
+    bare, is_percent = _without_unit(cells)
+    values = floats(table, column, bare)
+    table.refuse_first(column, ~np.isfinite(values), "is not a finite number. Write numbers as in 1250.5.")
+    return values / 100 if is_percent else values
 
 
 def floats(table: Table, column: str, cells: pl.Series) -> ndarray:

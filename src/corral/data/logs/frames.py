@@ -13,9 +13,8 @@ from corral.data.logs import cells
 from corral.data.logs.blocks import Block, read_block
 from corral.data.logs.roles import FRAME
 from corral.data.logs.table import Table
-from corral.data.names import MISSING, matching
+from corral.data.names import MISSING, MISSING_TO_PANDAS, matching
 
-_MISSING_TO_PANDAS = ["NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "nan", "None"]
 _NO_NUMBER = r"(?i)^(na|n/a|#n/a|nan|null|none)$"
 
 
@@ -48,12 +47,18 @@ class Frame(NamedTuple):
             original = original.assign(**{name: source.index.get_level_values(name) for name in levels})
         return cls(columns, original, order, [name for name in names if not tables[0].columns[name].is_typed])
 
+    def hidden_from_pandas(self) -> dict[str, list[str]]:
+        """By column, the texts that `as_pandas` turns into gaps."""
+        texts = [self.columns[name] for name in self.untyped if self.columns[name].dtype == pl.String]
+        found = {own.name: sorted(own.filter(own.is_in(MISSING_TO_PANDAS)).unique()) for own in texts}
+        return {name: hidden for name, hidden in found.items() if hidden and self.original is None}
+
     def as_pandas(self) -> Any:
         """From a CSV file, with the gaps that `pandas.read_csv` finds, which a model may have learned."""
         if self.original is not None:
             return self.original.copy()
         texts = [pl.col(name) for name in self.untyped if self.columns[name].dtype == pl.String]
-        frame = self.columns.with_columns(own.replace(_MISSING_TO_PANDAS, None) for own in texts).to_pandas()
+        frame = self.columns.with_columns(own.replace(MISSING_TO_PANDAS, None) for own in texts).to_pandas()
         for name in frame.columns[frame.dtypes == "object"]:
             frame[name] = frame[name].where(frame[name].notna(), np.nan)
         return frame

@@ -17,7 +17,7 @@ _FEWEST_ROWS_TO_JUDGE = 20
 def on_columns(tables: Sequence[Table], followed: Mapping[str, list[str]]) -> Iterator[str]:
     roles = tables[0].roles
     if mappings := [f"{role}={','.join(names)}" for role, names in followed.items() if names != [role]]:
-        yield f"Columns as the targets were trained on them: {' '.join(mappings)}."
+        yield f"Columns as in the run's training: {' '.join(mappings)}."
     if "position" in roles:
         if not roles.keys() & {"episode", "terminated", "truncated"}:
             yield "No episode column says which rows were shown together, so each row stands alone."

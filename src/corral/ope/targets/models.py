@@ -10,6 +10,7 @@ import numpy as np
 from numpy import ndarray
 
 from corral.core.errors import InputError, describe, require_extra
+from corral.core.log import warn_once
 from corral.data.logs import Logs
 from corral.data.logs.roles import OUTCOMES
 from corral.ope.targets.base import STOCHASTIC, Mode, listed
@@ -143,6 +144,13 @@ class Caller:
             raise InputError(f"{self.name} takes a data frame, and the logs have no column but the outcomes.")
         if self._model.frame == "pandas" and frame.original is None:
             require_extra("sklearn", "A pandas frame")
+        for name, hidden in frame.hidden_from_pandas().items() if self._model.frame == "pandas" else ():
+            if name in self._model.features or not self._model.features:
+                self.notes.append(
+                    f"{self.name} gets a gap where '{name}' is {listed(hidden)}, as from pandas.read_csv. If "
+                    "that is a value, give the logs as Parquet or as a frame, or rename it."
+                )
+                warn_once(self.notes[-1])
         outcomes = {name: role for role in OUTCOMES for name in roles.get(role, ())}
         for feature in self._model.features:
             if feature in outcomes:
