@@ -25,7 +25,7 @@ def score_model(config: LanguageConfig, episodes: int | None, completions_file: 
     start = find_init_from(config)
     with randomness.preserved_globals(), closing(Task(config)) as task:
         randomness.seed_globals(config.seed)
-        policy = LanguagePolicy.for_training(config, task.chat.tokenizer)
+        policy = LanguagePolicy.for_training(config, task.chat)
         if start:
             load_weights(policy, start)
         prompts = task.prompts.training

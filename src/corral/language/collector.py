@@ -44,6 +44,8 @@ class PromptStream(WeakAlgorithmPart):
 
 
 class GroupCollector(PromptStream):
+    _has_seen_spread = False
+
     @contextmanager
     def generating(self) -> Iterator[None]:
         """Around all the batches of one step, which then share the cost of a sync."""
@@ -63,16 +65,25 @@ class GroupCollector(PromptStream):
         unscored = fmean(item.reward is None for item in batch)
         if unscored:
             warn_once("Some completions got only None or NaN, and teach nothing. See unscored_fraction.")
+        spread = _spread(groups)
+        self._has_seen_spread |= spread["group_reward_std"] != 0
+        if not self._has_seen_spread:
+            warn_once(
+                "So far, all completions of a prompt have had the same reward, which leaves little to learn "
+                "from. If that lasts, check the reward against the samples in metrics.jsonl."
+            )
         names = dict.fromkeys(name for item in batch for name in item.metrics)
         # The first completion of each group before any second one, so that samples show several prompts.
         shown = [item for column in zip(*groups, strict=True) for item in column][: self.config.log.samples]
         return {
             **{f"logged_{name}": mean_of([item.metrics.get(name) for item in batch]) for name in names},
             **evaluation.means(batch, self.config),
-            **_spread(groups),
+            **spread,
             "entropy": -fmean(log_prob for item in batch for log_prob in item.log_probs),
             "unscored_fraction": unscored,
-            "samples": [{**evaluation.record_of(item), "advantage": item.advantage} for item in shown],
+            "samples": [
+                {**evaluation.record_of(item, self.config), "advantage": item.advantage} for item in shown
+            ],
             **self.move_past([group[0].prompt for group in groups]),
             "max_new_tokens": staged(self.config.max_new_tokens, self._algorithm.steps),
             "group_size": len(groups[0]),

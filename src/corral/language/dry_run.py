@@ -17,7 +17,7 @@ from corral.runtime.storage.policies import find_init_from
 _HUB_MODEL = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
-def check(config: LanguageConfig) -> PromptSet | None:
+def check(config: LanguageConfig, *, is_warm_start: bool = False) -> PromptSet | None:
     """Gives the prompts, unless some are on the hub."""
     if config.device not in ("auto", "cpu"):
         from corral.runtime.hardware import choose_device  # It imports torch.
@@ -25,7 +25,7 @@ def check(config: LanguageConfig) -> PromptSet | None:
         choose_device(config.device)
     find_init_from(config)
     first = config.warm_start_config()
-    demonstrations = check(first) if isinstance(first, LanguageConfig) else None
+    demonstrations = check(first, is_warm_start=True) if isinstance(first, LanguageConfig) else None
     if config.generation.backend == "vllm":
         log.info(f"Not checked: the vLLM server at {config.generation.url}.")
     tools = Tools(config.tools)
@@ -44,6 +44,8 @@ def check(config: LanguageConfig) -> PromptSet | None:
             from corral.language.rewards.reward_model import output_index
 
             output_index(entry.model, load_config(entry.model, "rewards"), entry.kwargs)
+    if is_warm_start and not Path(config.model.name).is_dir():
+        return prompts  # The run's own check will say that the model was left out.
     if _is_local_model(config.model.name, "model.name"):
         _check_model(config, prompts, tools)
     return prompts

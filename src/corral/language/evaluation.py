@@ -104,7 +104,7 @@ def judge(
                 policy, jobs[first : first + _PROMPTS_AT_ONCE], settings.samples, temperature, state
             )
             if completions_file:
-                ranks.on_leader(partial(_append, completions_file, own))
+                ranks.on_leader(partial(_append, completions_file, own, config))
             yield from own
 
     with limit_threads(config.threads), task.generating(policy):
@@ -127,25 +127,26 @@ def means(batch: Sequence[Completion], config: LanguageConfig) -> dict[str, floa
     return values
 
 
-def record_of(item: Completion) -> dict[str, Any]:
-    """A completion as it is logged: its text or, if there is more to it than that, its messages."""
-    is_transcript = len(item.messages) > 1 or any("tool_calls" in message for message in item.messages)
+def record_of(item: Completion, config: LanguageConfig) -> dict[str, Any]:
+    """A completion as it is logged: its text or, with tools or a game, its messages."""
     return {
         **item.extras,
         "prompt": item.prompt.content,
-        "completion": item.messages if is_transcript else item.text,
+        "completion": item.messages if config.has_many_turns() else item.text,
         "reward": item.reward,
         "rewards": item.scores,
     }
 
 
-def _append(file: Path, groups: Sequence[Group]) -> None:
+def _append(file: Path, groups: Sequence[Group], config: LanguageConfig) -> None:
     with files.writing(file), file.open("a", encoding="utf-8") as lines:
         for group in groups:
             for index, item in enumerate(group):
                 about = {"format": COMPLETIONS_FORMAT, "row": item.prompt.place, "sample": index}
                 size = {"tokens": len(item.tokens), "is_truncated": item.is_truncated}
-                print(json.dumps({**about, **record_of(item), **about, **size}, default=str), file=lines)
+                print(
+                    json.dumps({**about, **record_of(item, config), **about, **size}, default=str), file=lines
+                )
 
 
 def _outcomes(groups: Iterable[Group], config: LanguageConfig) -> Outcomes:

@@ -58,7 +58,10 @@ class PromptHistory:
             warn_once("The only held-out prompt also chose the best checkpoint. Raise data.holdout.")
             pool = list(held_out)
         elif len(pool) < min(count, len(held_out)):
-            warn_once(f"Only {len(pool):,} held-out prompts played no part in choosing the best checkpoint.")
+            warn_once(
+                f"Only {len(pool):,} of the {len(held_out):,} held-out prompts are scored, since the others "
+                "helped to choose the best checkpoint."
+            )
         drawn = [pool[index] for index in np.random.default_rng(seed).permutation(len(pool))[:count]]
         self.warn_of_trained(drawn, prompt_format)
         return drawn

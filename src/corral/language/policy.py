@@ -1,7 +1,8 @@
 """The policy of a language-model algorithm."""
 
+import shutil
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ from corral.core.log import log
 from corral.core.protocols import State
 from corral.language.config.base import LanguageConfig
 from corral.language.config.model import LanguageModelConfig, LoraConfig
+from corral.language.data.calls import template_for_plain_text
 from corral.language.data.chat import Chat
 from corral.language.data.prompt_set import Prompt, task_format
 from corral.language.data.prompts import PromptFormat, Tokens
@@ -62,6 +64,8 @@ class LanguagePolicy:
         self._history = PromptHistory()
         self._turns: dict[str, Any] = _ONE_TURN
         self._trusts_tools = True
+        self._has_plain_tools = False
+        """Whether it learned tools in Corral's wording, which an export's chat template must then have."""
         inner = language_model.inner
         self.end_tokens = loading.end_tokens_of(
             inner.generation_config, inner.config.get_text_config(), tokenizer
@@ -71,12 +75,15 @@ class LanguagePolicy:
         self.generator: Generator = kind(language_model, self.end_tokens, generation_tokens)
 
     @classmethod
-    def for_training(cls, config: LanguageConfig, tokenizer: Any) -> Self:
+    def for_training(cls, config: LanguageConfig, chat: Chat) -> Self:
         model = build_model(config.model, choose_device(config.device))
         if not model.shares_prompts:
             log.info(f"{type(model.inner).__name__} cannot share a prompt between rows, so it runs slower")
         sampling = {"max_new_tokens": config.longest_completion(), "temperature": config.temperature}
-        policy = cls(model, tokenizer, config.model, task_format(config), sampling, config.generation_tokens)
+        policy = cls(
+            model, chat.tokenizer, config.model, task_format(config), sampling, config.generation_tokens
+        )
+        policy._has_plain_tools = chat.has_described_tools
         policy._turns = {key: getattr(config, key) for key in _ONE_TURN}
         stored = torch.bfloat16 if config.model.bf16 else loading.load_config(config.model.name).dtype
         policy._export_dtype = next((name for name, dtype in _DTYPES.items() if dtype == stored), "float32")
@@ -140,7 +147,10 @@ class LanguagePolicy:
             )
         model = self.model.merge_and_unload() if merge_lora else self.model
         if not is_adapter and self._export_dtype != "float32":
-            log.info(f"Rounding the weights to {self._export_dtype}, as the model was stored or computed")
+            log.info(
+                f"Rounding the weights to {self._export_dtype}, as the model was stored or computed. That "
+                "can lose small updates: load_policy(run).model.save_pretrained(folder) keeps float32."
+            )
             model = model.to(_DTYPES[self._export_dtype])
         with loading.quietly():
             model.save_pretrained(folder)
@@ -148,7 +158,12 @@ class LanguagePolicy:
             generation = deepcopy(self.language_model.inner.generation_config)
             generation.eos_token_id = sorted(self.end_tokens)
             generation.to_json_file(folder / "generation_config.json")
-        self.tokenizer.save_pretrained(folder)
+        for weights in folder.glob("*.safetensors"):  # They are written for their owner alone.
+            shutil.copymode(folder / "generation_config.json", weights)
+        tokenizer = copy(self.tokenizer)
+        if self._has_plain_tools:
+            tokenizer.chat_template = template_for_plain_text(tokenizer.get_chat_template())
+        tokenizer.save_pretrained(folder)
 
     def state_dict(self) -> State:
         """The weights are the live ones, not copies. With LoRA they are the adapters alone."""
@@ -164,6 +179,7 @@ class LanguagePolicy:
             "format": asdict(self._format),
             "sampling": {"max_new_tokens": self.max_new_tokens, "temperature": self.temperature},
             "turns": {**self._turns, "tools": list(map(references.to_text, self._turns["tools"]))},
+            "has_plain_tools": self._has_plain_tools,
             "export_dtype": self._export_dtype,
             "history": self._history.state_dict(),
             "files": files,
@@ -181,6 +197,7 @@ class LanguagePolicy:
             raise InputError(f"The saved adapters belong to {state['name']}, not to {self._config.name}.")
         load_trained_weights(self.model, state["weights"])
         self._history = PromptHistory.from_state(state.get("history"))
+        self._has_plain_tools |= state.get("has_plain_tools", False)
 
     @classmethod
     def from_state(
@@ -210,6 +227,7 @@ class LanguagePolicy:
         tools = [tools] if callable(tools) else tools
         policy._turns = state.get("turns", _ONE_TURN) | ({} if tools is None else {"tools": tools})
         policy._trusts_tools = trust_code or tools is not None
+        policy._has_plain_tools = state.get("has_plain_tools", False)
         policy._export_dtype = state.get("export_dtype", "float32")
         policy._history = PromptHistory.from_state(state.get("history"))
         return policy

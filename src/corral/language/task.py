@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from statistics import median
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from corral.core.log import log, warn_once
 from corral.core.protocols import Metrics
 from corral.core.schedule import staged
 from corral.language.config.base import LanguageConfig
+from corral.language.config.data import DemonstrationsConfig
 from corral.language.data.chat import Chat
 from corral.language.data.prompt_set import (
     ENVIRONMENT,
@@ -140,7 +142,14 @@ class Task(Part):
 def check_warm_start(config: LanguageConfig) -> None:
     first = config.warm_start_config()
     assert isinstance(first, LanguageConfig)
-    require_one_form(Task(first).prompts, Task(config).prompts)
+    demonstrations = Task(first).prompts
+    require_one_form(demonstrations, Task(config).prompts)
+    length = median(len(own.demonstration.tokens) for own in demonstrations.training if own.demonstration)
+    if length > config.longest_completion():
+        log.warning(
+            f"A typical demonstration takes {length:,.0f} tokens, so completions like it will be cut off. "
+            f"Raise max_new_tokens from {config.longest_completion():,}."
+        )
 
 
 def _warn_of_paid_stalling(groups: Sequence[Group]) -> None:
@@ -191,6 +200,7 @@ def tokenize_prompts(config: LanguageConfig, prompts: PromptSet, chat: Chat, too
 
 
 def describe_prompts(config: LanguageConfig, prompts: PromptSet) -> None:
-    log.info(f"Prompts: {len(prompts.training):,} to train on, {len(prompts.held_out):,} held out")
+    kind = "Demonstrations" if isinstance(config.data, DemonstrationsConfig) else "Prompts"
+    log.info(f"{kind}: {len(prompts.training):,} to train on, {len(prompts.held_out):,} held out")
     if (selected := len(prompts.for_selection(config.eval.episodes))) < config.eval.episodes:
         log.info(f"Evaluations during training use {selected} prompts: half of those that are held out")

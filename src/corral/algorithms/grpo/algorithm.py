@@ -34,7 +34,7 @@ class GRPO(Algorithm):
         self._follow_schedules()
         self.task = Task(config)
         self.collector = GroupCollector(self, self.task)
-        self.policy = LanguagePolicy.for_training(config, self.task.chat.tokenizer)
+        self.policy = LanguagePolicy.for_training(config, self.task.chat)
         self.learner = RLLearner(self)
         self.evaluator = PromptEvaluator(self, self.task)
 

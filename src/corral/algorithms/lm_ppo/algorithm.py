@@ -42,7 +42,7 @@ class LMPPO(Algorithm):
         self._follow_schedules()
         self.task = Task(config)
         self.collector = GroupCollector(self, self.task)
-        self.policy = LanguagePolicy.for_training(config, self.task.chat.tokenizer)
+        self.policy = LanguagePolicy.for_training(config, self.task.chat)
         self.learner = RLLearner(self)
         self.evaluator = PromptEvaluator(self, self.task)
         model, optimizer = self.policy.language_model, self.learner.optimizer

@@ -28,7 +28,7 @@ class SFT(Algorithm):
         super().__init__(config)
         self.task = Task(config)
         self.collector = PromptStream(self, self.task)
-        self.policy = LanguagePolicy.for_training(config, self.task.chat.tokenizer)
+        self.policy = LanguagePolicy.for_training(config, self.task.chat)
         self.learner = LanguageLearner(self)
         self.evaluator = _Evaluator(self, self.task)
 

@@ -30,6 +30,7 @@ def _tools(value: Any) -> Any:
 
 class EnvironmentConfig(Section):
     shorthand: ClassVar[str] = "name"
+    is_optional: ClassVar[bool] = True
 
     name: Code | None = None
     """A class with reset and step, as file.py:Class. Each completion plays one of its own."""

@@ -23,6 +23,7 @@ class RLLogConfig(LogConfig):
 
 class WarmStartConfig(Section):
     shorthand: ClassVar[str] = "path"
+    is_optional: ClassVar[bool] = True
 
     path: Source | None = None
     """Demonstrations, on which sft trains first, in RUN/warm_start."""
@@ -36,7 +37,9 @@ class WarmStartConfig(Section):
     @model_validator(mode="after")
     def _check_path(self) -> Self:
         if self.path is None and self.changed_keys():
-            raise ValueError("needs a path to demonstrations for its settings to apply")
+            raise ValueError(
+                "needs a path to demonstrations for its settings to apply. To turn it off, set it to null"
+            )
         return self
 
 

@@ -13,6 +13,38 @@ Schemas = Sequence[Mapping[str, Any]]
 
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _HOW_TO_CALL = 'To call one, write <tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
+_PLAIN_TEXT_PRELUDE = r"""
+{%- set plain = namespace(messages=[], lines=[], tools=tools) -%}
+{%- for message in messages -%}
+    {%- set plain.lines = [] -%}
+    {%- if loop.first and plain.tools -%}
+        {%- set plain.lines = ['You have these tools:'] -%}
+        {%- for tool in plain.tools -%}
+            {%- set plain.lines = plain.lines + [(tool.function or tool) | tojson] -%}
+        {%- endfor -%}
+        {%- set plain.lines = plain.lines + ['HOW_TO_CALL', ''] -%}
+    {%- endif -%}
+    {%- if message.role == 'tool' -%}
+        {%- if not loop.first and loop.previtem.role == 'tool' -%}
+            {%- set plain.lines = [plain.messages[-1].content] -%}
+            {%- set plain.messages = plain.messages[:-1] -%}
+        {%- endif -%}
+        {%- set plain.lines = plain.lines + ['<tool_response>' ~ message.content ~ '</tool_response>'] -%}
+    {%- elif message.content or not message.tool_calls -%}
+        {%- set plain.lines = plain.lines + [message.content] -%}
+    {%- endif -%}
+    {%- for entry in message.tool_calls or [] -%}
+        {%- set own = entry.function or entry -%}
+        {%- set arguments = own.arguments if own.arguments is string else (own.arguments or {}) | tojson -%}
+        {%- set json = '{"name": ' ~ (own.name | tojson) ~ ', "arguments": ' ~ arguments ~ '}' -%}
+        {%- set plain.lines = plain.lines + ['<tool_call>' ~ json ~ '</tool_call>'] -%}
+    {%- endfor -%}
+    {%- set role = 'user' if message.role == 'tool' else message.role -%}
+    {%- set plain.messages = plain.messages + [{'role': role, 'content': plain.lines | join('\n')}] -%}
+{%- endfor -%}
+{%- set messages = plain.messages -%}
+{%- set tools = none %}
+"""
 
 
 class Call(NamedTuple):
@@ -102,6 +134,11 @@ def in_plain_text(messages: Messages, schemas: Schemas) -> Messages:
             ["You have these tools:", *tools, _HOW_TO_CALL, "", plain[0]["content"]]
         )
     return plain
+
+
+def template_for_plain_text(template: str) -> str:
+    """A chat template that does `in_plain_text` and then what `template` does, for use outside Corral."""
+    return _PLAIN_TEXT_PRELUDE.replace("HOW_TO_CALL", _HOW_TO_CALL) + template
 
 
 def _json(value: Any) -> str:

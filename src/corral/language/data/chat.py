@@ -30,6 +30,8 @@ class Chat:
         """`options` are variables for the chat template."""
         self.tokenizer, self.end_tokens = tokenizer, end_tokens
         self._options = options
+        self.has_described_tools = False
+        """Whether it has, in Corral's own words, for want of the template's."""
 
     def prompt(self, content: Content, schemas: Schemas = ()) -> Tokens:
         """Up to where the model is to write."""
@@ -131,6 +133,7 @@ class Chat:
         if not schemas and not any(map(calls_of, messages)):
             return messages, self._options
         if not self._native_reader:
+            self.has_described_tools = True
             return in_plain_text(messages, schemas), self._options
         tidy = []
         for message in messages:

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from corral.core.errors import InputError
+from corral.core.errors import InputError, suggest
+from corral.core.log import warn_once
 from corral.data.names import cell, find_column, listed
 from corral.language.config.data import DemonstrationsConfig
-from corral.language.data.calls import Schemas, without_nulls
+from corral.language.data.calls import Schemas, calls_of, without_nulls
 from corral.language.data.chat import Chat
 from corral.language.data.prompts import (
     FOLLOW_UPS,
@@ -112,6 +113,7 @@ def tokens_of(chat: Chat, prompt: Content, completion: Content, schemas: Schemas
         messages = list(members)
         if is_own and len(messages) > 1:
             raise InputError("two messages of the assistant's follow each other. Join them.")
+        _warn_of_unknown_tools(messages[0], schemas)
         part = chat.answer(before, messages[0], schemas) if is_own else chat.reply(messages)
         tokens += part
         is_sampled += [is_own and messages[0].get("weight") != 0] * len(part)
@@ -121,3 +123,13 @@ def tokens_of(chat: Chat, prompt: Content, completion: Content, schemas: Schemas
     # Nothing is learned from what follows the last reply.
     length = len(tokens) - is_sampled[::-1].index(True)
     return Demonstration(tokens[:length], is_sampled[:length])
+
+
+def _warn_of_unknown_tools(message: Mapping[str, Any], schemas: Schemas) -> None:
+    names = [str(schema.get("function", schema).get("name")) for schema in schemas]
+    for call in calls_of(message):
+        if names and call.name not in names and message.get("weight") != 0:
+            warn_once(
+                f"A demonstration calls '{call.name}', which is not among its tools, so the model learns a "
+                f"call that fails.{suggest(str(call.name), names)}"
+            )

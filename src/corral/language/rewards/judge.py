@@ -114,7 +114,10 @@ class Reward:
         is_remote = self._is_async or isinstance(error, OSError)
         culprit = None if is_remote else self._culprit(batch, state)
         where = _describe(culprit) if culprit else f"the batch that starts at {batch[0].prompt.place}"
-        return CorralError(f"The reward {self.label} failed on {where}. {describe(error)}")
+        hint = ""
+        if isinstance(batch[0].content(), list) and "'list'" in str(error):
+            hint = ' In a chat, a completion is a list of messages. Its text is completion[-1]["content"].'
+        return CorralError(f"The reward {self.label} failed on {where}. {describe(error)}{hint}")
 
     def scores(self, values: Any, batch: Sequence[Completion]) -> list[float | None]:
         """What the function returned, checked."""
