@@ -293,6 +293,10 @@ def test_success_agents_and_info_are_charted_and_a_sum_is_kept_from_a_last_value
     agents = ["host", "guest_0", "guest_1", "cook"]
     expected = [(f"{kind}_return_{agent}", 0) for agent in agents for kind in ("episode", "eval")]
     assert chart_titles(team)["Agents: task"] == expected
+    game = chart_titles(corral.train(small(env="tictactoe_v3", self_play=True, eval={"episodes": 2})))
+    wins = ["eval_win_as_player_1", "eval_win_as_player_2"]
+    assert [title for title, _ in game["Games: task"]] == ["eval_win", "eval_draw", "eval_loss", *wins]
+    assert "Your own metrics: task" not in game
 
 
 def test_of_very_many_keys_some_are_drawn_and_the_rest_are_named():

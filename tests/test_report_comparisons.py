@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import small
 from scipy import stats
+from toys import Constant
 
 import corral
 from corral.core import yaml
@@ -99,7 +100,7 @@ def test_alike_groups_whose_seeds_learn_or_fail_seldom_get_a_verdict(seeds, nois
         ([1] * 3, [0] * 3, 1, "cannot tell", "by luck"),  # 2 of 20 deals
         ([0] * 4, [1] * 4, 1, "worse", "no interval"),  # 2 of 70
         ([0] * 4, [1] * 4, 3, "cannot tell", "by luck"),
-        ([500] * 3, [20, 21, 22], 1, "better", "rare failures"),
+        ([500] * 3, [20, 21, 22], 1, "better", "rare outcomes"),
         ([500, 501], [20, 21, 22], 1, "cannot tell", "needs 3 seeds"),
         ([4, 5, 6], [1, 2, 3], 1, "better", "confirm it with 5"),  # p is 0.021
         ([4, 5, 6], [1, 2, 3], 3, "cannot tell", "luck of the seeds"),
@@ -114,16 +115,19 @@ def test_verdicts_at_the_edges(first, second, pairs, verdict, remark):
 def test_groups_are_compared_on_their_last_evaluations(runs):
     (row,), panel = compared()
     assert (row["A"], row["B"], row["At step"], panel.warnings) == ("a", "b", "96", [])
-    assert row["A less B"] == by_scipy(scores("a", 96), scores("b", 96)) and row["Verdict"] == "cannot tell"
+    assert (
+        row["A minus B"] == by_scipy(scores("a", 96), scores("b", 96))
+        and row["Verdict on A"] == "cannot tell"
+    )
     edit_rows("b/*", lambda row: row | {"eval_return": row["eval_return"] + 1000})
     (row,), _ = compared()
-    assert row["Verdict"] == "worse" and row["In words"].startswith("b beats a. If seeds")
+    assert row["Verdict on A"] == "worse" and row["In words"].startswith("b beats a. If seeds")
 
 
 def test_a_run_that_ended_early_moves_the_comparison_to_a_step_that_all_reached(runs):
     edit_rows("b/1", lambda row: row["steps"] <= 64 and row)
     (row,), _ = compared()
-    assert row["At step"] == "64" and row["A less B"] == by_scipy(scores("a", 64), scores("b", 64))
+    assert row["At step"] == "64" and row["A minus B"] == by_scipy(scores("a", 64), scores("b", 64))
     assert "Some went on, to 96" in row["In words"] and "not reached their stop rule" in row["In words"]
     edit_rows("a/*", lambda row: row["steps"] == 96 and row)
     rows, panel = compared()
@@ -222,5 +226,23 @@ def test_with_many_groups_the_leaders_pairs_are_shown_and_all_pairs_widen_them(r
         )
     rows, panel = compared()
     assert [(row["A"], row["B"]) for row in rows] == [("e", other) for other in "abcdf"]
-    assert rows[1]["A less B"] == by_scipy(scores("e", 96), scores("b", 96), 1 - 0.05 / 15)
+    assert rows[1]["A minus B"] == by_scipy(scores("e", 96), scores("b", 96), 1 - 0.05 / 15)
     assert "Of 15 pairs" in panel.text[1]
+
+
+def priced(prices):
+    return Constant(reward=float(Path(prices).read_text()))
+
+
+def test_a_changed_file_among_the_envs_arguments_is_another_task(caplog):
+    config = small(env={"id": priced, "kwargs": {"prices": "prices.txt"}}, eval={"episodes": 1})
+    for name, price in ("a", "1"), ("b", "10"):
+        Path("prices.txt").write_text(price)
+        for seed in range(2):
+            corral.train(config.replace(name=name, seed=seed), f"runs/{name}/{seed}")
+    rows, panel = compared()
+    assert not rows and "env.kwargs.prices (in what it holds)" in panel.warnings[0]
+    corral.resume("runs/b/0", stop={"steps": 128})
+    assert "a change in" not in caplog.text
+    corral.resume("runs/a/0", stop={"steps": 128})
+    assert "a change in env.kwargs.prices" in caplog.text

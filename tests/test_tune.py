@@ -11,6 +11,7 @@ from scipy import stats
 
 import corral
 from corral.core import registry
+from corral.report.comparing.verdicts import against_untuned
 from corral.tune.folder import SearchFolder
 from corral.tune.record import Trial
 from corral.tune.space import space_for
@@ -60,6 +61,17 @@ def test_the_default_space_leaves_out_what_is_set_or_unused_and_keeps_a_schedule
 def test_searching_the_task_itself_draws_a_warning(word, warns, caplog):
     space_for(small(), [word], {})
     assert ("the easiest wins" in caplog.text) == warns
+    caplog.clear()
+    space_for(small(eval={"env": {"id": "Pendulum-v1", "kwargs": {"g": 10}}}), [word], {})
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("untuned", "words"),
+    [([1, 2, 3], "beats"), ([0, 10, 20], "luck of the seeds"), ([10, 12, 14], "Keep your")],
+)
+def test_the_winner_is_set_against_the_untuned_recipe(untuned, words):
+    assert words in against_untuned([10, 11, 12], untuned)
 
 
 def test_an_ended_trial_keeps_its_metrics_and_none_of_its_checkpoints():
@@ -183,6 +195,8 @@ def test_a_search_prunes_and_names_a_winner_by_fresh_seeds(cli, recipe):
     best = sorted(complete, key=complete.get, reverse=True)[:2]
     assert [own["number"] for own in record["finalists"]] == best and record["winner"] == best[0]
     assert record["finalists"][0]["scores"] == pytest.approx([complete[best[0]]] * 2)
+    assert record["untuned"]["scores"] == [5, 5]
+    assert f"The winner leads the untuned recipe by {complete[best[0]] - 5:.4g}" in outcome.out
     used = {corral.Run(run).config.seed for run in Path("out/trials").iterdir()}
     assert len(used | set(record["finalists"][0]["seeds"])) == 9 + 2
     assert "across 2 seeds" in outcome.out and outcome.out.endswith("Recipe: out/best.yaml\n")

@@ -106,7 +106,8 @@ def resume(
             evaluate = training_evaluator(config, algorithm)
             # Only now that the run can go on is anything in its folder changed.
             ranks.on_leader(lambda: folder.rewind(config, tasks, start, damaged))
-            origin = f"checkpoint {start.path.name}" if start else "the start, as it has no checkpoint"
+            origin = "its warm start" if config.warm_start_config() else "the start, as it has no checkpoint"
+            origin = f"checkpoint {start.path.name}" if start else origin
             log.info(f"Resuming {folder.path} from {origin}")
             _Loop(folder, config, algorithm, evaluate, hooks, signals, start, tasks.label).run()
     return Run(run, trust_code=trust_code)

@@ -13,7 +13,7 @@ from corral.control.config.base import ControlConfig
 from corral.core import registry
 from corral.core.config import RunConfig
 from corral.core.errors import InputError, exits_as_failures, expanded, require_extra
-from corral.core.log import log
+from corral.core.log import log, rounded
 from corral.core.protocols import Outcomes, outcomes_of
 from corral.core.recipes import built_in_recipes, load_config
 from corral.functional.intervals import mean_interval
@@ -196,7 +196,17 @@ def _completions_file(path: PathLike | None, config: RunConfig) -> Iterator[Path
 
 
 def _score(metric: str, outcomes: Outcomes, checkpoint: str, steps: int) -> Score:
-    low, high = mean_interval(outcomes_of(metric, outcomes))
+    values = outcomes_of(metric, outcomes)
+    low, high = mean_interval(values)
+    if len(values) > 1 and len(set(values)) == 1:
+        log.info(
+            f"Every episode scored {rounded(values[0])}. "
+            + (
+                "The interval takes that for a success rate, whose outcomes are 0 and 1."
+                if values[0] in (0, 1)
+                else f"The interval cannot show an outcome that is too rare to come in {len(values)}."
+            )
+        )
     means = {name: fmean(values) for name, values in outcomes.items()}
     return Score(means[metric], low, high, len(outcomes[metric]), metric, means, checkpoint, steps)
 

@@ -21,7 +21,13 @@ def config(algorithm: str, /) -> None:
         algorithm: A name such as ppo, or file.py:Class.
     """
     from corral.core import references, registry, yaml
+    from corral.core.errors import InputError
+    from corral.core.recipes import built_in_recipes
 
+    if algorithm in built_in_recipes():
+        raise InputError(
+            f"{algorithm} is a recipe. `corral train {algorithm} --dry-run` prints its settings."
+        )
     rows = []
     for key, field in registry.config_class(references.anchor(algorithm, Path.cwd())).offered_fields():
         default = field.get_default(call_default_factory=True)

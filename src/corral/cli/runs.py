@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from corral.cli.common import across_seeds, config_changes, stdout_to_stderr
 from corral.core.errors import InputError
-from corral.core.log import rounded
+from corral.core.log import log, rounded
 from corral.runtime import ranks
 
 if TYPE_CHECKING:
@@ -65,6 +65,7 @@ def train(
         with stdout_to_stderr():
             trackers(config.log)
             preflight.check(config)
+            log.info("The checks passed, and nothing was written. This is the config:")
         print("---\n".join(planned.replace(name=planned.label()).to_yaml() for planned, _ in plans), end="")
         return
     if seeds is None:
@@ -193,9 +194,10 @@ def _details(score: "Score") -> Iterator[str]:
         yield ", ".join(f"{name} {rounded(means[name])}" for name in returns if name != score.metric)
     if "completion_length" in means:
         yield ", ".join(f"{name} {rounded(mean)}" for name, mean in means.items() if name != score.metric)
-    for side in (name.removeprefix("win_as_") for name in means if name.startswith("win_as_")):
-        shares = (f"{ending} {means[f'{ending}_as_{side}']:.1%}" for ending in ("win", "draw", "loss"))
-        yield f"as {side}: {', '.join(shares)}"
+    pairings = [name.removeprefix("win_as_") for name in means if name.startswith("win_as_")]
+    for pairing in sorted(pairings, key=lambda own: "_against_" in own):
+        shares = (f"{ending} {means[f'{ending}_as_{pairing}']:.1%}" for ending in ("win", "draw", "loss"))
+        yield f"as {pairing.replace('_against_', ' against ')}: {', '.join(shares)}"
 
 
 def _in_words(score: "Score") -> str:

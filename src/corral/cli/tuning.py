@@ -77,7 +77,7 @@ def tune(
     if trials is None and minutes is None:
         trials = DEFAULT_TRIALS
     budget, folder = Budget(trials, minutes and 60 * minutes, finalists, repeats), SearchFolder(out)
-    most = None if trials is None else max(trials, finalists * repeats)
+    most = None if trials is None else max(trials, (finalists + 1) * repeats)
     with stdout_to_stderr(), folder.opened(config, space) as record, Pool(size, most) as pool:
         log.info(f"Searching {' '.join(f'{key}={spec}' for key, spec in record.space.items())}")
         try:
@@ -91,6 +91,7 @@ def tune(
 def _summary(record: "Record", config: "RunConfig") -> list[str]:
     from corral.language.config.base import LanguageConfig
     from corral.parallel.jobs import has_only_logs
+    from corral.report.comparing.verdicts import against_untuned
     from corral.scoring import DEFAULT_EPISODES
     from corral.tune.search import as_overrides
 
@@ -99,7 +100,9 @@ def _summary(record: "Record", config: "RunConfig") -> list[str]:
     for own in record.finalists:
         rows.append([f"trial {own.number}", rounded(own.mean), ", ".join(map(rounded, own.scores))])
     rows += [[f"trial {number}", "failed", error] for number, error in record.disqualified.items()]
-    winner = record.finalists[0]
+    has_rivals, winner = len(rows) > 2, record.finalists[0]
+    if untuned := record.untuned:
+        rows.append(["untuned", rounded(untuned.mean), ", ".join(map(rounded, untuned.scores))])
     tests = (
         "the held-out logs that judged the trials"
         if has_only_logs(config)
@@ -114,8 +117,11 @@ def _summary(record: "Record", config: "RunConfig") -> list[str]:
         across_seeds(record.metric, winner.mean, winner.low, winner.high, len(winner.seeds)),
         f"That is of each fresh seed's final policy, on {tests}.",
     ]
-    if len(rows) > 2:
+    if untuned:
+        lines.append(against_untuned(winner.scores, untuned.scores))
+    if has_rivals:
         lines.append(
-            "Choosing the best finalist flatters it a little. For a score without that, train other --seeds."
+            "Choosing the best finalist flatters it a little. For a score without that, train the recipe "
+            "below with --seeds 0,1,2, and evaluate that folder."
         )
     return lines

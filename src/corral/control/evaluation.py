@@ -46,6 +46,12 @@ class EnvEvaluator(AlgorithmPart):
         self._maker = make or training_maker_for(self.config)
         if self.config.eval.env.changed_keys():
             self._check_spaces()
+        metric = self.config.eval.metric
+        if any(own.key == metric and own.reduce == "sum" for own in self.config.log.info):
+            log.info(
+                f"The score is the sum of info['{metric}'] over an episode's steps. If that is a running "
+                f"total, set log.info=[{{key: {metric}, reduce: last}}]."
+            )
 
     def _make(self, env: EnvConfig, count: int, seed: int) -> LocalEnvs:
         """The env itself, and never compiled code."""

@@ -78,6 +78,13 @@ def digests_of_code_in(settings: Any) -> dict[str, str]:
     return {key: value for key, value in found.items() if value}
 
 
+def of_files_in(arguments: Any, key: str) -> dict[str, Identity]:
+    """By dotted key, for each of some free-form arguments that names a file."""
+    texts = {name: value for name, value in leaves(arguments, key) if isinstance(value, str)}
+    files = {name: text for name, text in texts.items() if os.path.isfile(text)}  # noqa: PTH113 (never raises)
+    return {name: of_data(str(Path(file).absolute())) for name, file in files.items()}
+
+
 def digest(value: Any) -> str:
     return _hashed(_described(value, {}, 0))[:12]
 

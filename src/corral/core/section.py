@@ -40,6 +40,8 @@ class Section(BaseModel):
 
     shorthand: ClassVar[str | None] = None
     """The key that a bare value sets, as `env=X` sets `env.id`."""
+    is_optional: ClassVar[bool] = False
+    """Whether the group is a feature that is off by default. Then `null` turns it off again."""
     foreign_keys: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     """For other libraries' names, hints that each start with a key. The first whose key exists is given."""
 
@@ -118,6 +120,8 @@ class Section(BaseModel):
     def _overlay(cls, earlier: Any, value: Any) -> Any:
         if isinstance(value, Section):
             value = dict(value)
+        if cls.is_optional and value is None:
+            return {}
         if value is None:  # A heading whose keys are all commented out.
             value = {}
         if cls.shorthand and not isinstance(value, Mapping):

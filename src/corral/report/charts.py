@@ -74,7 +74,7 @@ def curves(bands: Mapping[int, Band], x: str, y: str, limits: Mapping[int, float
             axes.axhline(limit, color=colour(index), linestyle="--", linewidth=1)
         axes.set(xlabel=x, ylabel=shortened(y))
         if x == "steps":
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+            _label_steps(axes)
         return _svg(axes)
 
 
@@ -180,6 +180,7 @@ def _small_axes(title: str) -> Axes:
 
 def _label_steps(axes: Axes) -> None:
     axes.set(xlabel="steps")
+    axes.locator_params(axis="x", integer=True, min_n_ticks=1)  # Or half a step would read 500m.
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 

@@ -174,8 +174,15 @@ def pool(paths: Sequence[Path]) -> tuple[list[Group], list[str]]:
     labels = [group.label for group in groups]
     for group in groups:
         if labels.count(group.label) > 1:
-            group.label += f" ({group.paths[0]})"
+            group.label += f" ({_place_of(group, groups)})"
     return groups, warnings
+
+
+def _place_of(group: Group, groups: Sequence[Group]) -> Path:
+    """The folder that holds its runs and no others, or else its first run."""
+    first = Path(group.paths[0])
+    inside = [path for own in groups for path in own.paths if Path(path).parent == first.parent]
+    return first.parent if len(group.paths) > 1 and inside == group.paths else first
 
 
 def _without_copies(runs: list[_Stored]) -> tuple[list[_Stored], list[str]]:

@@ -11,6 +11,7 @@ _CHARTS_IN_PANEL = 12
 _CHARTS_IN_PAGE = 120
 
 _SUCCESS = ("episode_success", "eval_success_at_end", "eval_success_once")
+_ENDINGS = ("eval_win", "eval_draw", "eval_loss")
 _TURNS = ("turns", "tool_calls", "tool_errors")
 _BEFORE_LOSS_TERMS = ("loss", "entropy")
 _AFTER_LOSS_TERMS = ("q", "explained_variance", "grad_norm", "group_reward_std", "sampling_gap")
@@ -68,6 +69,10 @@ def _topics(task: str, members: Members) -> list[_Topic]:
     taken = {chart.key for chart in own} | _SHOWN_ELSEWHERE
     success = [key for key in _SUCCESS if key in keys]
     turns = [key for key in _TURNS if key in keys]
+    # Draws and losses by side would crowd out the wins against each opponent.
+    endings = [key for key in keys if "eval_win" in keys and key not in taken and key.startswith(_ENDINGS)]
+    games = [key for key in endings if key in _ENDINGS or key.startswith("eval_win")]
+    taken |= set(endings)
     agents = _agent_keys([key for key in keys if key not in taken])
     terms = [key for key in keys if key.endswith("_loss") and key not in taken and key not in agents]
     optimisation = [*_BEFORE_LOSS_TERMS, *terms, *_AFTER_LOSS_TERMS]
@@ -77,6 +82,7 @@ def _topics(task: str, members: Members) -> list[_Topic]:
     no_numbers = [key for key in others if key not in taken and key not in keys]
     topics = [
         _Topic(f"Success: {task}", [_Chart(key, key, members) for key in success]),
+        _Topic(f"Games: {task}", [_Chart(key, key, members) for key in games]),
         _Topic(f"Turns: {task}", [_Chart(key, key, members) for key in turns]),
         _Topic(f"Agents: {task}", [_Chart(key, key, members) for key in agents]),
         _Topic(f"Your own metrics: {task}", own, no_numbers),

@@ -27,8 +27,8 @@ def write(sources: Sequence[Path], out: Path) -> None:
     # The browser draws the text, so a glyph that Matplotlib's font lacks does no harm.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         runs, result_files = _find(sources)
-        shown = sections.of_runs(*curves.pool(runs)) if runs else []
-        shown += [section for file in result_files for section in _of_result(file)]
+        shown = [section for file in result_files for section in _of_result(file)]  # Verdicts come first.
+        shown += sections.of_runs(*curves.pool(runs)) if runs else []
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True)
     with files.writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)

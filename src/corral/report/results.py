@@ -64,7 +64,7 @@ def _assessment(result: dict[str, Any]) -> Panel:
         bands = {fold: Band(np.arange(1, len(loss) + 1), loss, loss, loss) for fold, loss in enumerate(folds)}
         plots.append(charts.curves(bands, "round", "FQE's held-out loss, by fold"))
     question = (
-        f"The return up to step {result['horizon']:,} with gamma {result['gamma']:g}, from "
+        f"The figures are of {summary.question_text(result)}, from "
         f"{result['episodes']:,} usable episodes and {result['cut_off_episodes']:,} cut off. "
         f"The target is {result['target_mode']}."
     )
@@ -81,7 +81,7 @@ def _assessment(result: dict[str, Any]) -> Panel:
         question += f" {summary.model_text(propensities)}"
         question += f" {overlap}." if (overlap := summary.overlap_text(propensities)) else ""
     text = [*filter(None, [result.get("answer")]), result["explanation"], question]
-    text += [*assumed, *result["notes"], *missing]
+    text += [*assumed, *result["notes"], *missing, *filter(None, [summary.legend_text(estimates)])]
     title = f"Target: {result['target']}"
     return Panel(title, result["verdict"], text, result["warnings"], charts=plots, table=table)
 

@@ -31,13 +31,16 @@ class Trial(BaseModel):
     error: str | None = None
 
 
-class Finalist(BaseModel):
-    number: int
+class FreshScores(BaseModel):
     seeds: list[int]
     scores: list[Score]
     mean: Score
     low: Score
     high: Score
+
+
+class Finalist(FreshScores):
+    number: int
 
 
 class Search(BaseModel):
@@ -47,6 +50,7 @@ class Search(BaseModel):
     trials: list[Trial]
     finalists: list[Finalist]
     winner: int | None
+    untuned: FreshScores | None = None
     disqualified: dict[int, str] = {}
     """By number, the finalists that failed on a fresh seed, and why."""
 

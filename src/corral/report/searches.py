@@ -10,10 +10,10 @@ from markupsafe import Markup
 from corral.core import yaml
 from corral.core.log import rounded
 from corral.report import charts
-from corral.report.comparing.verdicts import judge
+from corral.report.comparing.verdicts import against_untuned, judge
 from corral.report.curves import LARGEST
 from corral.report.panels import Panel, listed
-from corral.report.search_file import Finalist, Search, Trial
+from corral.report.search_file import Finalist, FreshScores, Search, Trial
 
 _ROWS = 100
 _DRAWN_TRIALS = 300
@@ -57,6 +57,8 @@ def _outcome(search: Search) -> Panel:
         )
     if winner:
         text.insert(1, f"On fresh seeds its mean {search.metric} is {_mean_text(winner)}.")
+        if search.untuned and (sides := _whole_scores(winner, search.untuned)):
+            text.insert(2, against_untuned(*sides))
     if not search.finalists:
         return Panel(title, text=text, warnings=warnings)
     text.append("The finalists were trained again on fresh seeds. Intervals are 95%, across seeds.")
@@ -66,29 +68,37 @@ def _outcome(search: Search) -> Panel:
             "The winner was picked by these scores, so in a close field its own is a little optimistic."
         )
     table = [["Trial", "Seeds", "Scores", "Mean", "Against the winner"]]
-    for own in search.finalists:
+    rows: dict[str, FreshScores] = {str(own.number): own for own in search.finalists}
+    if search.untuned:
+        rows["untuned"] = search.untuned
+    for name, own in rows.items():
         scores = [", ".join(map(str, own.seeds)), ", ".join(map(rounded, own.scores)), _mean_text(own)]
-        standing = _against_winner(own, winner, math.comb(len(search.finalists), 2))
-        table.append([str(own.number), *scores, standing])
+        standing = _against_winner(own, winner, math.comb(len(rows), 2))
+        table.append([name, *scores, standing])
     spans = {
-        f"trial {own.number}": (own.mean, own.low, own.high)
-        for own in search.finalists
+        f"trial {name}" if name.isdecimal() else name: (own.mean, own.low, own.high)
+        for name, own in rows.items()
         if own.mean is not None
     }
     plots = [charts.intervals(spans, f"{charts.shortened(search.metric)} on fresh seeds")] if spans else []
     return Panel(title, text=text, warnings=warnings, charts=plots, table=table)
 
 
-def _against_winner(finalist: Finalist, winner: Finalist | None, comparisons: int) -> str:
+def _against_winner(finalist: FreshScores, winner: Finalist | None, comparisons: int) -> str:
     if finalist is winner:
         return "the winner"
     if winner is None:
         return ""
-    sides = [[score for score in own.scores if score is not None] for own in (finalist, winner)]
-    if not all(sides) or list(map(len, sides)) != [len(finalist.seeds), len(winner.seeds)]:
+    if not (sides := _whole_scores(finalist, winner)):
         return "not compared, as a seed has no score"
     judgement = judge(sides[0], sides[1], comparisons)
     return f"{judgement.verdict}: {judgement.difference_text()}"
+
+
+def _whole_scores(*candidates: FreshScores) -> list[list[float]] | None:
+    """None unless every seed of each has a score."""
+    sides = [[score for score in own.scores if score is not None] for own in candidates]
+    return sides if all(sides) and list(map(len, sides)) == [len(own.seeds) for own in candidates] else None
 
 
 def _against_keys(search: Search, drawn: Sequence[Trial], notes: Sequence[str]) -> Panel:
@@ -182,7 +192,7 @@ def _legend(search: Search, trials: Sequence[Trial]) -> list[tuple[str, str]]:
     return [(colour, role) for role, colour in reversed(_COLOURS.items()) if role in roles]
 
 
-def _mean_text(finalist: Finalist) -> str:
+def _mean_text(finalist: FreshScores) -> str:
     if finalist.low is None or finalist.high is None:
         return rounded(finalist.mean)
     return f"{rounded(finalist.mean)} ({rounded(finalist.low)} to {rounded(finalist.high)})"

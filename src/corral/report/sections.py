@@ -20,8 +20,8 @@ _SAMPLES = 4
 def of_runs(groups: Sequence[Group], warnings: Sequence[str]) -> list[Panel]:
     for warning in warnings:
         log.warning(warning)
-    sections = [_summary(groups, warnings)]
     tasks = [(task.rpartition("/")[2], members) for task, members in _by_task(groups)]
+    sections = [_summary(groups, warnings, has_one_task=len(tasks) == 1)]
     for (task, members), further in zip(tasks, metrics.of_tasks(tasks), strict=True):
         plots = [plot(members, x, y) for y in metrics.learning_keys(members) for x in ("steps", "seconds")]
         note = "A line is the median over seeds, and its band runs from the lowest to the highest."
@@ -46,20 +46,24 @@ def _by_task(groups: Sequence[Group]) -> list[tuple[str, dict[int, Group]]]:
     return list(tasks.values())
 
 
-def _summary(groups: Sequence[Group], warnings: Sequence[str]) -> Panel:
+def _summary(groups: Sequence[Group], warnings: Sequence[str], *, has_one_task: bool) -> Panel:
     heading = ["Name", "Algorithm", "Seeds", "Steps", "Seconds", "Last in training"]
     rows = [[*heading, "Metric", "Last evaluation", "Best checkpoint"]]
     for group in groups:
-        seeds = ", ".join(map(str, group.seeds))
+        seeds = f"seed {group.seeds[0]}" if len(group.seeds) == 1 else ", ".join(map(str, group.seeds))
         counts = [rounded(median(group.finals(key) or [0])) for key in ("steps", "seconds")]
         training = _spread(group.finals(group.training_key))
         row = [group.label, str(group.config.get("algorithm")), seeds, *counts, training]
         rows.append([*row, *_evaluation_cells(group)])
     text = ["Runs are pooled only when name, config and code agree. Figures are medians, and their range."]
+    if any(group.evaluation_key not in ("eval_return", "eval_reward") for group in groups):
+        text.append("The last figure in training is not of the metric, but of the return, reward or loss.")
+    if not has_one_task:
+        text.append("Runs of different envs, prompts or logs are drawn apart, and are not compared.")
     if any(history.best for group in groups for history in group.histories):
         text.append(
             "The best checkpoint was chosen on the same episodes that gave its score, so that score is "
-            "optimistic. For a score on fresh episodes, run corral eval."
+            "optimistic. For a score on fresh episodes, run corral eval, or without an env corral ope."
         )
     return Panel("Runs", text=text, warnings=warnings, table=rows)
 

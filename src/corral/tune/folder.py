@@ -27,8 +27,9 @@ class SearchFolder:
     def trial_path(self, number: int) -> Path:
         return self.path / "trials" / str(number)
 
-    def finalist_path(self, number: int) -> Path:
-        return self.path / "finalists" / str(number)
+    def finalist_path(self, number: int | None) -> Path:
+        """None stands for the recipe as it is."""
+        return self.path / "finalists" / ("untuned" if number is None else str(number))
 
     @contextmanager
     def opened(self, config: RunConfig, space: Space) -> Iterator[Record]:

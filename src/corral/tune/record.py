@@ -26,14 +26,17 @@ class Trial(BaseModel):
     seconds: float = 0.0
 
 
-class Finalist(BaseModel):
-    number: int
+class FreshScores(BaseModel):
     seeds: list[int]
     scores: list[float]
     """For each seed, the final policy's mean on fresh episodes."""
     mean: float
     low: float | None
     high: float | None
+
+
+class Finalist(FreshScores):
+    number: int
 
 
 class Record(BaseModel):
@@ -46,6 +49,8 @@ class Record(BaseModel):
     finalists: list[Finalist] = []
     """The best first."""
     winner: int | None = None
+    untuned: FreshScores | None = None
+    """Those of the recipe with no searched value, on the finalists' seeds. None if it fails."""
     disqualified: dict[int, str] = {}
     """By number, the finalists that failed on a fresh seed, and why."""
     seconds: float = 0.0

@@ -23,7 +23,7 @@ from corral.runtime.storage.seeds import SeedsFolder
 from corral.scoring import DEFAULT_EPISODES
 from corral.tune import strategy
 from corral.tune.folder import SearchFolder
-from corral.tune.record import Finalist, Record, Trial
+from corral.tune.record import Finalist, FreshScores, Record, Trial
 from corral.tune.space import Space
 
 _FAILURES_BEFORE_CHECKING = 3
@@ -157,29 +157,28 @@ class Search:
             return False
         if budget.seconds is None or not trials:
             return True
-        # Time is kept for one more trial and then the finalists, which take as long as their trials did.
+        # Time is kept for one more trial and then the finalists and the untuned recipe, at the leaders' pace.
         leaders = strategy.finalists(self._space, trials, budget.finalists)
         seconds_each = fmean(trial.seconds for trial in leaders) if leaders else 0
-        rounds = 1 + math.ceil(budget.finalists * budget.repeats / self._pool.size)
+        rounds = 1 + math.ceil((budget.finalists + 1) * budget.repeats / self._pool.size)
         return self._seconds() + rounds * seconds_each < budget.seconds
 
     # Finalists
 
     def _train_finalists(self) -> None:
+        """With them the recipe as it is, numbered None, since a search may find nothing better."""
         record, seeds = self._record, self._fresh_seeds()
         leaders = strategy.finalists(self._space, record.trials, self._budget.finalists)
-        known = {own.number: own for own in record.finalists if own.seeds == seeds}
-        numbers = [trial.number for trial in leaders]
-        jobs = {
-            (trial.number, seed): self._finalist_job(trial, seed)
-            for trial in leaders
-            for seed in seeds
-            if trial.number not in known
+        known: dict[int | None, FreshScores] = {
+            own.number: own for own in record.finalists if own.seeds == seeds
         }
+        if record.untuned and record.untuned.seeds == seeds:
+            known[None] = record.untuned
+        numbers = [trial.number for trial in leaders]
+        untrained = [number for number in (*numbers, None) if number not in known]
+        jobs = {(number, seed): self._finalist_job(number, seed) for number in untrained for seed in seeds}
         if jobs:
-            log.info(
-                f"Training trials {', '.join(map(str, numbers))} again, on {len(seeds)} fresh seeds each"
-            )
+            log.info(f"Training on fresh seeds: {', '.join(map(_label, untrained))}")
         results: dict[Path, Result] = {}
         for result in self._pool.train(jobs.values()):
             results[result.job.folder] = result
@@ -187,21 +186,26 @@ class Search:
             log.info(f"{result.job.label}: {outcome}")
             self._save()
         record.disqualified = {}
-        for number in [number for number in numbers if number not in known]:
+        for number in untrained:
             own = [results[jobs[number, seed].folder] for seed in seeds]
-            if failure := next((result.failure for result in own if result.failure), None):
+            failure = next((result.failure for result in own if result.failure), None)
+            if not failure:
+                known[number] = _summarised(seeds, [result.score or 0.0 for result in own])
+            elif number is not None:
                 record.disqualified[number] = failure.message
-            else:
-                known[number] = _finalist(number, seeds, [result.score or 0.0 for result in own])
-        self._name_winner([known[number] for number in numbers if number in known])
+        record.untuned = known.get(None)
+        self._name_winner(
+            [Finalist.model_validate({**dict(known[own]), "number": own}) for own in numbers if own in known]
+        )
 
     def _fresh_seeds(self) -> list[int]:
         """The same for every finalist, and unrelated to those of the trials."""
         return [derive_seed(self._config.seed, "finalist", index) for index in range(self._budget.repeats)]
 
-    def _finalist_job(self, trial: Trial, seed: int) -> Job:
-        folder = SeedsFolder(self._folder.finalist_path(trial.number)).run_path(seed)
-        return self._job(f"trial {trial.number}, seed {seed}", folder, trial.values, seed, DEFAULT_EPISODES)
+    def _finalist_job(self, number: int | None, seed: int) -> Job:
+        folder = SeedsFolder(self._folder.finalist_path(number)).run_path(seed)
+        values = {} if number is None else self._record.trials[number].values
+        return self._job(f"{_label(number)}, seed {seed}", folder, values, seed, DEFAULT_EPISODES)
 
     def _name_winner(self, finalists: list[Finalist]) -> None:
         record = self._record
@@ -226,9 +230,13 @@ class Search:
         self._folder.write(self._record)
 
 
-def _finalist(number: int, seeds: list[int], scores: list[float]) -> Finalist:
+def _label(number: int | None) -> str:
+    return "the untuned recipe" if number is None else f"trial {number}"
+
+
+def _summarised(seeds: list[int], scores: list[float]) -> FreshScores:
     low, high = mean_interval(scores)
-    return Finalist(number=number, seeds=seeds, scores=scores, mean=fmean(scores), low=low, high=high)
+    return FreshScores(seeds=seeds, scores=scores, mean=fmean(scores), low=low, high=high)
 
 
 def as_overrides(values: dict[str, Any]) -> str:

@@ -68,12 +68,22 @@ def space_for(config: RunConfig, words: Iterable[str], overrides: Mapping[str, A
             raise InputError(f"{key} cannot be searched, as all trials must be judged alike. Set it instead.")
     space = space or _default_space(config, fixed)
     space = {key: _checked(config, key, space) for key in space}
-    if keys := [key for key in space if _overlaps(key, _OF_THE_TASK)]:
-        log.warning(
-            f"Searching {', '.join(keys)} may change the task that trials are scored on, so that the easiest "
-            "wins. eval.env holds an env still, and eval.temperature the temperature."
-        )
+    for key in space:
+        if _overlaps(key, _OF_THE_TASK):
+            _warn_unless_held(config, key)
     return space
+
+
+def _warn_unless_held(config: RunConfig, key: str) -> None:
+    """Some keys have a namesake under `eval`, which evaluation reads in their place."""
+    holder = f"eval.{key}"
+    if _overlaps(holder, [name for name, value in flattened(config.to_dict()) if value is not None]):
+        return
+    can_hold = key.startswith("env.") or key == "temperature"
+    fix = f" Set {holder}, so that all are scored alike." if can_hold else ""
+    log.warning(
+        f"Searching {key} may change the task that trials are scored on, so that the easiest wins.{fix}"
+    )
 
 
 def parse(key: str, spec: str) -> Range | Choices:

@@ -105,6 +105,7 @@ class EnvConfig(Section):
 
 class EvalEnvConfig(Section):
     shorthand: ClassVar[str] = "id"
+    is_optional: ClassVar[bool] = True
 
     id: NameOrCode | None = None
     """Evaluate on this env, which needs the same spaces; null for env.id."""

@@ -23,6 +23,8 @@ Agents = Annotated[bool | tuple[str, ...], BeforeValidator(_agents)]
 
 
 def _listed(value: Any) -> Any:
+    if isinstance(value, str) and "," in value and not expanded(value.partition(":")[0]).exists():
+        raise ValueError(f"takes several in brackets, as in [{value}]")
     listed = value if isinstance(value, list | tuple) else [] if value is None else [value]
     return [entry.__fspath__() if hasattr(entry, "__fspath__") else entry for entry in listed]
 
@@ -46,7 +48,7 @@ class TeamEvalConfig(ControlEvalConfig):
     metric: str = "return"
     """What picks the best checkpoint: return, success_at_end, a key of log.info, return_AGENT or win."""
     opponents: Annotated[tuple[Opponent, ...], BeforeValidator(_listed)] = ()
-    """For a game: play each seat against these. Each is random, a run's folder, or file.py:function."""
+    """For a game: play each side against these. Each is random, a run's folder, or file.py:function."""
 
     def known_metrics(self) -> list[str]:
         """Only the env can tell which agents there are."""
@@ -63,6 +65,7 @@ class TeamEvalConfig(ControlEvalConfig):
 
 class SelfPlayConfig(Section):
     shorthand: ClassVar[str] = "enabled"
+    is_optional: ClassVar[bool] = True
 
     enabled: bool = False
     """Also train against frozen past policies, as in self_play=true."""
@@ -71,7 +74,7 @@ class SelfPlayConfig(Section):
     every_steps: Count = 20_000
     """Steps between two policies that are offered to the pool."""
     past_share: Fraction = 0.5
-    """The share of episodes against a past policy. In the others, the present one takes every seat."""
+    """The share of episodes against a past policy. In the others, the present one takes every side."""
 
     @model_validator(mode="after")
     def _check_enabled(self) -> Self:

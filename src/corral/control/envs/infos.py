@@ -52,7 +52,8 @@ class InfoTotals:
         totals = self._totals[env]
         for key in self._is_summed.keys() - totals.keys():
             if key not in self._seen:
-                hint = suggest(key, map(str, self._seen))
+                is_nested = key.partition(".")[0] in self._seen
+                hint = " Only info's own keys are read." if is_nested else suggest(key, map(str, self._seen))
                 warn_once(f"No step has given info['{key}'] so far, so it counts as 0.{hint}")
             elif not self._is_summed[key]:
                 warn_once(f"An episode gave no info['{key}'], so its last value counts as 0.")

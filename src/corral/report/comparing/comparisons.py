@@ -78,7 +78,17 @@ def of_groups(task: str, groups: Sequence[Group]) -> list[Panel]:
             "Each run's agents played among themselves. Where they compete, a higher score may only mean "
             "weaker opponents."
         )
-    heading = ["A", "B", "Metric", "At step", "Mean of A", "Mean of B", "A less B", "Verdict", "In words"]
+    heading = [
+        "A",
+        "B",
+        "Metric",
+        "At step",
+        "Mean of A",
+        "Mean of B",
+        "A minus B",
+        "Verdict on A",
+        "In words",
+    ]
     table = [heading, *(_row(pair, comparisons) for pair in pairs)]
     return [Panel(title, text=[method, *text], warnings=warnings, table=table)]
 

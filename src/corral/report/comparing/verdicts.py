@@ -40,7 +40,7 @@ def judge(first: Sequence[float], second: Sequence[float], comparisons: int = 1)
         is_clear = low > 0 or high < 0
         remark = "" if is_clear else "The difference may be the luck of the seeds."
         if constant := [scores[0] for scores in (first, second) if len(set(scores)) == 1]:
-            remark += f" Every seed of one side scored {rounded(constant[0])}, so rare failures go unseen."
+            remark += f" One side scored {rounded(constant[0])} on every seed, so rare outcomes go unseen."
     elif not difference:
         is_clear, remark = False, f"Every seed scored {rounded(first[0])}."
     else:
@@ -54,3 +54,14 @@ def judge(first: Sequence[float], second: Sequence[float], comparisons: int = 1)
     if min(len(first), len(second)) < _AMPLE_SEEDS:
         remark += f" If seeds here either learn or fail, confirm it with {_AMPLE_SEEDS} or more."
     return Judgement(difference, low, high, "better" if difference > 0 else "worse", remark.strip())
+
+
+def against_untuned(winner: Sequence[float], untuned: Sequence[float]) -> str:
+    """What a search has gained, in words."""
+    judgement = judge(winner, untuned)
+    difference = judgement.difference_text().replace("\n", " ")
+    if judgement.verdict == "better":
+        return f"The winner beats the untuned recipe, by {difference}."
+    if judgement.difference > 0:
+        return f"The winner leads the untuned recipe by {difference}, which may be the luck of the seeds."
+    return f"Keep your recipe: the search found nothing better. The winner minus the recipe is {difference}."

@@ -74,7 +74,9 @@ class Progress(Callback):
         parts = [f"{row['steps']:,} steps"]
         parts.append(f"{headline.removeprefix('episode_')} {rounded(row.get(headline))}")
         if self._score is not None:
-            parts.append(f"eval {rounded(self._score)}")
+            metric = self._config.eval.metric
+            name = "eval" if headline.endswith(metric) else f"eval {metric}"
+            parts.append(f"{name} {rounded(self._score)}")
         if speed:
             parts.append(f"{speed:,.0f}/s" if speed >= 10 else f"{1 / speed:.2f} s/step")
         waits = [(stop.steps - row["steps"]) / speed] if stop.steps and speed else []

@@ -161,9 +161,7 @@ class Checkpoints:
                 log.warning(f"{damage} Skipping it.")
         if self._paths():
             raise self._all_damaged()
-        raise InputError(
-            f"{self.folder.parent} has no checkpoint yet. `corral resume` trains it from the start."
-        )
+        raise InputError(f"{self.folder.parent} has no checkpoint yet. `corral resume` trains it.")
 
     def latest_and_damaged(self) -> tuple[Checkpoint | None, list[Path]]:
         """The latest intact checkpoint, and the paths of the damaged ones."""

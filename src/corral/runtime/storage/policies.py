@@ -124,7 +124,7 @@ def find_policy(run: Path, checkpoint: PathLike = "best") -> Checkpoint:
     if which in ("best", "latest") and not (run / MANIFEST).exists():
         found = RunFolder.open(run).checkpoints.pick(which)
         if which == "best" and found.manifest.score is None:
-            which = "latest (no evaluated one is at hand)"
+            which = "latest (none has a score)"
     else:
         found = Checkpoint.open(run if which in ("best", "latest") else _named_checkpoint(run, which))
         found.hold_policy()

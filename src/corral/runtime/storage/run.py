@@ -96,6 +96,11 @@ class RunFolder:
     def open(cls, path: PathLike) -> "RunFolder":
         folder = cls(path)
         if not is_run(folder.path):
+            if seeds := sorted(record.parent for record in folder.path.glob(f"seed-*/{RECORD}")):
+                raise InputError(
+                    f"{folder.path} is not a run, but a folder of seeds. Give one, such as {seeds[0]}. "
+                    f"`corral eval {folder.shell_path}` scores each."
+                )
             nearby = chain(folder.path.glob(f"*/{RECORD}"), folder.path.parent.glob(f"*/{RECORD}"))
             hint = suggest(str(folder.path), sorted(str(record.parent) for record in nearby))
             raise InputError(f"{folder.path} is not a run: it lacks {CONFIG} or {RECORD}.{hint}")
