@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 import transformers
-from agents import AGENTS, WITH_TOOLS, WITHOUT_TOOLS, calling, double, make_model, teaching
+from agents import AGENTS, WITH_TOOLS, WITHOUT_TOOLS, calling, make_model, teaching
 
 import corral
-from corral.language.turns.tools import Tools
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +22,8 @@ def test_an_export_describes_tools_as_training_did(plain):
     (folder,) = corral.export(corral.train(config), "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     chat = trained.content + trained.columns["completion"]
-    written = tokenizer.apply_chat_template(chat, tools=Tools([double]).schemas, return_dict=False)
+    tools = json.loads((folder / "tools.json").read_bytes())
+    written = tokenizer.apply_chat_template(chat, tools=tools, return_dict=False)
     assert (
         written[:-1] == trained.tokens + trained.demonstration.tokens
     )  # A line break follows the end token.

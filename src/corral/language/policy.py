@@ -1,5 +1,6 @@
 """The policy of a language-model algorithm."""
 
+import json
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy, deepcopy
@@ -64,6 +65,8 @@ class LanguagePolicy:
         self._history = PromptHistory()
         self._turns: dict[str, Any] = _ONE_TURN
         self._trusts_tools = True
+        self._tool_schemas = "[]"
+        """As JSON, for an export, which imports no tool."""
         self._has_plain_tools = False
         """Whether it learned tools in Corral's wording, which an export's chat template must then have."""
         inner = language_model.inner
@@ -85,6 +88,7 @@ class LanguagePolicy:
         )
         policy._has_plain_tools = chat.has_described_tools
         policy._turns = {key: getattr(config, key) for key in _ONE_TURN}
+        policy._tool_schemas = json.dumps(policy._tools.schemas, ensure_ascii=False, indent=2, default=str)
         stored = torch.bfloat16 if config.model.bf16 else loading.load_config(config.model.name).dtype
         policy._export_dtype = next((name for name, dtype in _DTYPES.items() if dtype == stored), "float32")
         return policy
@@ -164,6 +168,8 @@ class LanguagePolicy:
         if self._has_plain_tools:
             tokenizer.chat_template = template_for_plain_text(tokenizer.get_chat_template())
         tokenizer.save_pretrained(folder)
+        if json.loads(self._tool_schemas):
+            (folder / "tools.json").write_text(self._tool_schemas, encoding="utf-8")
 
     def state_dict(self) -> State:
         """The weights are the live ones, not copies. With LoRA they are the adapters alone."""
@@ -179,6 +185,7 @@ class LanguagePolicy:
             "format": asdict(self._format),
             "sampling": {"max_new_tokens": self.max_new_tokens, "temperature": self.temperature},
             "turns": {**self._turns, "tools": list(map(references.to_text, self._turns["tools"]))},
+            "tool_schemas": self._tool_schemas,
             "has_plain_tools": self._has_plain_tools,
             "export_dtype": self._export_dtype,
             "history": self._history.state_dict(),
@@ -227,6 +234,7 @@ class LanguagePolicy:
         tools = [tools] if callable(tools) else tools
         policy._turns = state.get("turns", _ONE_TURN) | ({} if tools is None else {"tools": tools})
         policy._trusts_tools = trust_code or tools is not None
+        policy._tool_schemas = state.get("tool_schemas", "[]")
         policy._has_plain_tools = state.get("has_plain_tools", False)
         policy._export_dtype = state.get("export_dtype", "float32")
         policy._history = PromptHistory.from_state(state.get("history"))
