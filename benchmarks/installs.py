@@ -21,7 +21,11 @@ JOBS = {
     "minari": [f"train bc logs=minari-set logs.test_share=0 {BRIEF}"],
     "mujoco": [f"train ppo-halfcheetah {BRIEF}"],
     "multiagent": ["train maddpg-spread eval.episodes=0 stop.steps=2500"],
-    "ope": [RECORD, "ope logs.parquet --policy cartpole", f"train iql logs=logs.parquet {BRIEF}"],
+    "ope": [
+        RECORD,
+        "ope logs.parquet --policy cartpole",
+        f"train iql logs=logs.parquet logs.test_share=0 {BRIEF}",
+    ],
     "ray": [f"train a3c-cartpole workers.backend=ray {BRIEF}"],
     "report": ["report cartpole --out report.html"],
     "robot": [f"train ppo-pushcube workers=0 env.num_envs=1 rollout_steps=8 stop.reward=null {BRIEF}"],

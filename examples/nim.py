@@ -15,10 +15,8 @@ class Nim(AECEnv):
 
     def __init__(self) -> None:
         self.metadata = {"name": "nim"}
-        self.possible_agents = [
-            "player_0",
-            "player_1",
-        ]  # Names that differ only in a number may share a network.
+        # Names that differ only in a number may share a network.
+        self.possible_agents = ["player_0", "player_1"]
 
     def observation_space(self, agent: str) -> spaces.Space:
         heaps = spaces.MultiDiscrete(np.add(HEAPS, 1))

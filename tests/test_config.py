@@ -239,11 +239,11 @@ def test_a_key_cannot_hide_a_method_of_configs():
             label: str = "mine"
 
 
-def test_null_turns_off_a_group_that_is_off_by_default_and_leaves_others_alone():
+def test_null_turns_off_an_optional_group_and_leaves_others_alone(caplog):
     game = load_config("ppo-tic-tac-toe", self_play=None, env=None, **{"eval.env": {"kwargs": {"a": 1}}})
-    assert not game.self_play.enabled and game.env.num_envs == 64
+    assert not game.self_play.enabled and game.env.num_envs == 64 and not caplog.text
     assert not game.replace(eval={"env": None}).eval.env.kwargs
     assert (
-        load_config("grpo-arithmetic", model={"lora": 4}).replace(model={"lora": None}).model.lora.rank
-        is None
+        load_config("grpo-arithmetic", model={"lora": 4}).replace(model={"lora": None}).model.lora.rank == 4
     )
+    assert "set its rank to null" in caplog.text

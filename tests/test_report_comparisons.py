@@ -243,6 +243,6 @@ def test_a_changed_file_among_the_envs_arguments_is_another_task(caplog):
     rows, panel = compared()
     assert not rows and "env.kwargs.prices (in what it holds)" in panel.warnings[0]
     corral.resume("runs/b/0", stop={"steps": 128})
-    assert "a change in" not in caplog.text
+    assert "has changed" not in caplog.text
     corral.resume("runs/a/0", stop={"steps": 128})
-    assert "a change in env.kwargs.prices" in caplog.text
+    assert "The file in env.kwargs.prices has changed" in caplog.text and "chosen anew" not in caplog.text

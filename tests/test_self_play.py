@@ -169,7 +169,7 @@ class MaskedByMethod(Bids):
         return [True, True, False]
 
 
-def test_a_mask_method_that_goes_unused_and_greedy_play_at_once_draw_warnings(caplog):
+def test_an_unused_mask_method_and_greedy_play_at_once_are_pointed_out(caplog):
     run = corral.train(bids(self_play=True))
     corral.evaluate(run, episodes=2, eval={"deterministic": False})
     assert "mixed strategy" not in caplog.text and "is not called" not in caplog.text

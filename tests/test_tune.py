@@ -68,10 +68,10 @@ def test_searching_the_task_itself_draws_a_warning(word, warns, caplog):
 
 @pytest.mark.parametrize(
     ("untuned", "words"),
-    [([1, 2, 3], "beats"), ([0, 10, 20], "luck of the seeds"), ([10, 12, 14], "Keep your")],
+    [([1, 2, 3], "beats"), ([7, 8, 9], "luck of the seeds"), ([10, 12, 14], "Keep your")],
 )
 def test_the_winner_is_set_against_the_untuned_recipe(untuned, words):
-    assert words in against_untuned([10, 11, 12], untuned)
+    assert words in against_untuned([10, 11, 12], untuned, 3)
 
 
 def test_an_ended_trial_keeps_its_metrics_and_none_of_its_checkpoints():

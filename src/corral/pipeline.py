@@ -94,6 +94,11 @@ def resume(
         if start:
             before = _review_changes(folder, config)
             tasks = ranks.on_leader(lambda: tasks.continuing(start.manifest.task, before, folder.record()))
+            if keys := tasks.changed_files(folder.record()):
+                log.warning(
+                    f"The file in {', '.join(keys)} has changed. If your code reads it, earlier scores were "
+                    "on other data, and the best checkpoint may be wrong: use --checkpoint latest."
+                )
             score = None if tasks.changed else start.manifest.score
             if reason := config.stop.reached(start.manifest.steps, start.manifest.seconds, score):
                 log.info(f"{folder.path} has already reached {reason}. Raise that to train on.")

@@ -42,7 +42,7 @@ def triple(n: int) -> int:
 
 def test_demonstrations_that_cannot_be_followed_draw_warnings(plain, caplog):
     start = {"path": f"{AGENTS}:demonstrations", "steps": 1}
-    config = calling(plain, warm_start=start, max_new_tokens=3, stop={"steps": 1})
+    config = calling(plain, warm_start=start, max_new_tokens=3)
     corral.train(config.replace(tools=[triple]))
     assert "calls 'double', which is not among its tools" in caplog.text
     assert "Raise max_new_tokens from 3" in caplog.text and "have had the same reward" in caplog.text

@@ -43,8 +43,8 @@ def test_an_outcome_among_the_inputs_is_found_and_an_innocent_flag_is_not(seed):
 
 
 def test_training_and_the_verdict_both_ask_about_an_outcome(caplog):
-    pd.DataFrame(offers()).to_csv("offers.csv", index=False)
-    logs = {"path": "offers.csv", "columns": {"obs": "fee,churned"}}
+    pd.DataFrame(offers() | {"note": None}).to_csv("offers.csv", index=False)
+    logs = {"path": "offers.csv", "columns": {"obs": "fee,churned,note"}}
     corral.BCConfig(logs=logs, eval={"episodes": 0}).build()
     assert "'churned' is in obs" in caplog.text
     result = corral.assess(
@@ -59,6 +59,8 @@ def test_training_and_the_verdict_both_ask_about_an_outcome(caplog):
         (["$277.99", "($20.00)", "$1,250.50", "-$3.00"], [277.99, -20, 1250.5, -3]),
         (["277,99 €", "1.250,50 €", "-3,00 €"], [277.99, 1250.5, -3]),
         (["15%", "2.5%"], [0.15, 0.025]),
+        (["$1,250,000", "$2,000", "$7"], [1_250_000, 2000, 7]),
+        (["12€50", "3€20"], None),
         (["$5", "€5"], None),
         (["15%", "0.2"], None),
         (["$1,250", "$2,500"], None),
@@ -73,6 +75,12 @@ def test_a_column_of_currency_or_percentages_is_read_unless_it_is_ambiguous(cell
         assert read_logs("logs.csv", {}).rewards.tolist() == pytest.approx(numbers)
 
 
+def test_a_decimal_comma_beside_a_unit_makes_a_point_ambiguous():
+    Path("logs.csv").write_text('obs,reward\n"12,50 €",1.250 €\n"3,20 €",950 €\n', encoding="utf-8")
+    with pytest.raises(corral.InputError, match="decimal or thousands"):
+        read_logs("logs.csv", {})
+
+
 def test_empty_cells_are_counted():
     Path("logs.csv").write_text("obs,reward\n1,\n2,5\n3,\n4,\n")
     with pytest.raises(corral.InputError, match=r"row 2.*as are 2 more"):
@@ -84,11 +92,11 @@ def by_region(customers: pd.DataFrame):
 
 
 def test_texts_that_pandas_takes_for_gaps_and_new_units_draw_warnings(caplog):
-    pd.DataFrame(offers()).to_csv("offers.csv", index=False)
+    pd.DataFrame(offers() | {"vip": (np.arange(600) < 4).astype(int)}).to_csv("offers.csv", index=False)
     notes = corral.assess("offers.csv", by_region, estimators=["wis"]).notes
     assert any("gets a gap where 'region' is NA" in note for note in notes)
 
-    logs = {"path": "offers.csv", "columns": {"obs": "fee,region"}}
+    logs = {"path": "offers.csv", "columns": {"obs": "fee,region,vip"}}
     policy = corral.BCConfig(logs=logs, eval={"episodes": 0}).build().policy
     customers = pd.read_csv("offers.csv", keep_default_na=False)
     caplog.clear()
@@ -96,8 +104,12 @@ def test_texts_that_pandas_takes_for_gaps_and_new_units_draw_warnings(caplog):
     assert (
         policy.log_prob(spaced, customers["action"]) == policy.log_prob(customers, customers["action"])
     ).all()
+    policy.act({"fee": 20, "region": "EU", "vip": 1})
     assert not caplog.text
     policy.act(pd.read_csv("offers.csv"))
     assert "has gaps and no 'NA'" in caplog.text and "another unit" not in caplog.text
     policy.act(customers.assign(fee=100 * customers["fee"], region=["US"] + ["EU"] * 599))
-    assert "'fee' lies far outside" in caplog.text and "such as 'US', in 1 of 600 rows" in caplog.text
+    assert (
+        "'fee' lies far outside" in caplog.text
+        and "in a few rows. They count as one. It knows: EU, NA" in caplog.text
+    )

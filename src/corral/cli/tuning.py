@@ -118,7 +118,7 @@ def _summary(record: "Record", config: "RunConfig") -> list[str]:
         f"That is of each fresh seed's final policy, on {tests}.",
     ]
     if untuned:
-        lines.append(against_untuned(winner.scores, untuned.scores))
+        lines.append(against_untuned(winner.scores, untuned.scores, len(record.finalists)))
     if has_rivals:
         lines.append(
             "Choosing the best finalist flatters it a little. For a score without that, train the recipe "

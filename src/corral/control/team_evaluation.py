@@ -91,7 +91,7 @@ class TeamEvaluator(EnvEvaluator):
                 "An opponent that is a run samples its actions. For an even match, eval.deterministic=false."
             )
         if not self._spec.takes_turns:
-            log.warning(
+            log.info(
                 "Where players act at once, as in rock-paper-scissors, greedy actions can be exploited. "
                 "For a mixed strategy, set eval.deterministic=false, and act(deterministic=False)."
             )

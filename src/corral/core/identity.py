@@ -78,11 +78,11 @@ def digests_of_code_in(settings: Any) -> dict[str, str]:
     return {key: value for key, value in found.items() if value}
 
 
-def of_files_in(arguments: Any, key: str) -> dict[str, Identity]:
-    """By dotted key, for each of some free-form arguments that names a file."""
-    texts = {name: value for name, value in leaves(arguments, key) if isinstance(value, str)}
-    files = {name: text for name, text in texts.items() if os.path.isfile(text)}  # noqa: PTH113 (never raises)
-    return {name: of_data(str(Path(file).absolute())) for name, file in files.items()}
+def digests_of_files_in(settings: Any) -> dict[str, str]:
+    """By dotted key, for the files that any `kwargs` name. The user's code may read them, or write them."""
+    texts = {key: value for key, value in leaves(settings) if ".kwargs." in key and isinstance(value, str)}
+    files = {key: Path(text) for key, text in texts.items() if os.path.isfile(text)}  # noqa: PTH113 (never raises)
+    return {key: digest(_sample(file)) for key, file in files.items() if os.access(file, os.R_OK)}
 
 
 def digest(value: Any) -> str:

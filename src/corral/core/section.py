@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from corral.core.errors import InputError, suggest
+from corral.core.log import warn_once
 from corral.core.yaml import MAX_DEPTH
 
 _REQUIREMENTS = {
@@ -124,6 +125,10 @@ class Section(BaseModel):
             return {}
         if value is None:  # A heading whose keys are all commented out.
             value = {}
+            if (key := cls.shorthand) and cls.model_fields[key].default is None and (earlier or {}).get(key):
+                warn_once(
+                    f"An empty group keeps its {key}, {earlier[key]}. To unset that, set its {key} to null."
+                )
         if cls.shorthand and not isinstance(value, Mapping):
             value = {cls.shorthand: value}
         if not isinstance(value, Mapping):

@@ -25,9 +25,10 @@ def outcome_warnings(logs: Logs) -> Iterator[str]:
         if widths[name] > 1 or len(widths) == 1:  # A vector or a lone state is an env's own observation.
             continue
         column = logs.states.values[rows, place]
-        is_first = column == column[0]
-        is_flag = len(set(column[~is_first].tolist())) == 1
-        if is_flag and _settles_reward(is_first, actions, rewards):
+        values, codes = np.unique(
+            column.astype(str) if column.dtype == object else column, return_inverse=True
+        )
+        if len(values) == 2 and _settles_reward(codes == 0, actions, rewards):
             yield (
                 f"'{name}' is in obs, and one of its values settles the reward, as an outcome would. If it "
                 "was not known before the action, take it out of obs, or policies and verdicts are wrong."

@@ -14,6 +14,8 @@ from corral.language.rewards.judge import mean_of
 from corral.language.task import Task, describe_prompts
 from corral.runtime.parts import WeakAlgorithmPart
 
+_STEPS_BEFORE_WARNING = 2
+
 
 class PromptStream(WeakAlgorithmPart):
     """The training prompts in their endless, shuffled order."""
@@ -44,7 +46,8 @@ class PromptStream(WeakAlgorithmPart):
 
 
 class GroupCollector(PromptStream):
-    _has_seen_spread = False
+    _steps_without_spread = 0
+    """It equals the algorithm's steps only if there has been no spread since the run's very start."""
 
     @contextmanager
     def generating(self) -> Iterator[None]:
@@ -66,8 +69,8 @@ class GroupCollector(PromptStream):
         if unscored:
             warn_once("Some completions got only None or NaN, and teach nothing. See unscored_fraction.")
         spread = _spread(groups)
-        self._has_seen_spread |= spread["group_reward_std"] != 0
-        if not self._has_seen_spread:
+        self._steps_without_spread += spread["group_reward_std"] == 0
+        if self._steps_without_spread == self._algorithm.steps + 1 == _STEPS_BEFORE_WARNING:
             warn_once(
                 "So far, all completions of a prompt have had the same reward, which leaves little to learn "
                 "from. If that lasts, check the reward against the samples in metrics.jsonl."

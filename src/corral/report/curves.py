@@ -211,9 +211,10 @@ def _read(path: Path) -> _Stored:
     digests = {
         key: unknown for key, value in leaves(stored) if str(value).startswith(references.UNIMPORTABLE)
     }
-    recorded = [start["digests"] for start in starts if isinstance(start.get("digests"), dict)]
-    for key in recorded[-1] if recorded else ():
-        digests[key] = " ".join(dict.fromkeys(str(own[key]) for own in recorded if key in own))
+    for kind in "digests", "files":
+        recorded = [start[kind] for start in starts if isinstance(start.get(kind), dict)]
+        for key in recorded[-1] if recorded else ():
+            digests[key] = " ".join(dict.fromkeys(str(own[key]) for own in recorded if key in own))
     columns, file = Columns(folder.metrics.rows()), folder.metrics.path
     checksum = (file.stat().st_size, files.checksum(file)) if len(columns) else None
     alone = Group(name, config, code, digests, [str(path)], [seed], [columns], [read_history(folder, record)])

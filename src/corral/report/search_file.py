@@ -31,16 +31,13 @@ class Trial(BaseModel):
     error: str | None = None
 
 
-class FreshScores(BaseModel):
+class Finalist(BaseModel):
+    number: int
     seeds: list[int]
     scores: list[Score]
     mean: Score
     low: Score
     high: Score
-
-
-class Finalist(FreshScores):
-    number: int
 
 
 class Search(BaseModel):
@@ -50,7 +47,7 @@ class Search(BaseModel):
     trials: list[Trial]
     finalists: list[Finalist]
     winner: int | None
-    untuned: FreshScores | None = None
+    untuned: Finalist | None = None
     disqualified: dict[int, str] = {}
     """By number, the finalists that failed on a fresh seed, and why."""
 

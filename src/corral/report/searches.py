@@ -13,7 +13,7 @@ from corral.report import charts
 from corral.report.comparing.verdicts import against_untuned, judge
 from corral.report.curves import LARGEST
 from corral.report.panels import Panel, listed
-from corral.report.search_file import Finalist, FreshScores, Search, Trial
+from corral.report.search_file import Finalist, Search, Trial
 
 _ROWS = 100
 _DRAWN_TRIALS = 300
@@ -58,7 +58,7 @@ def _outcome(search: Search) -> Panel:
     if winner:
         text.insert(1, f"On fresh seeds its mean {search.metric} is {_mean_text(winner)}.")
         if search.untuned and (sides := _whole_scores(winner, search.untuned)):
-            text.insert(2, against_untuned(*sides))
+            text.insert(2, against_untuned(sides[0], sides[1], len(search.finalists)))
     if not search.finalists:
         return Panel(title, text=text, warnings=warnings)
     text.append("The finalists were trained again on fresh seeds. Intervals are 95%, across seeds.")
@@ -68,7 +68,7 @@ def _outcome(search: Search) -> Panel:
             "The winner was picked by these scores, so in a close field its own is a little optimistic."
         )
     table = [["Trial", "Seeds", "Scores", "Mean", "Against the winner"]]
-    rows: dict[str, FreshScores] = {str(own.number): own for own in search.finalists}
+    rows = {str(own.number): own for own in search.finalists}
     if search.untuned:
         rows["untuned"] = search.untuned
     for name, own in rows.items():
@@ -84,7 +84,7 @@ def _outcome(search: Search) -> Panel:
     return Panel(title, text=text, warnings=warnings, charts=plots, table=table)
 
 
-def _against_winner(finalist: FreshScores, winner: Finalist | None, comparisons: int) -> str:
+def _against_winner(finalist: Finalist, winner: Finalist | None, comparisons: int) -> str:
     if finalist is winner:
         return "the winner"
     if winner is None:
@@ -95,7 +95,7 @@ def _against_winner(finalist: FreshScores, winner: Finalist | None, comparisons:
     return f"{judgement.verdict}: {judgement.difference_text()}"
 
 
-def _whole_scores(*candidates: FreshScores) -> list[list[float]] | None:
+def _whole_scores(*candidates: Finalist) -> list[list[float]] | None:
     """None unless every seed of each has a score."""
     sides = [[score for score in own.scores if score is not None] for own in candidates]
     return sides if all(sides) and list(map(len, sides)) == [len(own.seeds) for own in candidates] else None
@@ -192,7 +192,7 @@ def _legend(search: Search, trials: Sequence[Trial]) -> list[tuple[str, str]]:
     return [(colour, role) for role, colour in reversed(_COLOURS.items()) if role in roles]
 
 
-def _mean_text(finalist: FreshScores) -> str:
+def _mean_text(finalist: Finalist) -> str:
     if finalist.low is None or finalist.high is None:
         return rounded(finalist.mean)
     return f"{rounded(finalist.mean)} ({rounded(finalist.low)} to {rounded(finalist.high)})"

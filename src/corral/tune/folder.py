@@ -13,7 +13,7 @@ from corral.runtime.storage import files
 from corral.runtime.storage.run import WARM_START, RunFolder
 from corral.runtime.storage.settings import Settings
 from corral.runtime.storage.tasks import Tasks
-from corral.tune.record import RECORD, Record
+from corral.tune.record import RECORD, UNTUNED, Record
 from corral.tune.space import Space
 
 BEST = "best.yaml"
@@ -27,9 +27,8 @@ class SearchFolder:
     def trial_path(self, number: int) -> Path:
         return self.path / "trials" / str(number)
 
-    def finalist_path(self, number: int | None) -> Path:
-        """None stands for the recipe as it is."""
-        return self.path / "finalists" / ("untuned" if number is None else str(number))
+    def finalist_path(self, number: int) -> Path:
+        return self.path / "finalists" / ("untuned" if number == UNTUNED else str(number))
 
     @contextmanager
     def opened(self, config: RunConfig, space: Space) -> Iterator[Record]:

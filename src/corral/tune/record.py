@@ -11,6 +11,8 @@ from corral.runtime.storage import files
 
 SEARCH_FORMAT = 1
 RECORD = "search.json"
+UNTUNED = -1
+"""In place of a trial's number, for the recipe as it is."""
 
 
 class Trial(BaseModel):
@@ -26,17 +28,14 @@ class Trial(BaseModel):
     seconds: float = 0.0
 
 
-class FreshScores(BaseModel):
+class Finalist(BaseModel):
+    number: int
     seeds: list[int]
     scores: list[float]
     """For each seed, the final policy's mean on fresh episodes."""
     mean: float
     low: float | None
     high: float | None
-
-
-class Finalist(FreshScores):
-    number: int
 
 
 class Record(BaseModel):
@@ -49,8 +48,8 @@ class Record(BaseModel):
     finalists: list[Finalist] = []
     """The best first."""
     winner: int | None = None
-    untuned: FreshScores | None = None
-    """Those of the recipe with no searched value, on the finalists' seeds. None if it fails."""
+    untuned: Finalist | None = None
+    """The recipe with no searched value, on the finalists' seeds. None if it fails."""
     disqualified: dict[int, str] = {}
     """By number, the finalists that failed on a fresh seed, and why."""
     seconds: float = 0.0

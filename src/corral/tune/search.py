@@ -23,7 +23,7 @@ from corral.runtime.storage.seeds import SeedsFolder
 from corral.scoring import DEFAULT_EPISODES
 from corral.tune import strategy
 from corral.tune.folder import SearchFolder
-from corral.tune.record import Finalist, FreshScores, Record, Trial
+from corral.tune.record import UNTUNED, Finalist, Record, Trial
 from corral.tune.space import Space
 
 _FAILURES_BEFORE_CHECKING = 3
@@ -166,16 +166,13 @@ class Search:
     # Finalists
 
     def _train_finalists(self) -> None:
-        """With them the recipe as it is, numbered None, since a search may find nothing better."""
+        """With them the recipe as it is, since a search may find nothing better."""
         record, seeds = self._record, self._fresh_seeds()
         leaders = strategy.finalists(self._space, record.trials, self._budget.finalists)
-        known: dict[int | None, FreshScores] = {
-            own.number: own for own in record.finalists if own.seeds == seeds
-        }
-        if record.untuned and record.untuned.seeds == seeds:
-            known[None] = record.untuned
+        earlier = [*record.finalists, *([record.untuned] if record.untuned else [])]
+        known = {own.number: own for own in earlier if own.seeds == seeds}
         numbers = [trial.number for trial in leaders]
-        untrained = [number for number in (*numbers, None) if number not in known]
+        untrained = [number for number in (*numbers, UNTUNED) if number not in known]
         jobs = {(number, seed): self._finalist_job(number, seed) for number in untrained for seed in seeds}
         if jobs:
             log.info(f"Training on fresh seeds: {', '.join(map(_label, untrained))}")
@@ -190,21 +187,19 @@ class Search:
             own = [results[jobs[number, seed].folder] for seed in seeds]
             failure = next((result.failure for result in own if result.failure), None)
             if not failure:
-                known[number] = _summarised(seeds, [result.score or 0.0 for result in own])
-            elif number is not None:
+                known[number] = _finalist(number, seeds, [result.score or 0.0 for result in own])
+            elif number != UNTUNED:
                 record.disqualified[number] = failure.message
-        record.untuned = known.get(None)
-        self._name_winner(
-            [Finalist.model_validate({**dict(known[own]), "number": own}) for own in numbers if own in known]
-        )
+        record.untuned = known.get(UNTUNED)
+        self._name_winner([known[number] for number in numbers if number in known])
 
     def _fresh_seeds(self) -> list[int]:
         """The same for every finalist, and unrelated to those of the trials."""
         return [derive_seed(self._config.seed, "finalist", index) for index in range(self._budget.repeats)]
 
-    def _finalist_job(self, number: int | None, seed: int) -> Job:
+    def _finalist_job(self, number: int, seed: int) -> Job:
         folder = SeedsFolder(self._folder.finalist_path(number)).run_path(seed)
-        values = {} if number is None else self._record.trials[number].values
+        values = {} if number == UNTUNED else self._record.trials[number].values
         return self._job(f"{_label(number)}, seed {seed}", folder, values, seed, DEFAULT_EPISODES)
 
     def _name_winner(self, finalists: list[Finalist]) -> None:
@@ -230,13 +225,13 @@ class Search:
         self._folder.write(self._record)
 
 
-def _label(number: int | None) -> str:
-    return "the untuned recipe" if number is None else f"trial {number}"
+def _label(number: int) -> str:
+    return "the untuned recipe" if number == UNTUNED else f"trial {number}"
 
 
-def _summarised(seeds: list[int], scores: list[float]) -> FreshScores:
+def _finalist(number: int, seeds: list[int], scores: list[float]) -> Finalist:
     low, high = mean_interval(scores)
-    return FreshScores(seeds=seeds, scores=scores, mean=fmean(scores), low=low, high=high)
+    return Finalist(number=number, seeds=seeds, scores=scores, mean=fmean(scores), low=low, high=high)
 
 
 def as_overrides(values: dict[str, Any]) -> str:

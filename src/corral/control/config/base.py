@@ -30,7 +30,6 @@ def _comma_separated(columns: Any) -> Any:
 
 class LogFilesConfig(Section):
     shorthand: ClassVar[str] = "path"
-    is_optional: ClassVar[bool] = True
 
     path: AbsolutePath | None = None
     """Logs: a file, a folder or a pattern."""
@@ -187,8 +186,6 @@ class ControlConfig(RunConfig):
         return super()._task_settings() | {
             "env.id": self.env.id and identity.of_code(self.env.id),
             "env.kwargs": self.env.kwargs,
-            **identity.of_files_in(self.env.kwargs, "env.kwargs"),
-            **identity.of_files_in(other.kwargs, "eval.env.kwargs"),
             "env.wrappers": self.env.wrapper_identities(),
             "eval.env": other.over(self.env).identity() if other.changed_keys() else None,
             "log.info": [own for own in self.log.info if own.key == self.eval.metric],

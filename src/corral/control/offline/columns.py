@@ -22,6 +22,8 @@ class Column(NamedTuple):
     """The values that have an input each, or None for numbers. One more input stands for all others."""
     fill: float | None = None
     """The number that stands in for a missing one, if the logs lacked any."""
+    extremes: Sequence[float] | None = None
+    """The lowest and the highest in training, for a column of single numbers."""
 
     def space(self) -> Space:
         if self.texts is not None:
@@ -59,17 +61,20 @@ def columns_of(names: Sequence[str], values: ndarray, trained: ndarray) -> list[
     """`names` has one for each entry of a row of `values`. Only the `trained` rows give texts inputs."""
     columns, start = list[Column](), 0
     for name, entries in groupby(names):
-        width, texts, fill = len(list(entries)), None, None
+        width, texts, fill, extremes = len(list(entries)), None, None, None
         if any(isinstance(value, str) for value in values[0, start : start + width]):
             seen, counts = np.unique(values[trained, start].astype(str), return_counts=True)
             commonest = np.argsort(-counts, kind="stable")[:_MOST_TEXTS]
             texts = sorted(seen[commonest[counts[commonest] >= _FEWEST_ROWS]].tolist())
-        elif width == 1 and np.isnan(numbers := values[:, start].astype(np.float32)).any():
+        elif width == 1:
+            numbers = values[:, start].astype(np.float32)
             present = numbers[trained][~np.isnan(numbers[trained])]
-            fill = float(np.median(present)) if len(present) else 0.0
+            if np.isnan(numbers).any():
+                fill = float(np.median(present)) if len(present) else 0.0
+            extremes = [float(present.min()), float(present.max())] if len(present) else None
         if (texts is not None and width > 1) or name in (column.name for column in columns):
             raise InputError(f"'{name}' stands for several things in obs. Give each a column of its own.")
-        columns.append(Column(name, width, texts, fill))
+        columns.append(Column(name, width, texts, fill, extremes))
         start += width
     return columns
 
@@ -132,8 +137,7 @@ def from_record(columns: Sequence[Column], record: Any) -> tuple[ndarray, bool]:
         values = -values.astype(np.float32) if is_negated else values
         parts.append(column.encode(values.reshape(-1, column.width)))
         are_many.add(is_many)
-        if column.texts is not None:
-            _warn_of_new_texts(column, values.ravel(), parts[-1].ravel() == len(column.texts))
+        _warn_of_new_values(column, parts[-1])
     if len(are_many) > 1 or len(set(map(len, parts))) > 1:
         raise InputError("Give every column one value, or equally many.")
     return np.hstack(parts), are_many.pop()
@@ -148,21 +152,18 @@ def _warn_of_lost_texts(column: Column, series: Any) -> None:
         )
 
 
-def _warn_of_new_texts(column: Column, values: ndarray, is_new: ndarray) -> None:
-    """One observation's warning names no value, or a server would repeat it for each new one."""
-    if not is_new.any():
-        return
-    where = ""
-    if len(values) > 1:
-        where = f", such as '{as_text(values[is_new][0])}', in {is_new.sum():,} of {len(values):,} rows"
-    warn_once(f"'{column.name}' has values that training seldom or never saw{where}. They count as one.")
-
-
-def warn_of_far_numbers(columns: Sequence[Column], is_far: ndarray) -> None:
-    """`is_far` is [rows, inputs], where a text has an input for each of its values."""
-    start = 0
-    for column in columns:
-        stop = start + spaces.flatdim(column.space())
-        if column.texts is None and is_far[:, start:stop].any(1).mean() > _MOST_OTHERS:
-            warn_once(f"'{column.name}' lies far outside all that training saw. Is it in another unit?")
-        start = stop
+def _warn_of_new_values(column: Column, encoded: ndarray) -> None:
+    """The messages name nothing that varies, or a server would repeat them for each batch."""
+    if column.texts is not None and (share := np.mean(encoded == len(column.texts))):
+        warn_once(
+            f"'{column.name}' has values that training seldom or never saw, in "
+            f"{'many' if share > _MOST_OTHERS else 'a few'} rows. They count as one. It knows: "
+            f"{', '.join(column.texts[:8])}{', ...' if len(column.texts) > 8 else '.'}"
+        )
+    if column.extremes and encoded.size:
+        low, high = column.extremes
+        if np.mean((encoded < 2 * low - high) | (encoded > 2 * high - low)) > _MOST_OTHERS:
+            warn_once(
+                f"'{column.name}' lies far outside training's range of {low:.4g} to {high:.4g}. "
+                "Is it in another unit?"
+            )

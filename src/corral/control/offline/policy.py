@@ -17,7 +17,6 @@ from corral.control.offline import fitting
 from corral.control.offline.seen import Fingerprints, SeenEpisodes
 from corral.control.policies.actor_critic import ActorCriticPolicy
 from corral.control.spaces import log_values
-from corral.control.spaces.normalizers import CLIP
 from corral.core.errors import InputError, check_format
 from corral.core.protocols import State
 
@@ -79,9 +78,6 @@ class OfflinePolicy(ActorCriticPolicy):
                 raise InputError(f"An observation has {sum(widths)} values, or is a dict with: {wanted}.")
             values = table.from_logs(self.columns, [""] * sum(widths), given.reshape(-1, sum(widths)))
         batch = log_values.to_batch(self.observation_space, values)
-        if self.columns and self.normalizer:
-            normalized = self.preprocessor.normalize(self.preprocessor.codec.flatten_batch(batch))
-            table.warn_of_far_numbers(self.columns, np.abs(normalized) >= CLIP)
         if is_many:
             return batch
         return {key: part[0] for key, part in batch.items()} if isinstance(batch, dict) else batch[0]

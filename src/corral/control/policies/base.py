@@ -254,12 +254,12 @@ class ControlPolicy(Generic[Network]):
             return observations, np.ones((len(observations), 0), bool), many
         if not (choices := self.actions.choices):
             raise InputError(f"A mask needs discrete actions, not {self.action_space}.")
-        masks, *others = (
-            choices.flatten_masks(own if many else [own]) for own in (mask, held) if own is not None
-        )
-        if others and len(masks) == len(observations):
-            # A final observation may allow nothing, and then the given mask stands alone.
-            masks = masks & (others[0] | ~choices.has_legal_action(others[0])[:, None])
+        given = held if mask is None else mask
+        masks = choices.flatten_masks(given if many else [given])
         if len(masks) != len(observations) or not choices.has_legal_action(masks).all():
             raise InputError("Give one mask for each observation, with at least one legal action in each.")
+        if mask is not None and held is not None:
+            both = masks & choices.flatten_masks(held if many else [held])
+            # The given mask stands alone where that leaves nothing, as in a final observation.
+            masks = np.where(choices.has_legal_action(both)[:, None], both, masks)
         return observations, masks, many

@@ -13,8 +13,8 @@ from corral.data.logs import cells
 from corral.data.logs.table import Cells, Table
 
 _LONGEST_EXACT = 1e15  # A longer number is an id, which a float would round into its neighbours.
-_LIKE_A_NUMBER = rf"^[+\-\x{{2212}}$€£]?[\d\s.,;']+[%€]?$|{cells.ACCOUNTING_NEGATIVE}"
-# An action such as 10% or $5 is a name, whereas an observation like that is a badly written number.
+_LIKE_A_NUMBER = rf"^[+\-\x{{2212}}]?{cells.UNIT}?[\d\s.,;']+{cells.UNIT}?$|^\({cells.UNIT}?[\d.,]+\)$"
+# An action such as 10% or $5 is a name, whereas an observation like that is a number.
 _LIKE_A_NUMERIC_ACTION = f"{cells.DECIMAL_COMMA}|^\u2212[\\d.,]+$"
 _NOT_A_NUMBER = r"(?i)^([+-]?(nan|inf|infinity)|#(n/a|value!|div/0!|ref!|num!))$"
 _LEADING_ZERO = r"^0\d+$"

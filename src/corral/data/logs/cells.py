@@ -11,6 +11,7 @@ from corral.data.logs.table import Table, plain
 
 DECIMAL_COMMA = r"^[+-]?\d*,\d+([eE][+-]?\d+)?$"
 ACCOUNTING_NEGATIVE = r"^\(([\d.,]+)\)$"
+UNIT = "[$€£¥%]"
 _TRUTHS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
 _THOUSANDS_COMMA = r"^[+-]?[1-9]\d{0,2},\d{3}$"
 _DECIMAL_POINT = r"^[+-]?\d*\.\d+([eE][+-]?\d+)?$"
@@ -52,14 +53,14 @@ def numbers(table: Table, column: str) -> ndarray:
 
 def _without_unit(cells: pl.Series) -> tuple[pl.Series, bool]:
     """As a spreadsheet saves a column of currency or of percentages, and whether it is the latter."""
-    unit = cells.head(1).str.extract("([$€£¥%])")[0] if cells.dtype == pl.String else None
-    if not (unit and cells.str.contains(unit, literal=True).all()):
+    unit = cells.head(1).str.extract(f"({UNIT})")[0] if cells.dtype == pl.String else None
+    if not (unit and cells.str.contains(rf"^[-(\s]*[{unit}]|[{unit}]\)?$").all()):
         return cells, False
     bare = cells.str.replace(unit, "", literal=True).str.replace_all(r"\s", "")
-    # With both marks in one number, the first parts the thousands.
+    # A mark parts thousands if it stands twice in some number, or before the other mark.
     for thousands, decimal in ",.", ".,":
-        if bare.str.contains(rf"\d[{thousands}]\d{{3}}[{decimal}]\d").any():
-            is_grouped = bare.str.contains(rf"^[-(]?\d{{1,3}}([{thousands}]\d{{3}})+[{decimal}]\d+\)?$")
+        if bare.str.contains(rf"\d[{thousands}]\d{{3}}[,.]\d").any():
+            is_grouped = bare.str.contains(rf"^[-(]*\d{{1,3}}([{thousands}]\d{{3}})+([{decimal}]\d+)?\)?$")
             bare = bare.str.replace_all(thousands, "", literal=True).zip_with(is_grouped, bare)
     return bare, unit == "%"
 
@@ -104,7 +105,7 @@ def floats(table: Table, column: str, cells: pl.Series) -> ndarray:
 def _points_may_be_thousands(table: Table, cells: pl.Series) -> bool:
     """Decimal commas say so. Semicolons do too, unless some number can only have a decimal point."""
     texts = [other.values for other in table.columns.values() if other.values.dtype == pl.String]
-    texts = [other.head(_ROWS_FOR_LOCALE) for other in texts]
+    texts = [other.head(_ROWS_FOR_LOCALE).str.replace(rf"\s?{UNIT}\s?", "") for other in texts]
     if any(other.str.contains(DECIMAL_COMMA).any() for other in texts):
         return True
     if not table.has_semicolons or _shows_decimal_point(cells):

@@ -34,7 +34,6 @@ ModelName = Annotated[
 
 class LoraConfig(Section):
     shorthand: ClassVar[str] = "rank"
-    is_optional: ClassVar[bool] = True
 
     rank: Annotated[int, between(1, 4096)] | None = None
     """Train LoRA adapters of this rank; null trains every weight."""

@@ -10,7 +10,6 @@ import numpy as np
 from numpy import ndarray
 
 from corral.core.errors import InputError, describe, require_extra
-from corral.core.log import warn_once
 from corral.data.logs import Logs
 from corral.data.logs.roles import OUTCOMES
 from corral.ope.targets.base import STOCHASTIC, Mode, listed
@@ -150,7 +149,6 @@ class Caller:
                     f"{self.name} gets a gap where '{name}' is {listed(hidden)}, as from pandas.read_csv. If "
                     "that is a value, give the logs as Parquet or as a frame, or rename it."
                 )
-                warn_once(self.notes[-1])
         outcomes = {name: role for role in OUTCOMES for name in roles.get(role, ())}
         for feature in self._model.features:
             if feature in outcomes:

@@ -56,9 +56,9 @@ def judge(first: Sequence[float], second: Sequence[float], comparisons: int = 1)
     return Judgement(difference, low, high, "better" if difference > 0 else "worse", remark.strip())
 
 
-def against_untuned(winner: Sequence[float], untuned: Sequence[float]) -> str:
-    """What a search has gained, in words."""
-    judgement = judge(winner, untuned)
+def against_untuned(winner: Sequence[float], untuned: Sequence[float], finalists: int) -> str:
+    """What a search has gained, in words. The scores chose the winner, so every pair counts."""
+    judgement = judge(winner, untuned, math.comb(finalists + 1, 2))
     difference = judgement.difference_text().replace("\n", " ")
     if judgement.verdict == "better":
         return f"The winner beats the untuned recipe, by {difference}."

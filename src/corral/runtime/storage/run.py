@@ -206,7 +206,9 @@ class RunFolder:
         """Record a start or a resume. The config comes last: with it, the folder is a run."""
         is_new = not (self._absolute / CONFIG).exists()
         record = _new_record() if is_new else self.record()
-        record["starts"].append(describe_start(steps, config.to_dict()) | {"digests": tasks.digests})
+        record["starts"].append(
+            describe_start(steps, config.to_dict()) | {"digests": tasks.digests, "files": tasks.files}
+        )
         record["tasks"] = tasks.known
         files.write_atomically(self._absolute / RECORD, json.dumps(record, indent=2) + "\n")
         files.write_atomically(self._absolute / CONFIG, config.to_yaml())
