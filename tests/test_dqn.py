@@ -124,3 +124,9 @@ def test_the_default_normalisations_suit_the_network(keys, expected):
 def test_a_layer_norm_that_cannot_be_had_is_refused():
     with pytest.raises(InputError, match="needs hidden layers"):
         corral.load_config("dqn", env="CartPole-v1", model={"hidden": [], "layer_norm": True})
+
+
+@pytest.mark.parametrize(("reward", "warns"), [(-100, True), (10, False)])
+def test_large_rewards_are_pointed_out(reward, warns, caplog):
+    small_replay("dqn", env=toy("Constant", reward=reward)).build().step()
+    assert ("does not scale them" in caplog.text) == warns

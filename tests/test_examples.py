@@ -105,7 +105,8 @@ def test_two_policies_are_judged_from_a_csv(example, capsys):
     else:
         claim = lines[0].removeprefix("learned is better than the logged policy. It earns about ")
         assert float(claim.split()[0]) == pytest.approx(4.05, abs=0.15)
-        assert "learned is better than rule." in lines and lines[-1].endswith("coupon")
+        assert any(line.startswith("learned is better than rule. The difference") for line in lines)
+        assert lines[-1].endswith("coupon")
 
 
 @versions_of("plugin")

@@ -242,6 +242,10 @@ def test_a_changed_file_among_the_envs_arguments_is_another_task(caplog):
             corral.train(config.replace(name=name, seed=seed), f"runs/{name}/{seed}")
     rows, panel = compared()
     assert not rows and "env.kwargs.prices (in what it holds)" in panel.warnings[0]
+    corral.evaluate("runs/b/0", episodes=1)
+    assert "edited since training" not in caplog.text
+    corral.evaluate("runs/a/0", episodes=1)
+    assert "What env.kwargs.prices names has been edited since training" in caplog.text
     corral.resume("runs/b/0", stop={"steps": 128})
     assert "has changed" not in caplog.text
     corral.resume("runs/a/0", stop={"steps": 128})

@@ -10,12 +10,13 @@ from statistics import fmean
 from typing import Any
 
 from corral.control.config.base import ControlConfig
-from corral.core import registry
+from corral.core import identity, registry
 from corral.core.config import RunConfig
 from corral.core.errors import InputError, exits_as_failures, expanded, require_extra
 from corral.core.log import log, rounded
 from corral.core.protocols import Outcomes, outcomes_of
 from corral.core.recipes import built_in_recipes, load_config
+from corral.core.section import leaves
 from corral.functional.intervals import mean_interval
 from corral.language.config.base import LanguageConfig
 from corral.runtime import ranks
@@ -96,6 +97,7 @@ def evaluate(
                 f"env.{key} would change nothing, as eval.env.{key} replaces it. Set that instead."
             )
     episodes = _episodes_asked(config, episodes, overrides) or DEFAULT_EPISODES
+    _point_out_edits(RunFolder.open(run), config)
     if render and video is not None:
         raise InputError("A video is drawn off screen. Give either --render or --video.")
     with (
@@ -114,6 +116,21 @@ def evaluate(
         if isinstance(config, ControlConfig):
             _point_out_sampling(algorithm, outcomes, seed)
     return _score(config.eval.metric, outcomes, str(found.path), found.manifest.steps)
+
+
+def _point_out_edits(run: RunFolder, config: RunConfig) -> None:
+    """The score is of the code and the files as they are now, though the config names them as it did."""
+    starts, stored, given = (
+        run.record()["starts"],
+        dict(leaves(run.stored_config())),
+        dict(leaves(config.to_dict())),
+    )
+    start = starts[-1] if starts and isinstance(starts[-1], dict) else {}
+    for kind, digests_in in ("digests", identity.digests_of_code_in), ("files", identity.digests_of_files_in):
+        earlier = start[kind] if isinstance(start.get(kind), dict) else {}
+        for key, digest in digests_in(config).items():
+            if earlier.get(key, digest) != digest and stored.get(key) == given.get(key):
+                log.info(f"What {key} names has been edited since training, and is used as it is now.")
 
 
 def _prepare_prompts(algorithm: Any, run: RunFolder, completions: Path | None) -> None:

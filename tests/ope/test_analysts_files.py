@@ -38,6 +38,10 @@ def test_an_outcome_among_the_inputs_is_found_and_an_innocent_flag_is_not(seed):
     rng = np.random.default_rng(seed)
     rare_clicks = {"reward": rng.random(600) < 0.02, "vip": rng.random(600) < 0.05}
     assert suspected(table | rare_clicks, "fee,region,vip") == []
+    spent = rng.uniform(0, 90, 600)
+    assert suspected(
+        table | {"spent": spent, "reward": spent * (0.3 - 0.1 * table["action"])}, "fee,spent"
+    ) == ["spent"]
     exact = {"reward": (table["region"] == "NA") == table["action"]}
     assert suspected(table | exact, "fee,region") == []
 
@@ -47,9 +51,7 @@ def test_training_and_the_verdict_both_ask_about_an_outcome(caplog):
     logs = {"path": "offers.csv", "columns": {"obs": "fee,churned,note"}}
     corral.BCConfig(logs=logs, eval={"episodes": 0}).build()
     assert "'churned' is in obs" in caplog.text
-    result = corral.assess(
-        "offers.csv", lambda obs: [0] * len(obs), columns=logs["columns"], estimators=["wis"]
-    )
+    result = corral.assess("offers.csv", by_region, columns=logs["columns"], estimators=["wis"])
     assert any("'churned' is in obs" in warning for warning in result.warnings)
 
 
@@ -60,6 +62,7 @@ def test_training_and_the_verdict_both_ask_about_an_outcome(caplog):
         (["277,99 €", "1.250,50 €", "-3,00 €"], [277.99, 1250.5, -3]),
         (["15%", "2.5%"], [0.15, 0.025]),
         (["$1,250,000", "$2,000", "$7"], [1_250_000, 2000, 7]),
+        ([" $168.58 ", " $-   ", " $(10.00)"], [168.58, 0, -10]),
         (["12€50", "3€20"], None),
         (["$5", "€5"], None),
         (["15%", "0.2"], None),
@@ -113,3 +116,24 @@ def test_texts_that_pandas_takes_for_gaps_and_new_units_draw_warnings(caplog):
         "'fee' lies far outside" in caplog.text
         and "in a few rows. They count as one. It knows: EU, NA" in caplog.text
     )
+
+
+def if_dear(customers: pd.DataFrame):
+    return ((customers["fee"] > 1000) & (customers["plan"] == "10%")).astype(int)
+
+
+def test_a_rule_and_a_policy_read_money_as_the_logs_do():
+    table = pd.DataFrame(offers()).assign(plan="10%")
+    table["fee"] = (table["fee"] * 30).round(2)
+    table.assign(fee=table["fee"].map("${:,.2f}".format), rule=if_dear(table)).to_csv(
+        "offers.csv", index=False
+    )
+    values = corral.rank("offers.csv", [if_dear], target_action_columns=["rule"], estimators=["is"]).targets
+    assert values[0].estimates["is"].value == values[1].estimates["is"].value
+
+    logs = {"path": "offers.csv", "columns": {"obs": "fee,churned"}}
+    policy = corral.BCConfig(logs=logs, eval={"episodes": 0}).build().policy
+    as_written = policy.log_prob(pd.read_csv("offers.csv"), table["action"])
+    assert as_written == pytest.approx(policy.log_prob(table, table["action"]))
+    with pytest.raises(corral.InputError, match="reads 'fee' as numbers"):
+        policy.act({"fee": "$ many", "churned": "No"})

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from corral.core.errors import InputError
-from corral.core.log import warn_once
+from corral.core.log import log, warn_once
 from corral.core.protocols import State
 from corral.language.data.prompt_set import Prompt
 from corral.language.data.prompts import PromptFormat
@@ -58,7 +58,7 @@ class PromptHistory:
             warn_once("The only held-out prompt also chose the best checkpoint. Raise data.holdout.")
             pool = list(held_out)
         elif len(pool) < min(count, len(held_out)):
-            warn_once(
+            log.info(
                 f"Only {len(pool):,} of the {len(held_out):,} held-out prompts are scored, since the others "
                 "helped to choose the best checkpoint."
             )

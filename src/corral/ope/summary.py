@@ -76,7 +76,9 @@ def answers(ranking: Stored) -> Iterator[str]:
         if pair["verdict"] == "cannot tell":
             yield f"The logs cannot tell which of {pair['first']} and {pair['second']} is better."
         else:
-            yield f"{pair['first']} is {pair['verdict']} than {pair['second']}."
+            span = f"{pair['low']:+.3g} to {pair['high']:+.3g}"
+            claim = f"{pair['first']} is {pair['verdict']} than {pair['second']}."
+            yield f"{claim} The difference lies within {span}."
 
 
 def _section(result: Stored, said: list[str]) -> list[str]:

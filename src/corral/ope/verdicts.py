@@ -14,6 +14,7 @@ from corral.ope.results import Assessment, Difference, Estimate, Ranking
 PREFERRED = ("wdr", "wpdis", "dr", "wis", "pdis", "is", "dm", "rips", "iips")
 UNSURE = "cannot tell"
 _ROUNDING = 1e-6
+_FRAGILE = 2
 _NO_CONFOUNDER = "There is no hidden confounder: obs holds all that swayed both the action and its rewards."
 _OF_SLATES = {
     "iips": "iips: a position's reward depends on its own item alone. The probabilities, logged and the "
@@ -104,8 +105,10 @@ def answer(result: Assessment, difference: Interval | None, doubts: Doubts) -> s
         least = f"{'over' if factor == MAX_STRENGTH else 'at least'} {factor:.3g}"
         text += (
             " The propensities are estimated: to overturn this, a cause that obs lacks would have to "
-            f"change the odds of an action by a factor of {least}. Near 1 is fragile."
+            f"change the odds of an action by a factor of {least}."
         )
+        if factor < _FRAGILE:
+            text += " That is not much."
     return " ".join([text, *doubts.questions])
 
 

@@ -14,13 +14,14 @@ from corral.control.envs.compiled.batch import CompiledEnvs
 from corral.control.learn.learner import Learner
 from corral.control.replay.buffer import ReplayBuffer
 from corral.core.errors import InputError, require_extra
-from corral.core.log import log
+from corral.core.log import log, warn_once
 from corral.core.protocols import Metrics, State
 from corral.runtime.algorithm import Algorithm
 from corral.runtime.parts import AlgorithmPart
 from corral.runtime.seeds import derive_seed
 
 _MOST_UNSEEN_BYTES = 2**24
+_LARGE_REWARD = 30
 
 Explore = Callable[[ndarray, ndarray, bool], ndarray]
 """From normalised observations, masks and whether it is the warm-up, to a row of floats for each action."""
@@ -109,9 +110,16 @@ class TransitionCollector(AlgorithmPart):
 
     def metrics(self) -> Metrics:
         """The statistics of recent episodes, the size of the buffer, and the time spent collecting."""
+        episodes = self.episodes.metrics()
+        size = abs(episodes["episode_return"] or 0) / (episodes["episode_length"] or 1)
+        if size > _LARGE_REWARD and not self.config.clip_rewards:
+            warn_once(
+                f"Rewards average over {_LARGE_REWARD} a step, and this algorithm does not scale them. It "
+                "may learn much faster if the env divides them down to about 1."
+            )
         return {
             "steps": self._algorithm.steps,
-            **self.episodes.metrics(),
+            **episodes,
             **self._schedule.metrics(),
             "replay_transitions": len(self._replay),
             "rollout_seconds": self._clock.lap(),

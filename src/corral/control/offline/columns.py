@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy import ndarray
 
-from corral.core.errors import InputError
+from corral.core.errors import InputError, has_extra
 from corral.core.log import warn_once
 from corral.data.names import MISSING, MISSING_TO_PANDAS, normalize
 
@@ -36,7 +36,9 @@ class Column(NamedTuple):
             try:
                 numbers = values.astype(np.float32)
             except (TypeError, ValueError) as error:
-                raise InputError(f"The policy reads '{self.name}' as numbers: {error}") from None
+                if (amounts := _amounts(values)) is None:
+                    raise InputError(f"The policy reads '{self.name}' as numbers: {error}") from None
+                numbers = amounts.astype(np.float32)
             if self.fill is None and np.isnan(numbers).any():
                 raise InputError(f"'{self.name}' lacks a value, as it never did in the policy's own logs.")
             return (
@@ -46,6 +48,19 @@ class Column(NamedTuple):
         # Spaces around a text count only if they did in training. The reader of CSV files drops them.
         texts = (text if text in places else text.strip() for text in map(as_text, values[:, 0]))
         return np.array([[places.get(text, len(places))] for text in texts], np.float32)
+
+
+def _amounts(values: ndarray) -> ndarray | None:
+    """Currency and percentages, as the reader of logs takes them. A policy loads without that reader."""
+    if not has_extra("ope"):
+        return None
+    import polars as pl
+
+    from corral.data.logs.cells import amounts
+
+    texts = [None if text == MISSING else text.strip() for text in map(as_text, values.ravel())]
+    numbers = amounts(pl.Series(texts, dtype=pl.String))
+    return None if numbers is None else numbers.reshape(values.shape)
 
 
 def as_text(value: Any) -> str:

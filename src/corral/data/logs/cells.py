@@ -7,7 +7,7 @@ from numpy import ndarray
 from corral.core.errors import InputError
 from corral.data.csv_file import THOUSANDS_POINT
 from corral.data.logs import rllib
-from corral.data.logs.table import Table, plain
+from corral.data.logs.table import Cells, Table, plain
 
 DECIMAL_COMMA = r"^[+-]?\d*,\d+([eE][+-]?\d+)?$"
 ACCOUNTING_NEGATIVE = r"^\(([\d.,]+)\)$"
@@ -51,12 +51,26 @@ def numbers(table: Table, column: str) -> ndarray:
     return signed(table, column, finite(table, column, cells))
 
 
+def amounts(texts: pl.Series) -> ndarray | None:
+    """A column of currency or percentages as numbers, with NaN for its gaps. None for any other."""
+    table = Table("", {"": Cells(texts, is_typed=False)}, {}, np.arange(len(texts)), [])
+    present = texts.drop_nulls()
+    if not (len(present) and present.str.contains(UNIT).all()):
+        return None
+    values = np.full(len(texts), np.nan)
+    try:
+        values[texts.is_not_null().to_numpy()] = finite(table, "", present)
+    except InputError:
+        return None
+    return values
+
+
 def _without_unit(cells: pl.Series) -> tuple[pl.Series, bool]:
     """As a spreadsheet saves a column of currency or of percentages, and whether it is the latter."""
     unit = cells.head(1).str.extract(f"({UNIT})")[0] if cells.dtype == pl.String else None
     if not (unit and cells.str.contains(rf"^[-(\s]*[{unit}]|[{unit}]\)?$").all()):
         return cells, False
-    bare = cells.str.replace(unit, "", literal=True).str.replace_all(r"\s", "")
+    bare = cells.str.replace(unit, "", literal=True).str.replace_all(r"\s", "").replace("-", "0")
     # A mark parts thousands if it stands twice in some number, or before the other mark.
     for thousands, decimal in ",.", ".,":
         if bare.str.contains(rf"\d[{thousands}]\d{{3}}[,.]\d").any():

@@ -15,6 +15,7 @@ from corral.data.logs.roles import FRAME
 from corral.data.logs.table import Table
 from corral.data.names import MISSING, MISSING_TO_PANDAS, matching
 
+_MOST_NAMED_AMOUNTS = 20  # A few, such as 10% and 20%, are names that a rule may compare with.
 _NO_NUMBER = r"(?i)^(na|n/a|#n/a|nan|null|none)$"
 
 
@@ -85,6 +86,8 @@ def _typed(table: Table, column: str) -> pl.Series:
         return texts.str.to_lowercase() == "true"
     if not present.cast(pl.Int64, strict=False).null_count():
         return texts.cast(pl.Int64)
+    if present.n_unique() > _MOST_NAMED_AMOUNTS and (amounts := cells.amounts(texts)) is not None:
+        return pl.Series(amounts, nan_to_null=True)
     if cells.holds_lists(values):
         with suppress(InputError):
             return pl.Series(cells.lists(table, column, values))

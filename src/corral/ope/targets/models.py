@@ -126,7 +126,7 @@ class Caller:
 
     def _contract(self, inputs: Any) -> str:
         if self._model.frame:
-            given = f"a data frame of what was known before each action, here {listed(list(inputs.columns))}"
+            given = f"a data frame of the logs' other columns, here {listed(list(inputs.columns))}"
         else:
             given = f"a batch of observations, here of shape {list(inputs.shape)}"
         if self._model.is_estimator:
