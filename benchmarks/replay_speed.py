@@ -36,7 +36,9 @@ def main() -> None:
             continue
         title, (script, *arguments), peers = cases[case]
         arguments = [*arguments, options.seconds]
-        contenders = {"Corral": [setting(sys.executable, script, "corral", *arguments)]}
+        contenders = {"Corral, compiled env": [setting(sys.executable, script, "corral", *arguments)]}
+        if case == "maddpg":
+            contenders["Corral, Python env"] = [setting(sys.executable, script, "corral-python", *arguments)]
         for peer in peers:
             python = options.agilerl_python if peer == "AgileRL" else options.peer_python
             contenders[peer] = [setting(python, script, peer.lower(), *arguments, threads=n) for n in (1, 2)]

@@ -19,11 +19,11 @@ class Finished(Exception):
     pass
 
 
-def run_corral(seed: int, stopwatch: Stopwatch) -> None:
+def run_corral(seed: int, stopwatch: Stopwatch, compiled: bool) -> None:
     import corral
 
     config = corral.MADDPGConfig(
-        env={"id": "simple_spread_v4", "num_envs": ENVS},
+        env={"id": "simple_spread_v4", "num_envs": ENVS, "compiled": compiled},
         model={"hidden": HIDDEN},
         replay={"size": REPLAY},
         minibatch_size=BATCH,
@@ -118,7 +118,10 @@ def run_benchmarl(seed: int, stopwatch: Stopwatch) -> None:
 def main(library: str, seconds: str, seed: str) -> None:
     warnings.simplefilter("ignore")
     stopwatch = Stopwatch(float(seconds), warm_up_steps=2 * WARM_UP_STEPS)
-    {"corral": run_corral, "agilerl": run_agilerl, "benchmarl": run_benchmarl}[library](int(seed), stopwatch)
+    if library.startswith("corral"):
+        run_corral(int(seed), stopwatch, compiled=library != "corral-python")
+    else:
+        {"agilerl": run_agilerl, "benchmarl": run_benchmarl}[library](int(seed), stopwatch)
     stopwatch.report()
 
 
