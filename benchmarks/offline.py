@@ -132,7 +132,8 @@ def main() -> None:
     arguments.folder.mkdir(parents=True, exist_ok=True)
     unpin_openblas()
     logging.getLogger("corral").setLevel(logging.ERROR)
-    for job in arguments.jobs:
+    # Memory goes first: a trial's peak starts from this process's, which the other jobs raise.
+    for job in sorted(arguments.jobs, key=lambda job: job != "memory"):
         globals()[job](arguments.folder, *([arguments.peer_python] if job in ("scores", "speed") else []))
 
 
